@@ -15,7 +15,7 @@ from gpucomm._driver import table as driver
 from gpucomm._transport.endpoint import Endpoint, new_endpoint
 
 # Goes up with every change to _transport/wire.pxd, or to what its messages mean.
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 THREAD_ADVICE = (
     "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "

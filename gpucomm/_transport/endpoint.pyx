@@ -319,7 +319,7 @@ cdef class Endpoint:
 
     @property
     def ticket_limit(self) -> int:
-        return largest_tag // 2 - 1
+        return largest_tag // 4 - 1
 
     cdef int check_open(self) except -1:
         if atomic_load(&self.channel.closed):

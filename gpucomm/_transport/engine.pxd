@@ -17,6 +17,8 @@ cdef PolledLock engine_lock
 cdef int64_t active_operations  # atomic
 cdef int64_t sweeps  # atomic
 cdef Caller current_caller  # under the lock
+# Atomic. Set by an operation that cannot move inside an MPI callback, to get the helper's turn.
+cdef int64_t helper_is_wanted
 
 # Without `may_use_threads` there is no helper, and only waiting makes progress.
 cdef int start_engine(bint may_use_threads) except -1

@@ -234,7 +234,7 @@ cdef void *run_helper(void *_unused) noexcept nogil:
         sweeps_before = atomic_load(&sweeps)
         usleep(tick_microseconds)
         # A thread that is already turning the engine is better left alone.
-        if atomic_load(&sweeps) == sweeps_before:
+        if atomic_exchange(&helper_is_wanted, 0) or atomic_load(&sweeps) == sweeps_before:
             turns = 0
             while turns < SWEEPS_PER_TICK and poll(FROM_CALL):
                 turns += 1

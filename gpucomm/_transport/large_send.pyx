@@ -197,7 +197,7 @@ cdef void post_envelope(LargeSend *send) noexcept nogil:
         SYNCHRONOUS, envelope, ENVELOPE_SIZE, mpi.byte, call.peer, call.tag, call.comm,
         &send.request,
     )
-    send.is_posted = code == 0
+    send.operation.was_sent = send.is_posted = code == 0
     if code != 0:
         fail_mpi(&send.operation, code)
 

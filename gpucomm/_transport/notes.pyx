@@ -4,15 +4,16 @@ from libc.stdlib cimport calloc, realloc
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
+from gpucomm._base.threads cimport atomic_store
 from gpucomm._mpi.table cimport (
     STANDARD, Handle, Status, mpi, post_receive, post_send, source_of,
 )
 from gpucomm._transport.engine cimport submit_later
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, Withdrawal, fail, new_operation,
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Alarm, Progress, Withdrawal, fail, new_operation,
     release_operation, request_is_over,
 )
-from gpucomm._transport.wire cimport NOTE_TAG, NOTE_WITHDRAWN, NoteBody
+from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, NOTE_WITHDRAWN, NoteBody
 
 
 # An id is a generation and an index here, so a note for a finished operation finds nobody.
@@ -103,11 +104,24 @@ cdef bint was_withdrawn(Channel *channel, const Partner *sender) noexcept nogil:
     return False
 
 
+cdef void remember_alarm(Channel *channel, int rank, const Note *note) noexcept nogil:
+    cdef Alarm *alarm = <Alarm *>calloc(1, sizeof(Alarm))
+    if alarm == NULL:
+        log(LOG_ERROR, "out of host memory: rank %d's failure in a collective is lost", rank)
+        return
+    alarm.collective, alarm.peer, alarm.next = note.number, rank, channel.alarms
+    memcpy(alarm.text, note.body.text, sizeof(alarm.text) - 1)
+    channel.alarms = alarm
+    atomic_store(&channel.has_alarms, 1)
+
+
 cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
     cdef uint64_t index = note.target & 0xffffffffu
     cdef Operation *operation
     if note.kind == NOTE_WITHDRAWN:
         remember_withdrawal(channel, rank, note.origin)
+    elif note.kind == NOTE_ALARM:
+        remember_alarm(channel, rank, note)
     elif index < <uint64_t>entry_count:
         operation = entries[index].operation
         if operation != NULL and operation.id == note.target:

@@ -21,6 +21,14 @@ cdef struct Withdrawal:
     Withdrawal *next
 
 
+# A peer's word that its part of a collective has failed.
+cdef struct Alarm:
+    int64_t collective  # its number on the channel
+    int peer
+    char text[TEXT_SIZE]
+    Alarm *next
+
+
 # A message that a probe has taken from MPI.
 cdef struct Probed:
     Status status  # with the message's true size
@@ -38,6 +46,7 @@ cdef struct Channel:
     char secret[16]
     int rank
     int size
+    void *team  # what the collectives keep, in one block that is freed with the channel
 
     # Atomic.
     int64_t references
@@ -45,6 +54,7 @@ cdef struct Channel:
     int64_t operations  # that exist and may still need the private communicator
     int64_t duplicates  # made of it so far
     int64_t held_sends  # accepted but not yet posted
+    int64_t has_alarms
 
     # Under the engine's lock.
     Peer *peers
@@ -54,6 +64,7 @@ cdef struct Channel:
     Handle anchor  # a request that keeps `comm` valid for held sends, should it be freed
     bint is_anchored
     Withdrawal *withdrawals
+    Alarm *alarms
 
     # Held from looking in the stash until the receive is posted. Taken before the engine's.
     PolledLock match_lock
@@ -103,6 +114,7 @@ cdef struct Operation:
     # The outcome; constant once it has finished.
     Status status
     Failure failure
+    bint was_sent  # for a send, failed or not: there is something for a receive to match
 
     # Under the engine's lock: a stream that waits for this event is after the operation.
     # The caller that has made its stream wait clears it.

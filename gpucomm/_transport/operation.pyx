@@ -34,6 +34,7 @@ cdef void release_operation(Operation *operation) noexcept nogil:
 cdef void release_channel(Channel *channel) noexcept nogil:
     cdef Withdrawal *withdrawal
     cdef Probed *probed
+    cdef Alarm *alarm
     if atomic_add(&channel.references, -1) > 0:
         return
     while channel.withdrawals != NULL:
@@ -42,6 +43,10 @@ cdef void release_channel(Channel *channel) noexcept nogil:
     while channel.stash != NULL:
         probed, channel.stash = channel.stash, channel.stash.next
         free(probed)
+    while channel.alarms != NULL:
+        alarm, channel.alarms = channel.alarms, channel.alarms.next
+        free(alarm)
+    free(channel.team)
     free(channel.peers)
     free(channel)
 

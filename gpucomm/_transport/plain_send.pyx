@@ -78,7 +78,7 @@ cdef void post(PlainSend *send) noexcept nogil:
         call.mode, call.buffer.address if send.copy == NULL else send.copy, call.buffer.count,
         call.buffer.datatype, call.peer, call.tag, call.comm, &send.request,
     )
-    send.is_posted = code == 0
+    send.operation.was_sent = send.is_posted = code == 0
     if code != 0:
         fail_mpi(&send.operation, code)
 

@@ -28,7 +28,8 @@ cdef enum:
     ENVELOPE_SIZE = 3360
     # Keeps a note within the 256 bytes that Open MPI sends without the receiver's help.
     TEXT_SIZE = 208
-    # Chunks use the odd tags of the private communicator, and attachments the other even ones.
+    # Chunks use the odd tags of the private communicator. Of the other even ones, attachments
+    # use the lower half and collectives the upper.
     NOTE_TAG = 0
 
 
@@ -66,6 +67,7 @@ cdef enum NoteKind:
     NOTE_DONE  # text: empty, or the failure
     NOTE_FAILED  # number: the bytes sent in chunks so far; text: the failure
     NOTE_WITHDRAWN  # the sender has given up waiting for SEEN
+    NOTE_ALARM  # to no operation; number: the collective that has failed; text: the failure
     # For calls inside a stream, on the ipc route:
     NOTE_SIGNAL  # to the receiver: the data is ready after this event
     NOTE_QUEUED  # to the sender: the copy is over after this event
