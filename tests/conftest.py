@@ -26,6 +26,10 @@ REUSE_RANKS = bool(os.environ.get("REUSE_RANKS"))
 RUNNING_JOB = pytest.StashKey[Job]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="include the tests marked slow")
+
+
 def pytest_report_header():
     return f"driver: {os.environ['GPUCOMM_DRIVER']}"
 
@@ -67,6 +71,9 @@ def shared_job_name(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     items.sort(key=shared_job_name, reverse=True)
     if config.pluginmanager.hasplugin("xdist") or config.pluginmanager.hasplugin("xdist.plugin"):
         for item in filter(shared_job_name, items):
