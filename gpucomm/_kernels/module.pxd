@@ -1,13 +1,21 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault, gc_stream
+from gpucomm._driver.table cimport Fault, gc_address, gc_stream
 
 
 cdef extern from "gpucomm/kernels/parameters.h" nogil:
     ctypedef enum gc_kernel:
         GC_MOVE_FEW_AXES
         GC_MOVE_MANY_AXES
+        GC_REDUCE_INT8
+        GC_REDUCE_INT16
+        GC_REDUCE_INT32
+        GC_REDUCE_INT64
+        GC_REDUCE_FLOAT16
+        GC_REDUCE_BFLOAT16
+        GC_REDUCE_FLOAT32
+        GC_REDUCE_FLOAT64
         GC_KERNEL_COUNT
 
     const char *gc_kernel_name(gc_kernel kernel)
@@ -22,3 +30,6 @@ cdef const char *why_no_kernels(Context *context) noexcept nogil
 cdef int launch(
     Context *context, gc_stream stream, gc_kernel kernel, void *parameters, int64_t items,
     Fault *fault) noexcept nogil
+
+# The context of device memory, for the entries that Python calls. Needs the GIL.
+cdef Context *context_at(gc_address address) except NULL

@@ -9,10 +9,13 @@ from gpucomm._base.threads cimport (
     atomic_load, atomic_store, monotonic_seconds, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
-from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
+from gpucomm._driver.context cimport (
+    context_of_memory, enter, leave, relax_capture, restore_capture,
+)
+from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport (
-    GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX, GC_OUT_OF_MEMORY, cu, failed,
-    gc_function, gc_link, gc_module, result_name,
+    GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX, GC_OUT_OF_MEMORY, cu,
+    driver_error, failed, gc_function, gc_link, gc_module, result_name,
 )
 
 from pathlib import Path
@@ -160,3 +163,16 @@ cdef int launch(
         cu.launch(function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, &parameters, NULL),
         "cuLaunchKernel", fault,
     ) else 0
+
+
+cdef Context *context_at(gc_address address) except NULL:
+    cdef Fault fault
+    cdef Memory memory
+    cdef Context *context = NULL
+    if query_memory(address, &memory, &fault) == 0:
+        if not is_on_device(&memory):
+            raise ValueError("a kernel works on device memory")
+        context = context_of_memory(&memory, &fault)
+    if context == NULL:
+        raise driver_error(fault)
+    return context

@@ -3,14 +3,13 @@
 from libc.string cimport memset
 
 from gpucomm._base.counters cimport count_fallback
-from gpucomm._driver.context cimport (
-    context_of_memory, enter, leave, relax_capture, restore_capture,
-)
-from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
+from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport GC_INVALID_VALUE, driver_error, failed
 from gpucomm._kernels.copies cimport move_by_copies
 from gpucomm._kernels.layout cimport Layout
-from gpucomm._kernels.module cimport GC_MOVE_FEW_AXES, GC_MOVE_MANY_AXES, launch, why_no_kernels
+from gpucomm._kernels.module cimport (
+    GC_MOVE_FEW_AXES, GC_MOVE_MANY_AXES, context_at, launch, why_no_kernels,
+)
 from gpucomm._kernels.run_tables cimport keep_for_stream, table_on_device
 
 cdef extern from "gpucomm/kernels/parameters.h" nogil:
@@ -140,19 +139,6 @@ cdef int queue_unpack(
 
 cdef bint queueing_may_block(Context *context) noexcept nogil:
     return why_no_kernels(context) != NULL
-
-
-cdef Context *context_at(gc_address packed) except NULL:
-    cdef Fault fault
-    cdef Memory memory
-    cdef Context *context = NULL
-    if query_memory(packed, &memory, &fault) == 0:
-        if not is_on_device(&memory):
-            raise ValueError("the packed bytes must be in device memory")
-        context = context_of_memory(&memory, &fault)
-    if context == NULL:
-        raise driver_error(fault)
-    return context
 
 
 def move(

@@ -29,10 +29,42 @@ enum { GC_FEW_AXES = 3, GC_MANY_AXES = 64 };
 typedef struct { gc_move move; gc_axis axes[GC_FEW_AXES]; } gc_few_axes;
 typedef struct { gc_move move; gc_axis axes[GC_MANY_AXES]; } gc_many_axes;
 
+typedef enum {
+    GC_SUM, GC_PROD, GC_MAX, GC_MIN, GC_LAND, GC_LOR, GC_LXOR, GC_BAND, GC_BOR, GC_BXOR
+} gc_operator;
+
+typedef enum {
+    GC_INT8, GC_UINT8, GC_INT16, GC_UINT16, GC_INT32, GC_UINT32, GC_INT64, GC_UINT64,
+    GC_FLOAT16, GC_BFLOAT16, GC_FLOAT32, GC_FLOAT64, GC_COMPLEX64, GC_COMPLEX128, GC_BOOL
+} gc_element;
+
+/* A step is an operator or one of these, which let a kernel serve several types of element. */
+enum { GC_SIGNED_MAX = GC_BXOR + 1, GC_SIGNED_MIN, GC_COMPLEX_PROD, GC_STEP_COUNT };
+
+enum { GC_VECTOR_BYTES = 16 };
+
+/* Combines `count` operands of `nbytes` each, in order. Operand i lies at `first + i * stride`,
+ * except that number `own_index` lies at `own`. */
+typedef struct {
+    gc_u64 target, first, stride, own, nbytes;
+    int count, own_index;
+    unsigned step;
+} gc_reduction;
+
 /* X(number, entry name, parameter type) */
+#define GC_REDUCTION_KERNELS(X) \
+    X(GC_REDUCE_INT8, gc_reduce_int8, gc_reduction) \
+    X(GC_REDUCE_INT16, gc_reduce_int16, gc_reduction) \
+    X(GC_REDUCE_INT32, gc_reduce_int32, gc_reduction) \
+    X(GC_REDUCE_INT64, gc_reduce_int64, gc_reduction) \
+    X(GC_REDUCE_FLOAT16, gc_reduce_float16, gc_reduction) \
+    X(GC_REDUCE_BFLOAT16, gc_reduce_bfloat16, gc_reduction) \
+    X(GC_REDUCE_FLOAT32, gc_reduce_float32, gc_reduction) \
+    X(GC_REDUCE_FLOAT64, gc_reduce_float64, gc_reduction)
 #define GC_KERNELS(X) \
     X(GC_MOVE_FEW_AXES, gc_move_few_axes, gc_few_axes) \
-    X(GC_MOVE_MANY_AXES, gc_move_many_axes, gc_many_axes)
+    X(GC_MOVE_MANY_AXES, gc_move_many_axes, gc_many_axes) \
+    GC_REDUCTION_KERNELS(X)
 
 #define GC_NUMBER_KERNEL(number, name, type) number,
 typedef enum { GC_KERNELS(GC_NUMBER_KERNEL) GC_KERNEL_COUNT } gc_kernel;
