@@ -38,6 +38,12 @@ def _size_between(least: str, most: str) -> Callable[[str], int]:
     return parse
 
 
+def _parse_depth(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and 1 <= int(text) <= 8):
+        raise ValueError("expected a whole number from 1 to 8")
+    return int(text)
+
+
 def _parse_seconds(text: str) -> float:
     try:
         seconds = float(text)
@@ -121,6 +127,12 @@ CHUNK_SIZE = _declare(
     "2MiB",
     _size_between("4KiB", "1GiB"),
     "The largest piece that the staged route moves at a time.",
+)
+PIPELINE_DEPTH = _declare(
+    "GPUCOMM_PIPELINE_DEPTH",
+    "4",
+    _parse_depth,
+    "How many chunks of one message the staged route keeps under way, from 1 to 8.",
 )
 BOUNCE_SIZE = _declare(
     "GPUCOMM_BOUNCE_SIZE",

@@ -9,7 +9,9 @@ from gpucomm._transport.operation cimport Operation
 
 
 cdef enum:
-    DEPTH = 4
+    # The top of GPUCOMM_PIPELINE_DEPTH, and no less than RING_SLOTS: a receiver has room for
+    # every chunk that a sender announces, whatever either has set.
+    MAX_DEPTH = 8
 
 
 cdef struct Chunk:
@@ -34,7 +36,7 @@ cdef struct Pipeline:
     int64_t started
     int64_t handed
     int64_t retired
-    Chunk chunks[DEPTH]
+    Chunk chunks[MAX_DEPTH]
 
     # Sending: a ring means the bounce route, and none the staged route.
     Ring *ring

@@ -19,17 +19,22 @@ from gpucomm._transport.operation cimport (
 )
 from gpucomm._transport.wire cimport NOTE_CHUNK, NOTE_TAKEN, chunk_tag
 
+from gpucomm._base import settings
+
+cdef int64_t depth = settings.PIPELINE_DEPTH
+
 cdef enum:
     # Below this, a chunk's fixed costs outweigh the overlap.
     SMALLEST_SPLIT = 256 * 1024
 
 
 cdef inline Chunk *chunk_at(Pipeline *pipeline, int64_t position) noexcept nogil:
-    return &pipeline.chunks[position % DEPTH]
+    return &pipeline.chunks[position % MAX_DEPTH]
 
 
 cdef inline bint can_start(const Pipeline *pipeline) noexcept nogil:
-    return pipeline.bytes_started < pipeline.size and pipeline.started - pipeline.retired < DEPTH
+    cdef int64_t most = depth if pipeline.ring == NULL else <int64_t>MAX_DEPTH
+    return pipeline.bytes_started < pipeline.size and pipeline.started - pipeline.retired < most
 
 
 cdef Chunk *start_chunk(Pipeline *pipeline, char *address, int64_t size) noexcept nogil:
@@ -88,7 +93,7 @@ cdef void plan_push(Pipeline *pipeline, int64_t size, int64_t largest_chunk) noe
         pipeline.chunk_size = min(
             largest_chunk,
             <int64_t>slot_size(POOL_DOWNLOAD),
-            max(<int64_t>SMALLEST_SPLIT, (size // DEPTH + 4095) // 4096 * 4096),
+            max(<int64_t>SMALLEST_SPLIT, (size // depth + 4095) // 4096 * 4096),
         )
 
 

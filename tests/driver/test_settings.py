@@ -97,6 +97,8 @@ def test_each_setting_is_declared_once_with_help():
         ("GPUCOMM_IPC_CACHE_LIMIT", "9" * 400, "too large"),
         ("GPUCOMM_INLINE_LIMIT", "1", "from 3360"),
         ("GPUCOMM_CHUNK_SIZE", "1T", "to 1GiB"),
+        ("GPUCOMM_PIPELINE_DEPTH", "0", "from 1 to 8"),
+        ("GPUCOMM_PIPELINE_DEPTH", "9", "from 1 to 8"),
         ("GPUCOMM_ROUTES", "ipc,fast", "staged"),
         ("GPUCOMM_ROUTES", ",", "staged"),
         ("GPUCOMM_LOG", "loud", "debug"),
