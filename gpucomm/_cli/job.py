@@ -1,10 +1,11 @@
-"""Runs a command's body on two ranks: those of the job it is in, or two that it starts."""
+"""Runs a command's body on the ranks of the job it is in, or on ranks that it starts."""
 
 import argparse
+import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +20,13 @@ _OWN_JOB = "_GPUCOMM_OWN_JOB"
 _RANK_VARIABLES = (_OWN_JOB, "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 
 
+class RefusalError(GpucommError):
+    """Raised by every rank alike, so that one reports it and the job ends in good order."""
+
+
 @dataclass(frozen=True)
-class Pair:
-    """One rank's view of the two."""
+class Team:
+    """One rank's view of the ranks that take part."""
 
     plain: "MPI.Intracomm"
     comm: "MPI.Intracomm"  # wrapped
@@ -47,15 +52,51 @@ def has_terminal() -> bool:
     return os.environ.get(_OWN_JOB) == "terminal"
 
 
+def add_ranks_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        "--ranks",
+        type=_rank_count,
+        metavar="N",
+        help="ranks to start, outside a job (one for each GPU, and two at least)",
+    )
+
+
+def _rank_count(text: str) -> int:
+    if not text.isdecimal() or not 2 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError("expected a whole number from 2 to 1024")
+    return int(text)
+
+
+def own_job_environment() -> dict[str, str]:
+    return {_OWN_JOB: "terminal" if sys.stdout.isatty() else "file"}
+
+
 def run_on_pair(
-    body: Callable[[Pair], None], options: argparse.Namespace, settings: Mapping[str, str]
+    body: Callable[[Team], None], options: argparse.Namespace, settings: Mapping[str, str]
 ) -> int:
     """Returns the exit status. `settings` are environment variables that the ranks must have."""
+    return _run(body, options, settings, None)
+
+
+def run_on_all(
+    body: Callable[[Team], None], options: argparse.Namespace, settings: Mapping[str, str]
+) -> int:
+    """The same on every rank, for a command that has the `--ranks` option."""
+    return _run(body, options, settings, options.ranks or max(len(machine.require_devices()), 2))
+
+
+def _run(
+    body: Callable[[Team], None],
+    options: argparse.Namespace,
+    settings: Mapping[str, str],
+    ranks: int | None,
+) -> int:
     command = ["-m", "gpucomm", *options.arguments]
     if not in_job():
         machine.load_mpi()  # so that its absence is reported once
-        output = "terminal" if sys.stdout.isatty() else "file"
-        return launch.run_ranks(2, command, environment={**settings, _OWN_JOB: output})
+        environment = {**settings, **own_job_environment()}
+        return launch.run_ranks(ranks or 2, command, environment=environment)
     if any(os.environ.get(name) != value for name, value in settings.items()):
         # Settings are read at import. MPI has not started, so the launcher cannot tell.
         os.execve(sys.executable, [sys.executable, *command], {**os.environ, **settings})
@@ -69,33 +110,48 @@ def run_on_pair(
             "two ranks are needed and this job has one: start it with -n 2, and check that the "
             f"launcher belongs to the MPI that mpi4py loads, {machine.mpi_name()}"
         )
-    try:
-        # In a larger job the first and the last rank are the likeliest to be on two nodes.
-        takes_part = world.rank in (0, world.size - 1)
+    with aborting_on_error(world):
+        # For a pair, the first and the last rank are the likeliest to be on two nodes.
+        takes_part = ranks is not None or world.rank in (0, world.size - 1)
         plain = world.Split(0 if takes_part else mpi.UNDEFINED)
-        if takes_part:
-            body(_form_pair(plain))
+        status = _take_part(body, plain) if takes_part else 0
         finished = world.Ibarrier()
         while not finished.Test():
             time.sleep(0.01)
+    mpi.Finalize()
+    return status
+
+
+@contextlib.contextmanager
+def aborting_on_error(world: "MPI.Intracomm") -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         failure.report(type(error), error, error.__traceback__)
         time.sleep(0.2)  # an abort discards output that the launcher has not yet forwarded
-        world.Abort(1)  # the other rank may be waiting for this one
-    mpi.Finalize()
+        world.Abort(1)  # other ranks may be waiting for this one
+
+
+def _take_part(body: Callable[[Team], None], plain: "MPI.Intracomm") -> int:
+    try:
+        body(_form_team(plain))
+    except RefusalError as error:
+        if plain.rank == 0:
+            failure.report(type(error), error, None)
+        return 1
     return 0
 
 
-def _form_pair(plain: "MPI.Intracomm") -> Pair:
+def _form_team(plain: "MPI.Intracomm") -> Team:
     node = plain.Split_type(machine.load_mpi().COMM_TYPE_SHARED)
     devices = machine.require_devices()
     device = devices[node.rank % len(devices)]
     setting = machine.describe_software() | {
         "gpus": plain.allgather(device),
-        "nodes": 1 if node.size == 2 else 2,
+        "nodes": plain.allreduce(int(node.rank == 0)),
     }
     node.Free()
-    return Pair(plain, gpucomm.wrap(plain), device["ordinal"], setting)
+    return Team(plain, gpucomm.wrap(plain), device["ordinal"], setting)
 
 
 def routes_taken() -> str:

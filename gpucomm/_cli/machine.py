@@ -1,8 +1,12 @@
 """What gpucomm runs on: the driver, the devices and the MPI."""
 
+import contextlib
+import ctypes
 import dataclasses
 import importlib.metadata
+import os
 import platform
+from collections import Counter
 from types import ModuleType
 from typing import Any
 
@@ -61,6 +65,7 @@ def describe_software() -> dict[str, Any]:
     return {
         "gpucomm": version(),
         "python": platform.python_version(),
+        "cpu": processor(),
         "emulated": is_emulated(),
         "cuda": cuda_version(),
         "mpi": mpi_name(),
@@ -68,17 +73,45 @@ def describe_software() -> dict[str, Any]:
     }
 
 
+def mpi_takes_device_memory() -> bool:
+    """Whether the running MPI says that it is CUDA-aware."""
+    library = ctypes.CDLL(load_mpi().__file__)  # a look-up goes on to the MPI that it is linked to
+    if hasattr(library, "MPIX_Query_cuda_support"):
+        return bool(library.MPIX_Query_cuda_support())
+    if hasattr(library, "MPIX_GPU_query_support"):  # all that some kin of MPICH have
+        cuda_kind, answer = 0, ctypes.c_int()
+        return library.MPIX_GPU_query_support(cuda_kind, ctypes.byref(answer)) == 0 and bool(answer)
+    return False
+
+
+def processor() -> str:
+    name = platform.machine()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+        name = next(models, name)
+    return f"{name}, {os.cpu_count()} cores"
+
+
+def driver_line(setting: dict[str, Any]) -> str:
+    return f"Driver: {EMULATOR_CAVEAT if setting['emulated'] else 'CUDA ' + str(setting['cuda'])}"
+
+
 def setting_lines(setting: dict[str, Any]) -> list[str]:
     """The heading of anything that prints a timing."""
-    first, second = setting["gpus"]
-    if first["uuid"] == second["uuid"] and setting["nodes"] == 1:
-        placement = f"two ranks share one {first['name']}"
-    else:
-        nodes = "one node" if setting["nodes"] == 1 else "two nodes"
-        placement = f"two ranks on {nodes}, with {first['name']} and {second['name']}"
-    driver = EMULATOR_CAVEAT if setting["emulated"] else f"CUDA {setting['cuda']}"
     return [
-        f"Driver: {driver}",
-        f"Hardware: {placement}",
+        driver_line(setting),
+        f"Hardware: {_placement(setting['gpus'], setting['nodes'])}",
+        f"Host: {setting['cpu']}",
         f"MPI: {setting['mpi']}, through mpi4py {setting['mpi4py']}",
     ]
+
+
+def _placement(gpus: list[dict[str, Any]], nodes: int) -> str:
+    models = Counter({gpu["uuid"]: gpu["name"] for gpu in gpus}.values())
+    ranks = "two ranks" if len(gpus) == 2 else f"{len(gpus)} ranks"
+    if nodes == 1 and sum(models.values()) == 1:
+        return f"{ranks} share one {gpus[0]['name']}"
+    listed = " and ".join(
+        name if count == 1 else f"{count} x {name}" for name, count in models.items()
+    )
+    return f"{ranks} on {'one node' if nodes == 1 else f'{nodes} nodes'}, with {listed}"

@@ -20,6 +20,7 @@ BENCHMARKS: list[Row] = [
         "the staged route, beside each of its three legs alone",
         "bench.p2p:configure_staged",
     ),
+    ("host", "host traffic and driver calls, beside plain mpi4py", "bench.host:configure"),
     ("halo", "the faces of a cube as views, beside packing them by hand", "bench.halo:configure"),
     ("share", "sharing an array, beside torch.multiprocessing", "bench.share:configure"),
 ]

@@ -23,7 +23,7 @@ def time_text(seconds: float) -> str:
     return f"{figure_text(seconds * 1e3)} ms" if seconds < 0.9995 else f"{figure_text(seconds)} s"
 
 
-def _writable_file(text: str) -> Path:
+def writable_file(text: str) -> Path:
     # Checked up front, so that a long run is not lost at its end.
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -33,7 +33,7 @@ def _writable_file(text: str) -> Path:
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--json", type=_writable_file, metavar="FILE", help="also write the results to this file"
+        "--json", type=writable_file, metavar="FILE", help="also write the results to this file"
     )
 
 

@@ -5,7 +5,10 @@ import subprocess
 import sys
 
 
-def gpucomm(*arguments, **environment):
+def gpucomm(*arguments, python_path=None, **environment):
+    if python_path is not None:
+        folders = filter(None, [str(python_path), os.environ.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join(folders)
     return subprocess.run(
         [sys.executable, "-m", "gpucomm", *map(str, arguments)],
         env=os.environ | environment,

@@ -1,14 +1,24 @@
 """The kinds of device array that a benchmark can run on."""
 
+import argparse
 import importlib
 import importlib.util
+import math
 from typing import Any
+
+import numpy as np
 
 import gpucomm
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import machine
 
 KINDS = {"gpucomm": "DeviceArray", "cupy": "CuPy", "torch": "PyTorch"}
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--array", choices=KINDS, default="gpucomm", help="whose arrays (%(default)s)"
+    )
 
 
 def require(kind: str) -> None:
@@ -31,6 +41,13 @@ def allocate(kind: str, size: int, device: int) -> Any:
         return framework.empty(size, dtype=framework.uint8, device="cuda")
     except Exception as error:  # frameworks raise anything, for no GPU support as for no memory
         raise GpucommError(f"{KINDS[kind]} cannot allocate {size} bytes: {error}") from error
+
+
+def allocate_as(kind: str, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+    if kind == "gpucomm":
+        return gpucomm.empty(shape, dtype, device=device)
+    flat = allocate(kind, math.prod(shape) * np.dtype(dtype).itemsize, device)
+    return flat.view(getattr(importlib.import_module(kind), dtype)).reshape(shape)
 
 
 def address(array: Any) -> int:

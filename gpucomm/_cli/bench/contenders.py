@@ -7,18 +7,15 @@ buffer and view is made before the clock starts.
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays, raw
-from gpucomm._cli.job import Pair
+from gpucomm._cli.bench.host_work import ping_pong
+from gpucomm._cli.job import Team
 from gpucomm._cli.output import size_text
-
-if TYPE_CHECKING:
-    from mpi4py import MPI
 
 _SHIFTS = 4096
 _COMPARED_AT_ONCE = 1 << 20
@@ -27,7 +24,7 @@ _COMPARED_AT_ONCE = 1 << 20
 class Buffers:
     """One rank's memory, allocated once for the largest size."""
 
-    def __init__(self, pair: Pair, kind: str, largest: int) -> None:
+    def __init__(self, pair: Team, kind: str, largest: int) -> None:
         self.pair = pair
         self.peer = 1 - pair.plain.rank
         self._target = arrays.allocate(kind, largest, pair.device)
@@ -48,7 +45,12 @@ class Buffers:
         self.size = size
         self.source, self.target = self._source[:size], self._target[:size]
         self.pinned = self._pinned[:size]
-        self.pinned_message = [memoryview(self.pinned.data), machine.load_mpi().BYTE]
+        mpi = machine.load_mpi()
+        self.pinned_message = [memoryview(self.pinned.data), mpi.BYTE]
+        self.device_messages = [
+            [mpi.buffer.fromaddress(address, size), mpi.BYTE]
+            for address in (self.source_address, self.target_address)
+        ]
 
     def check(self, contender: "Contender") -> None:
         """Run the contender on fresh data, which nothing left over in a pool can match."""
@@ -90,41 +92,37 @@ class Contender:
         return (perf_counter() - start) / repeats / (2 if self.uses_mpi else 1)
 
 
-def _ping_pong(
-    buffers: Buffers, repeats: int, comm: "MPI.Intracomm", outgoing: Any, incoming: Any
-) -> None:
-    send, receive, peer = comm.Send, comm.Recv, buffers.peer
-    if buffers.pair.leads:
-        for _ in range(repeats):
-            send(outgoing, peer)
-            receive(incoming, peer)
-    else:
-        for _ in range(repeats):
-            receive(incoming, peer)
-            send(outgoing, peer)
-
-
 def _gpucomm(buffers: Buffers, repeats: int) -> None:
-    _ping_pong(buffers, repeats, buffers.pair.comm, buffers.source, buffers.target)
+    ping_pong(buffers.pair.comm, repeats, buffers.source, buffers.target)
 
 
 def _mpi(buffers: Buffers, repeats: int) -> None:
-    _ping_pong(buffers, repeats, buffers.pair.plain, buffers.pinned_message, buffers.pinned_message)
+    ping_pong(buffers.pair.plain, repeats, buffers.pinned_message, buffers.pinned_message)
 
 
 def _staging(buffers: Buffers, repeats: int) -> None:
     send, receive, peer = buffers.pair.plain.Send, buffers.pair.plain.Recv, buffers.peer
-    synchronize, download, upload = raw.synchronize, raw.download, raw.upload
+    download, upload = raw.download, raw.upload
     source, target, size = buffers.source_address, buffers.target_address, buffers.size
     pinned, message = buffers.pinned_address, buffers.pinned_message
     for sending in (buffers.pair.leads, not buffers.pair.leads) * repeats:
         if sending:
-            synchronize()
-            download(pinned, source, size)
+            download(pinned, source, size)  # in the array's stream, so one wait does for both
             send(message, peer)
         else:
             receive(message, peer)
             upload(target, pinned, size)
+
+
+def _mpi_device(buffers: Buffers, repeats: int) -> None:
+    send, receive, peer = buffers.pair.plain.Send, buffers.pair.plain.Recv, buffers.peer
+    synchronize, (source, target) = raw.synchronize, buffers.device_messages
+    for sending in (buffers.pair.leads, not buffers.pair.leads) * repeats:
+        if sending:
+            synchronize()  # MPI knows no streams
+            send(source, peer)
+        else:
+            receive(target, peer)
 
 
 def _repeat(copy: Callable[[int, int, int], None], to: int, of: int, size: int, count: int) -> None:
@@ -147,9 +145,12 @@ def _upload(buffers: Buffers, repeats: int) -> None:
 GPUCOMM = Contender("gpucomm", "Send and Recv of the array", _gpucomm, uses_mpi=True)
 STAGING = Contender(
     "staging",
-    "by hand: sync, copy down to pinned memory, mpi4py's Send and Recv, copy up",
+    "by hand: copy down to pinned memory, mpi4py's Send and Recv, copy up",
     _staging,
     uses_mpi=True,
+)
+MPI_DEVICE = Contender(
+    "MPI device", "a sync, and mpi4py's Send and Recv of device memory", _mpi_device, uses_mpi=True
 )
 COPY = Contender("copy", "one copy within a GPU and a sync, with no message", _copy, uses_mpi=False)
 DOWNLOAD = Contender(

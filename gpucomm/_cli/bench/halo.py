@@ -1,9 +1,6 @@
 """``gpucomm bench halo``: each face of a cube as a view, beside packing it by hand."""
 
 import argparse
-import dataclasses
-import importlib
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -11,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-import gpucomm
-from gpucomm._base import settings
 from gpucomm._base.errors import DriverError, GpucommError, TransferError
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, raw
-from gpucomm._cli.bench.measure import Timing, measure
 from gpucomm._cli.bench.options import add_run_options
-from gpucomm._cli.output import figure_text, size_text, time_text, write_json
+from gpucomm._cli.bench.report import Report, as_json, time_cells, time_headings
+from gpucomm._cli.bench.targets import never_slower
+from gpucomm._cli.output import figure_text, size_text
 
 _ITEM = 4
 _FACES = ("u[1]", "u[:, 1]", "u[:, :, 1]")
@@ -48,13 +44,6 @@ def _start(options: argparse.Namespace) -> int:
     return job.run_on_pair(partial(_compare, options), options, {})
 
 
-def _allocate(kind: str, shape: tuple[int, ...], device: int) -> Any:
-    if kind == "gpucomm":
-        return gpucomm.empty(shape, "int32", device=device)
-    flat = arrays.allocate(kind, int(np.prod(shape)) * _ITEM, device)
-    return flat.view(importlib.import_module(kind).int32).reshape(shape)
-
-
 def _index(axis: int, layer: int) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, layer)
 
@@ -62,10 +51,10 @@ def _index(axis: int, layer: int) -> tuple[Any, ...]:
 class _Halo:
     """Rank 0's layer 1 goes to rank 1's layer 0, and from there to rank 0's layer 0."""
 
-    def __init__(self, pair: job.Pair, kind: str, side: int) -> None:
+    def __init__(self, pair: job.Team, kind: str, side: int) -> None:
         self.pair, self.kind, self.side = pair, kind, side
-        self.cube = _allocate(kind, (side, side, side), pair.device)
-        self.packed = _allocate(kind, (side, side), pair.device)
+        self.cube = arrays.allocate_as(kind, (side, side, side), "int32", pair.device)
+        self.packed = arrays.allocate_as(kind, (side, side), "int32", pair.device)
         raw.use_device(pair.device)
         self._checks = 0
 
@@ -122,60 +111,38 @@ class _Halo:
                 raise TransferError(f"wrong values on rank {rank} from '{name}' for {_FACES[axis]}")
 
 
-def _compare(options: argparse.Namespace, pair: job.Pair) -> None:
+def _compare(options: argparse.Namespace, pair: job.Team) -> None:
     side = options.side
-    title = f"gpucomm bench halo, on {arrays.KINDS[options.array]}"
-    size = f"u is {side} x {side} x {side} int32, so a face has {size_text(side**2 * _ITEM)}."
-    pair.say(title, *machine.setting_lines(pair.setting), size, "")
+    report = Report("halo", options, pair)
+    report.say(f"u is {side} x {side} x {side} int32, so a face has {size_text(side**2 * _ITEM)}.")
     try:
         halo = _Halo(pair, options.array, side)
     except (DriverError, MemoryError) as error:
         raise GpucommError(f"cannot set up a cube with a --side of {side}: {error}") from None
-    pair.say(_line("face", "route", [f"{name}     " for name in _MEANINGS], "vs by hand"))
+    report.say("", _line("face", "route", time_headings(_MEANINGS), "vs by hand"))
 
-    rows = []
-    fallbacks: Counter[str] = Counter()
+    by_face = {}
     for axis, face in enumerate(_FACES):
-        gpucomm.reset_stats()
-        timings = measure(
+        timings = by_face[face] = report.measure(
+            face,
             {name: partial(halo.run, axis, name == "by hand") for name in _MEANINGS},
             options.time / len(_FACES),
-            agree=pair.plain.bcast,
         )
         for name in _MEANINGS:
             halo.check(axis, name)
-        fallbacks.update(gpucomm.stats()["fallbacks"])
         ratio, route = timings["by hand"].median / timings["view"].median, job.routes_taken()
-        seconds = {name: dataclasses.asdict(timing) for name, timing in timings.items()}
-        rows.append(
-            {"face": face, "route": route, "seconds": seconds, "ratios": {"vs by hand": ratio}}
-        )
-        pair.say(_line(face, route, list(map(_cell, timings.values())), figure_text(ratio)))
+        row = {"face": face, "route": route, "seconds": as_json(timings)}
+        text = _line(face, route, time_cells(timings.values()), figure_text(ratio))
+        report.add_row({**row, "ratios": {"vs by hand": ratio}}, text)
 
-    fallbacks = pair.plain.allreduce(fallbacks)
-    pair.say(
-        "",
+    legend = [
         "One-way times: the median, ± half the interquartile range. The data was checked.",
         "'vs' divides the time by hand by the view's, so above 1 the view is faster.",
         *(f"  {name:<10}{meaning}" for name, meaning in _MEANINGS.items()),
-        *(f"Fallback: {reason}" for reason in fallbacks),
-    )
-    if pair.leads:
-        results = {
-            "benchmark": "halo",
-            "array": options.array,
-            "side": side,
-            **pair.setting,
-            "settings": {setting.name: setting.text for setting in settings.TABLE},
-            "fallbacks": fallbacks,
-            "rows": rows,
-        }
-        write_json(options.json, results)
+    ]
+    target = never_slower("Every face", by_face, "view", "by hand", pair.setting)
+    report.finish(legend, [target], side=side)
 
 
-def _cell(timing: Timing) -> str:
-    return f"{time_text(timing.median)} " + f"±{timing.spread:.0%}".ljust(4)
-
-
-def _line(face: str, route: str, times: list[str], ratio: str) -> str:
-    return f"{face:<12}{route:<7}{''.join(f'{cell:>15}' for cell in times)}{ratio:>12}"
+def _line(face: str, route: str, times: str, ratio: str) -> str:
+    return f"{face:<12}{route:<7}{times}{ratio:>12}"

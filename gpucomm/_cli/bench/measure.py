@@ -1,6 +1,7 @@
 """Times contenders in turns, so that drift in the machine's speed hits all of them alike."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -27,6 +28,16 @@ class Timing:
     def spread(self) -> float:
         """Half the interquartile range, as a fraction of the median."""
         return (self.upper_quartile - self.lower_quartile) / 2 / self.median
+
+    @property
+    def noise(self) -> float:
+        """Half the median's 95% confidence interval, as a fraction of it: a box plot's notch."""
+        return 3.14 * self.spread / math.sqrt(self.samples)
+
+
+def noise_of(*timings: Timing) -> float:
+    """The same for a product or a quotient of their medians."""
+    return math.hypot(*(timing.noise for timing in timings))
 
 
 def measure(

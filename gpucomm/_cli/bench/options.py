@@ -1,11 +1,12 @@
 """The options that benchmarks have in common."""
 
 import argparse
+from collections.abc import Collection
 
 from gpucomm._base.errors import GpucommError
 from gpucomm._base.settings import parse_size
-from gpucomm._cli import output
-from gpucomm._cli.bench import arrays
+from gpucomm._cli import job, machine, output
+from gpucomm._cli.bench import arrays, plot
 
 
 def _size(text: str) -> int:
@@ -18,7 +19,7 @@ def _size(text: str) -> int:
     return size
 
 
-def _seconds(text: str) -> float:
+def seconds_above_zero(text: str) -> float:
     try:
         if 0 < float(text) < 1e6:
             return float(text)
@@ -34,25 +35,59 @@ def add_common(
     largest: str,
     seconds: int,
     what: str = "message",
+    takes_arrays: bool = True,
 ) -> None:
     add = parser.add_argument
     add("--min-size", type=_size, metavar="SIZE", help=f"the smallest {what} ({smallest})")
     add("--max-size", type=_size, metavar="SIZE", help=f"the largest {what} ({largest})")
-    add_run_options(parser, seconds=seconds)
+    add_run_options(parser, seconds=seconds, takes_arrays=takes_arrays)
     parser.set_defaults(usual_sizes=(parse_size(smallest), parse_size(largest)))
 
 
-def add_run_options(parser: argparse.ArgumentParser, *, seconds: int) -> None:
+def add_run_options(
+    parser: argparse.ArgumentParser, *, seconds: int, takes_arrays: bool = True
+) -> None:
     add = parser.add_argument
-    add("--array", choices=arrays.KINDS, default="gpucomm", help="whose arrays (%(default)s)")
+    if takes_arrays:
+        arrays.add_option(parser)
     add(
         "--time",
-        type=_seconds,
+        type=seconds_above_zero,
         default=seconds,
         metavar="SECONDS",
         help="time to spend measuring; set-up and checks come on top (%(default)s)",
     )
     output.add_json_option(parser)
+    plot.add_option(parser)
+
+
+def add_only_option(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    expected = f"a comma-separated choice of {', '.join(names)}"
+
+    def pick(text: str) -> list[str]:
+        words = set(text.lower().split(","))
+        if not words <= set(map(str.lower, names)):
+            raise argparse.ArgumentTypeError(f"expected {expected}")
+        return [name for name in names if name.lower() in words]
+
+    parser.add_argument("--only", type=pick, default=list(names), metavar="NAMES", help=expected)
+
+
+def add_mpi_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mpi-device",
+        action="store_true",
+        help="also time the MPI's own handling of device memory, if it is CUDA-aware",
+    )
+
+
+def require_mpi_device_path(team: job.Team) -> None:
+    """Collective. An MPI can answer only once it runs, and one that cannot would crash."""
+    if not all(team.plain.allgather(machine.mpi_takes_device_memory())):
+        raise job.RefusalError(
+            f"--mpi-device: {team.setting['mpi']} does not report CUDA support: load a CUDA-aware "
+            "build, or switch its support on, or leave the flag out"
+        )
 
 
 def sizes(options: argparse.Namespace) -> list[int]:

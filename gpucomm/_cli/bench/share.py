@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import importlib
 import importlib.util
 import multiprocessing
@@ -22,9 +21,11 @@ import gpucomm
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays
-from gpucomm._cli.bench.measure import Timing, measure
+from gpucomm._cli.bench.measure import Timing
 from gpucomm._cli.bench.options import add_common, sizes
-from gpucomm._cli.output import figure_text, size_text, time_text, write_json
+from gpucomm._cli.bench.report import Report, as_json, time_cells, time_headings
+from gpucomm._cli.bench.targets import never_slower
+from gpucomm._cli.output import figure_text, size_text
 from gpucomm._memory import allocation
 from gpucomm._memory.protocols import describe
 
@@ -49,17 +50,27 @@ def _run(options: argparse.Namespace) -> int:
     every_size = sizes(options)
     gpu = machine.require_devices()[0]
     arrays.require(options.array)
-    driver = machine.EMULATOR_CAVEAT if machine.is_emulated() else f"CUDA {machine.cuda_version()}"
-    print(f"gpucomm bench share, on {arrays.KINDS[options.array]}", f"Driver: {driver}", sep="\n")
-    print(f"Hardware: two processes share one {gpu['name']}\n")
-    print(_line("size", "step", ["gpucomm     ", "torch     "], "vs torch"), flush=True)
+    setting = {
+        "gpucomm": machine.version(),
+        "emulated": machine.is_emulated(),
+        "cuda": machine.cuda_version(),
+        "cpu": machine.processor(),
+        "gpus": [gpu],
+    }
+    hardware = [
+        machine.driver_line(setting),
+        f"Hardware: two processes share one {gpu['name']}",
+        f"Host: {setting['cpu']}",
+    ]
+    report = Report("share", options, None, setting, hardware)
+    report.say(_line("size", "step", time_headings(["gpucomm", "torch"]), "vs torch"))
 
     context = multiprocessing.get_context("spawn")
     pipe, far_end = context.Pipe()
     consumer = context.Process(target=_consume, args=(far_end, options.array), daemon=True)
     consumer.start()
     far_end.close()
-    rows = []
+    judged = {}
     with contextlib.closing(pipe):
         no_baseline = _why_no_baseline(pipe)
         for size in every_size:
@@ -68,45 +79,43 @@ def _run(options: argparse.Namespace) -> int:
             if no_baseline is None:
                 cycles["torch"] = partial(_torch_cycle, pipe, size)
             for step in STEPS:
-                timings = measure(
+                case = f"{step}, {size_text(size)}"
+                timings = report.measure(
+                    case,
                     {name: partial(_time_step, cycle, step) for name, cycle in cycles.items()},
                     options.time / len(every_size) / len(STEPS),
                 )
-                rows.append(_report(size, step, timings))
+                _add_row(report, size, step, timings)
+                if step != "close" and no_baseline is None:
+                    judged[case] = timings
     consumer.join()
 
-    print("\nTimes: the median, ± half the interquartile range. The data was checked.")
-    print("'vs torch' is torch.multiprocessing's time over gpucomm's: above 1 gpucomm is faster.")
-    print(*(f"  {step:<15}{meaning}" for step, meaning in STEPS.items()), sep="\n")
-    if no_baseline is not None:
-        print(f"No baseline: {no_baseline}")
-    results = {
-        "benchmark": "share",
-        "array": options.array,
-        "gpucomm": machine.version(),
-        "emulated": machine.is_emulated(),
-        "cuda": machine.cuda_version(),
-        "gpus": [gpu],
-        "no_baseline": no_baseline,
-        "rows": rows,
-    }
-    write_json(options.json, results)
+    legend = [
+        "Times: the median, ± half the interquartile range. The data was checked.",
+        "'vs torch' is torch.multiprocessing's time over gpucomm's: above 1 gpucomm is faster.",
+        *(f"  {step:<15}{meaning}" for step, meaning in STEPS.items()),
+    ]
+    if no_baseline is None:
+        targets = [never_slower("Export and opens", judged, "gpucomm", "torch", setting)]
+        report.finish(legend, targets, no_baseline=None)
+    else:
+        report.finish([*legend, f"No baseline: {no_baseline}"], no_baseline=no_baseline)
     return 0
 
 
-def _report(size: int, step: str, timings: dict[str, Timing]) -> dict[str, Any]:
+def _add_row(report: Report, size: int, step: str, timings: dict[str, Timing]) -> None:
     ratios = {}
-    times = [f"{time_text(t.median)} " + f"±{t.spread:.0%}".ljust(4) for t in timings.values()]
     if "torch" in timings:
         ratios["vs torch"] = timings["torch"].median / timings["gpucomm"].median
     ratio = "".join(map(figure_text, ratios.values()))
-    print(_line(size_text(size), step, times, ratio), flush=True)
-    seconds = {name: dataclasses.asdict(timing) for name, timing in timings.items()}
-    return {"size": size, "step": step, "seconds": seconds, "ratios": ratios}
+    report.add_row(
+        {"size": size, "step": step, "seconds": as_json(timings), "ratios": ratios},
+        _line(size_text(size), step, time_cells(timings.values()), ratio),
+    )
 
 
-def _line(size: str, step: str, times: list[str], ratio: str) -> str:
-    return f"{size:>9}  {step:<14}{''.join(f'{cell:>15}' for cell in times)}{ratio:>12}".rstrip()
+def _line(size: str, step: str, times: str, ratio: str) -> str:
+    return f"{size:>9}  {step:<14}{times}{ratio:>12}"
 
 
 def _why_no_baseline(pipe: Connection) -> str | None:

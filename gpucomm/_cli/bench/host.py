@@ -1,0 +1,192 @@
+"""``gpucomm bench host``: the figures that any machine can give, each beside its target."""
+
+import argparse
+import importlib.util
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import gpucomm
+from gpucomm._base.errors import TransferError
+from gpucomm._cli import job, machine
+from gpucomm._cli.bench import driver_calls, host_work, raw
+from gpucomm._cli.bench.measure import Timing, noise_of
+from gpucomm._cli.bench.options import add_common, add_only_option, sizes
+from gpucomm._cli.bench.report import TIME_WIDTH, Report, as_json, time_cells, time_headings
+from gpucomm._cli.bench.targets import Target
+from gpucomm._cli.output import figure_text, size_text, time_text
+
+_PARTS = ("send", "torch", "requests", "allreduce", "calls", "growth")
+_TINY = 8
+_REQUEST_SIZE = 8 << 10
+_FEW, _MANY = 1000, 10_000
+_COUNTED_ROUND_TRIPS = 20
+_MOST_CALLS = 16
+_LEGEND = (
+    "Times: the median, ± half the interquartile range. The data was checked.",
+    "A ratio is gpucomm's time over plain mpi4py's, so below 1 gpucomm is faster.",
+    "  Send, Recv    one way",
+    "  Isend, Irecv  one of each on both ranks, then mpi4py's Waitall or gpucomm's",
+    f"  In flight     the time per request with {_MANY:,} on each rank; the ratio is gpucomm's",
+    f"                growth from {_FEW:,} over mpi4py's",
+    "  Driver calls  per device message, both ranks and all threads together, without completion",
+    "                polls: every cuEventQuery, and a cuStreamQuery that finds its stream busy",
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_common(parser, smallest="8", largest="16MiB", seconds=20, takes_arrays=False)
+    add_only_option(parser, _PARTS)
+    parser.set_defaults(run=_start)
+
+
+def _start(options: argparse.Namespace) -> int:
+    options.sizes = sizes(options)
+    machine.require_devices()  # with no driver gpucomm asks no questions, and would look better
+    return job.run_on_pair(lambda team: _Table(options, team).fill(), options, {})
+
+
+def _line(work: str, size: str, times: str, figure: str, goal: str, verdict: str) -> str:
+    return f"{work:<30}{size:>8}{times:>{2 * TIME_WIDTH}}{figure:>7}  {goal:<14}{verdict}"
+
+
+class _Table:
+    """Each of `_PARTS` is a method."""
+
+    def __init__(self, options: argparse.Namespace, team: job.Team) -> None:
+        self._options, self._team = options, team
+        self._report = Report("host", options, team)
+        self._comms = {"gpucomm": team.comm, "mpi4py": team.plain}
+        self._ends = sorted({options.sizes[0], options.sizes[-1]})
+        self._plain_waitall = machine.load_mpi().Request.Waitall
+        self._targets: list[Target] = []
+        self._notes: list[str] = []
+        shares = {"send": len(options.sizes), "torch": 1, "calls": 0, "growth": 4}
+        self._seconds = options.time / max(sum(shares.get(part, 2) for part in options.only), 1)
+
+    def fill(self) -> None:
+        self._report.say(_line("work", "size", time_headings(self._comms), "ratio", "target", ""))
+        for part in self._options.only:
+            getattr(self, part)()
+        verdicts = Counter(target.verdict.partition(":")[0] for target in self._targets)
+        tally = "; ".join(f"{verdict}: {count}" for verdict, count in verdicts.items())
+        self._report.finish(
+            [*_LEGEND, *self._notes, "", f"Of {len(self._targets)} targets, {tally}"],
+            targets=self._targets,
+            lists_targets=False,
+        )
+
+    def send(self) -> None:
+        for size in self._options.sizes:
+            work = host_work.PingPong(self._team, size)
+            self._compare("Send, Recv: NumPy", size, work, 1.0 if size <= _TINY else 1.05)
+
+    def torch(self) -> None:
+        name, bound = "Send, Recv: PyTorch CPU", 0.25
+        if all(self._team.plain.allgather(importlib.util.find_spec("torch") is not None)):
+            self._compare(name, _TINY, host_work.PingPong(self._team, _TINY, "torch"), bound)
+        else:
+            self._add(name, _TINY, {}, None, bound, excuse="PyTorch is not installed")
+
+    def requests(self) -> None:
+        for owner, wait in (("mpi4py", self._plain_waitall), ("gpucomm", gpucomm.Request.Waitall)):
+            work = host_work.Exchange(self._team, _REQUEST_SIZE, wait, self._plain_waitall)
+            self._compare(f"Isend, Irecv, {owner} Waitall", _REQUEST_SIZE, work, 1.25)
+
+    def allreduce(self) -> None:
+        for size in self._ends:
+            work = host_work.Allreduce(self._team, size)
+            self._compare("Allreduce: NumPy", size, work, 1.05 if size >= 16 << 20 else 1.25)
+
+    def calls(self) -> None:
+        for size in self._ends:
+            calls, polls = _count_calls(self._team, size)
+            total, route = round(sum(calls.values()), 6), job.routes_taken()
+            more = {"route": route, "calls": calls, "polls": polls}
+            self._add(f"Driver calls: {route}", size, {}, total, _MOST_CALLS, "calls", **more)
+            listed = ", ".join(f"{count:.3g} {symbol}" for symbol, count in calls.items())
+            self._notes.append(f"Calls at {size_text(size)}: {listed}; and {polls:.0f} polls")
+
+    def growth(self) -> None:
+        # A host receive is plain MPI at the first size, and is watched by gpucomm at the second.
+        for size in (_TINY, _REQUEST_SIZE):
+            runs = {
+                f"{who} {count}": (host_work.Flood(self._team, size, count, self._plain_waitall), c)
+                for count in (_FEW, _MANY)
+                for who, c in self._comms.items()
+            }
+            timings = self._time(f"In flight, {size_text(size)}", runs, 2 * self._seconds)
+            few, many = ({who: timings[f"{who} {n}"] for who in self._comms} for n in (_FEW, _MANY))
+            growth = {who: many[who].median / few[who].median for who in self._comms}
+            ratio, noise = growth["gpucomm"] / growth["mpi4py"], noise_of(*timings.values())
+            more = {"growth": growth, "seconds_with_few": as_json(few)}
+            self._add("In flight", size, many, ratio, 1, "growth over mpi4py's", noise, **more)
+            listed = "; ".join(
+                f"{who} grows {figure_text(factor)} times from {time_text(few[who].median)}"
+                for who, factor in growth.items()
+            )
+            self._notes.append(f"In flight at {size_text(size)}: {listed}")
+
+    def _time(
+        self, label: str, runs: dict[str, tuple[Any, Any]], seconds: float
+    ) -> dict[str, Timing]:
+        contenders = {name: partial(work.run, comm) for name, (work, comm) in runs.items()}
+        timings = self._report.measure(label, contenders, seconds)
+        for work, comm in runs.values():
+            work.check(comm)
+        return timings
+
+    def _compare(self, name: str, size: int, work: host_work.Work, bound: float) -> None:
+        runs = {who: (work, comm) for who, comm in self._comms.items()}
+        timings = self._time(f"{name}, {size_text(size)}", runs, self._seconds)
+        ratio = timings["gpucomm"].median / timings["mpi4py"].median
+        self._add(name, size, timings, ratio, bound, noise=noise_of(*timings.values()))
+
+    def _add(
+        self,
+        name: str,
+        size: int,
+        timings: dict[str, Timing],
+        figure: float | None,
+        bound: float,
+        measure: str = "time over mpi4py's",
+        noise: float = 0.0,
+        excuse: str = "",
+        **more: Any,
+    ) -> None:
+        work = f"{name}, {size_text(size)}"
+        target = Target(work, measure, figure, "at most", bound, noise, excuse=excuse)
+        self._targets.append(target)
+        shown = "" if figure is None else figure_text(figure)
+        times = time_cells(timings.values())
+        self._report.add_row(
+            {"work": name, "size": size, "seconds": as_json(timings), "figure": figure, **more},
+            _line(name, size_text(size), times, shown, target.goal, target.verdict),
+        )
+
+
+def _count_calls(team: job.Team, size: int) -> tuple[dict[str, float], float]:
+    """For each message: the calls by symbol, and the polls."""
+    patterns = [np.random.default_rng(rank).integers(1, 256, size, np.uint8) for rank in (0, 1)]
+    source = gpucomm.to_device(patterns[team.plain.rank], device=team.device)
+    warming, target = (gpucomm.to_device(0 * patterns[0], device=team.device) for _ in range(2))
+    # As in any program that runs kernels, the device's context is current.
+    raw.use_device(team.device)
+    host_work.ping_pong(team.comm, 3, source, warming)  # first use sets up pools and mappings
+    team.plain.Barrier()
+    gpucomm.reset_stats()
+    driver_calls.start()
+    try:
+        team.plain.Barrier()
+        host_work.ping_pong(team.comm, _COUNTED_ROUND_TRIPS, source, target)
+        team.plain.Barrier()
+    finally:
+        calls, polls = driver_calls.stop()
+    if not np.array_equal(target.to_numpy(), patterns[1 - team.plain.rank]):
+        raise TransferError(f"wrong bytes on rank {team.plain.rank} at {size_text(size)}")
+    messages = 2 * _COUNTED_ROUND_TRIPS
+    both = team.plain.allreduce(Counter(calls))
+    each = {symbol: count / messages for symbol, count in both.most_common()}
+    return each, team.plain.allreduce(polls) / messages

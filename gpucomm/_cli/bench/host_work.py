@@ -1,0 +1,127 @@
+"""Host traffic, written once and run on both a wrapped and a plain communicator."""
+
+import importlib
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpucomm._base.errors import TransferError
+from gpucomm._cli.job import Team
+from gpucomm._cli.output import size_text
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Waitall = Callable[[list[Any]], object]
+
+
+class Work:
+    """Two ranks' buffers, and a loop over them."""
+
+    operations = 1  # in one pass of the loop
+
+    def __init__(self, team: Team, size: int, dtype: str = "uint8") -> None:
+        self.team, self.peer = team, 1 - team.plain.rank
+        self.source = np.ones(max(size // np.dtype(dtype).itemsize, 1), dtype)
+        self.target = np.ones_like(self.source)
+        self._checks = 0
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        raise NotImplementedError
+
+    def expected(self) -> Any:
+        return self.pattern(self.peer)
+
+    def pattern(self, rank: int) -> Any:
+        generator = np.random.default_rng([self._checks, rank])
+        return generator.integers(1, 256, self.source.size, np.uint8).astype(self.source.dtype)
+
+    def run(self, comm: "MPI.Intracomm", repeats: int) -> float:
+        """Seconds for one operation."""
+        self.team.plain.Barrier()
+        start = perf_counter()
+        self.loop(comm, repeats)
+        return (perf_counter() - start) / repeats / self.operations
+
+    def check(self, comm: "MPI.Intracomm") -> None:
+        self._checks += 1
+        self.source[:] = self.pattern(comm.rank)
+        self.target[:] = 0
+        self.run(comm, 1)
+        if not np.array_equal(self.target, self.expected()):
+            who = "gpucomm" if comm is self.team.comm else "mpi4py"
+            size = size_text(self.source.nbytes)
+            raise TransferError(f"wrong data on rank {comm.rank} from {who} at {size}")
+
+
+class PingPong(Work):
+    operations = 2
+
+    def __init__(self, team: Team, size: int, framework: str | None = None) -> None:
+        super().__init__(team, size)
+        convert = np.asarray if framework is None else importlib.import_module(framework).from_numpy
+        self._arrays = convert(self.source), convert(self.target)
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        ping_pong(comm, repeats, *self._arrays)
+
+
+def ping_pong(comm: "MPI.Intracomm", repeats: int, outgoing: Any, incoming: Any) -> None:
+    """Between ranks 0 and the last. Any others return at once."""
+    send, receive, rank, last = comm.Send, comm.Recv, comm.rank, comm.size - 1
+    if rank == 0:
+        for _ in range(repeats):
+            send(outgoing, last)
+            receive(incoming, last)
+    elif rank == last:
+        for _ in range(repeats):
+            receive(incoming, 0)
+            send(outgoing, 0)
+
+
+class Exchange(Work):
+    """Both ranks receive and send at once."""
+
+    def __init__(self, team: Team, size: int, ours: Waitall, theirs: Waitall) -> None:
+        super().__init__(team, size)
+        self._ours, self._theirs = ours, theirs
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        wait = self._ours if comm is self.team.comm else self._theirs
+        send, receive, peer = comm.Isend, comm.Irecv, self.peer
+        source, target = self.source, self.target
+        for _ in range(repeats):
+            wait([receive(target, peer), send(source, peer)])
+
+
+class Flood(Work):
+    """Each rank has `requests` in flight: it posts half as receives, and then half as sends."""
+
+    def __init__(self, team: Team, size: int, requests: int, wait: Waitall) -> None:
+        super().__init__(team, size * (requests // 2))
+        self.operations, self._wait = requests, wait
+        self._sources = list(self.source.reshape(-1, size))
+        self._targets = list(self.target.reshape(-1, size))
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        send, receive, peer = comm.Isend, comm.Irecv, self.peer
+        for _ in range(repeats):
+            requests = [receive(target, peer) for target in self._targets]
+            self.team.plain.Barrier()  # else chance decides how many messages come unexpected
+            requests += [send(source, peer) for source in self._sources]
+            self._wait(requests)
+
+
+class Allreduce(Work):
+    def __init__(self, team: Team, size: int) -> None:
+        super().__init__(team, size, "float64")
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        allreduce, source, target = comm.Allreduce, self.source, self.target
+        for _ in range(repeats):
+            allreduce(source, target)
+
+    def expected(self) -> Any:
+        return self.pattern(0) + self.pattern(1)

@@ -1,0 +1,118 @@
+"""What every benchmark shows: a heading that names the hardware, progress, rows and targets."""
+
+import argparse
+import dataclasses
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gpucomm
+from gpucomm._base import settings
+from gpucomm._cli import job, machine
+from gpucomm._cli.bench import arrays, plot
+from gpucomm._cli.bench.measure import Contender, Timing, measure
+from gpucomm._cli.bench.targets import Target
+from gpucomm._cli.output import time_text, write_json
+
+TIME_WIDTH = 15
+
+
+def time_cells(timings: Iterable[Timing]) -> str:
+    cells = (f"{time_text(each.median)} " + f"±{each.spread:.0%}".ljust(4) for each in timings)
+    return "".join(cell.rjust(TIME_WIDTH) for cell in cells)
+
+
+def time_headings(names: Iterable[str]) -> str:
+    """Each stands above its medians."""
+    return "".join(f"{name}     ".rjust(TIME_WIDTH) for name in names)
+
+
+def ratio_cells(cells: Iterable[str]) -> str:
+    return "".join(cell.rjust(TIME_WIDTH) for cell in cells)
+
+
+def as_json(timings: Mapping[str, Timing]) -> dict[str, Any]:
+    return {name: dataclasses.asdict(timing) for name, timing in timings.items()}
+
+
+class Report:
+    """Every rank of a team makes the same calls, and the first one prints."""
+
+    def __init__(
+        self,
+        name: str,
+        options: argparse.Namespace,
+        team: job.Team | None,
+        setting: dict[str, Any] | None = None,
+        hardware: Sequence[str] = (),
+    ) -> None:
+        """Without a team, `setting` and `hardware` describe the machine."""
+        self._options, self._team = options, team
+        self._leads = team is None or team.leads
+        self._has_terminal = sys.stdout.isatty() or job.has_terminal()
+        self._fallbacks: Counter[str] = Counter()
+        self._rows: list[dict[str, Any]] = []
+        self._results: dict[str, Any] = {"benchmark": name}
+        title = f"gpucomm bench {name}"
+        if "array" in options:
+            self._results["array"] = options.array
+            title += f", on {arrays.KINDS[options.array]}"
+        if team is not None:
+            setting, hardware = team.setting, machine.setting_lines(team.setting)
+        self._results |= {"heading": [title, *hardware], **(setting or {})}
+        self.say(title, *hardware, "")
+
+    def say(self, *lines: str) -> None:
+        if self._leads:
+            self.show_progress("")
+            print(*(line.rstrip() for line in lines), sep="\n", flush=True)
+
+    def show_progress(self, label: str, fraction: float | None = None) -> None:
+        """On a terminal, a line that the next one replaces. Elsewhere the rows are the progress."""
+        if self._leads and self._has_terminal:
+            text = "" if fraction is None else f"{label}: measuring, {fraction:.0%}"
+            print(f"\r{text:<70}\r", end="", flush=True)
+
+    def measure(
+        self, label: str, contenders: Mapping[str, Contender], seconds: float
+    ) -> dict[str, Timing]:
+        return measure(
+            contenders,
+            seconds,
+            agree=float if self._team is None else self._team.plain.bcast,
+            progress=partial(self.show_progress, label),
+        )
+
+    def add_row(self, row: dict[str, Any], text: str) -> None:
+        """The statistics start afresh, so that `job.routes_taken` describes one row."""
+        self._fallbacks.update(gpucomm.stats()["fallbacks"])
+        gpucomm.reset_stats()
+        self._rows.append(row)
+        self.say(text)
+
+    def finish(
+        self,
+        legend: Sequence[str],
+        targets: Sequence[Target] = (),
+        *,
+        lists_targets: bool = True,
+        **more: Any,
+    ) -> None:
+        """`more` goes into the JSON."""
+        fallbacks = self._fallbacks
+        if self._team is not None:
+            fallbacks = self._team.plain.allreduce(fallbacks)
+        self.say("", *legend, *(f"Fallback: {reason}" for reason in fallbacks))
+        if targets and lists_targets:
+            self.say("", "Targets:", *(target.line() for target in targets))
+        if self._leads:
+            results = self._results | {
+                "settings": {setting.name: setting.text for setting in settings.TABLE},
+                "fallbacks": fallbacks,
+                "rows": self._rows,
+                "targets": [target.as_json() for target in targets],
+            }
+            write_json(self._options.json, results | more)
+            plot.draw(self._options.plot, results)
