@@ -151,21 +151,34 @@ cdef int copy_rows(Job *job, End strided, End packed, int64_t width, int64_t hei
     return 0
 
 
+cdef int64_t run_holding(const RunTable *runs, int64_t byte) noexcept nogil:
+    cdef int64_t run = 0, beyond = runs.count, middle
+    while beyond - run > 1:
+        middle = (run + beyond) // 2
+        if runs.starts[middle] <= byte:
+            run = middle
+        else:
+            beyond = middle
+    return run
+
+
 cdef int copy_items(
-    Job *job, End strided, End packed, int64_t nbytes, int64_t height,
+    Job *job, End strided, End packed, int64_t first, int64_t nbytes, int64_t height,
 ) noexcept nogil:
-    """The first `nbytes` of an item in each of `height` rows."""
+    """An item's `nbytes` from byte `first` on, in each of `height` rows."""
     cdef const RunTable *runs = job.layout.runs
-    cdef int64_t run = 0
     if runs == NULL:
+        strided.address += first
         return copy_rows(job, strided, packed, nbytes, height)
-    while runs.starts[run] < nbytes:
-        if copy_rows(
-            job, End(strided.address + runs.offsets[run], strided.pitch, False),
-            End(packed.address + runs.starts[run], packed.pitch, False),
-            min(runs.starts[run + 1], nbytes) - runs.starts[run], height,
-        ) < 0:
+    cdef int64_t run = run_holding(runs, first), end = first + nbytes, width
+    cdef End piece = strided
+    while first < end:
+        piece.address = strided.address + runs.offsets[run] + (first - runs.starts[run])
+        width = min(runs.starts[run + 1], end) - first
+        if copy_rows(job, piece, packed, width, height) < 0:
             return -1
+        packed.address += width
+        first += width
         run += 1
     return 0
 
@@ -177,7 +190,7 @@ cdef inline int64_t count_of(Job *job, int axis) noexcept nogil:
 cdef int copy_box(Job *job, int axis, End strided, End packed, int64_t size) noexcept nogil:
     """Loops over the axes from `axis` inwards, which hold `size` bytes, except the row axis."""
     if axis == job.layout.rank:
-        return copy_items(job, strided, packed, size, count_of(job, job.row_axis))
+        return copy_items(job, strided, packed, 0, size, count_of(job, job.row_axis))
     cdef int64_t count = count_of(job, axis), stride = job.layout.dims[axis].stride
     size //= count
     if axis == job.row_axis:
@@ -191,34 +204,48 @@ cdef int copy_box(Job *job, int axis, End strided, End packed, int64_t size) noe
     return 0
 
 
-cdef int copy_prefix(Job *job, End strided, End packed, int64_t nbytes) noexcept nogil:
-    """A prefix is some whole steps of each axis in turn, and then part of an item."""
-    cdef const LayoutData *layout = job.layout
-    cdef int64_t steps, step_size = layout.size
-    cdef int axis, inner
-    for axis in range(layout.rank):
-        step_size //= layout.dims[axis].count
-        steps = nbytes // step_size
-        if steps == 0:
-            continue
-        job.first_count, job.first_axis, job.row_axis = steps, axis, axis
-        for inner in range(axis + 1, layout.rank):
-            if count_of(job, inner) > count_of(job, job.row_axis):
-                job.row_axis = inner
-        if copy_box(job, axis, strided, packed, steps * step_size) < 0:
-            return -1
-        strided.address += steps * layout.dims[axis].stride
-        packed.address += steps * step_size
-        nbytes -= steps * step_size
-    return copy_items(job, strided, packed, nbytes, 1) if nbytes else 0
+cdef int copy_steps(
+    Job *job, int axis, End strided, End packed, int64_t steps, int64_t step_size,
+) noexcept nogil:
+    cdef int inner
+    job.first_count, job.first_axis, job.row_axis = steps, axis, axis
+    for inner in range(axis + 1, job.layout.rank):
+        if count_of(job, inner) > count_of(job, job.row_axis):
+            job.row_axis = inner
+    return copy_box(job, axis, strided, packed, steps * step_size)
+
+
+cdef int copy_range(
+    Job *job, int axis, End strided, End packed, int64_t size, int64_t first, int64_t nbytes,
+) noexcept nogil:
+    """Part of the `size` bytes from `axis` inwards: a step's end, whole steps, a step's start."""
+    if axis == job.layout.rank:
+        return copy_items(job, strided, packed, first, nbytes, 1)
+    cdef int64_t step_size = size // job.layout.dims[axis].count, into_step, piece
+    cdef End step = strided
+    cdef int result = 0
+    while nbytes > 0 and result == 0:
+        step.address = strided.address + first // step_size * job.layout.dims[axis].stride
+        into_step = first % step_size
+        if into_step == 0 and nbytes >= step_size:
+            piece = nbytes - nbytes % step_size
+            result = copy_steps(job, axis, step, packed, piece // step_size, step_size)
+        else:
+            piece = min(nbytes, step_size - into_step)
+            result = copy_range(job, axis + 1, step, packed, step_size, into_step, piece)
+        packed.address += piece
+        first += piece
+        nbytes -= piece
+    return result
 
 
 cdef int move_by_copies(
-    gc_stream stream, const LayoutData *layout, gc_address base, gc_address packed, int64_t nbytes,
-    bint unpack, Fault *fault,
+    gc_stream stream, const LayoutData *layout, gc_address base, gc_address packed,
+    int64_t first_byte, int64_t nbytes, bint unpack, Fault *fault,
 ) noexcept nogil:
     cdef Job job = Job(stream, layout, unpack, fault, 0, 0, 0)
-    if copy_prefix(&job, End(base + layout.offset, 0, False), End(packed, 0, False), nbytes) == 0:
+    cdef End strided = End(base + layout.offset, 0, False)
+    if copy_range(&job, 0, strided, End(packed, 0, False), layout.size, first_byte, nbytes) == 0:
         return 0
     cu.stream_synchronize(stream)
     return -1

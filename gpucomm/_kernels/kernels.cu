@@ -79,7 +79,7 @@ HELPER void move_unit(gc_move move, gc_u64 unit, gc_u64 strided)
     { \
         const gc_move move = parameters.move; \
         ROLLED for (gc_u64 unit = THREAD_INDEX; unit < move.units; unit += THREAD_COUNT) { \
-            gc_u64 index = unit, address = address_in_first_item(move, &index); \
+            gc_u64 index = move.skipped + unit, address = address_in_first_item(move, &index); \
             loop_style for (unsigned i = 0; i < most_axes; i++) { \
                 if (i == move.axis_count) break; \
                 const gc_axis axis = parameters.axes[i]; \
@@ -139,7 +139,8 @@ HELPER void store_vector(gc_u64 address, unsigned nbytes, gc_vector vector)
         gc_u64 offset = THREAD_INDEX * GC_VECTOR_BYTES; \
         ROLLED for (; offset < parameters.nbytes; offset += THREAD_COUNT * GC_VECTOR_BYTES) { \
             gc_u64 left = parameters.nbytes - offset; \
-            reduce_vector(number, parameters, offset, left < GC_VECTOR_BYTES ? left : 16); \
+            if (left > GC_VECTOR_BYTES) left = GC_VECTOR_BYTES; \
+            reduce_vector(number, parameters, offset, left); \
         } \
     }
 

@@ -18,7 +18,15 @@ cdef int queue_pack(
 cdef int queue_unpack(
     Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
     gc_address packed, int64_t nbytes, Fault *fault) noexcept nogil
+# The same for the layout's bytes from `first_byte` on, which lie at the start of `packed`. Any
+# boundaries work; multiples of 16 are fastest.
+cdef int queue_pack_range(
+    Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
+    gc_address packed, int64_t first_byte, int64_t nbytes, Fault *fault) noexcept nogil
+cdef int queue_unpack_range(
+    Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
+    gc_address packed, int64_t first_byte, int64_t nbytes, Fault *fault) noexcept nogil
 
-# True where there are no kernels: the two calls above may then wait for the work that is already
+# True where there are no kernels: the calls above may then wait for the work that is already
 # in their stream, so give them an idle one.
 cdef bint queueing_may_block(Context *context) noexcept nogil

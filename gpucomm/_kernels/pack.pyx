@@ -23,7 +23,7 @@ cdef extern from "gpucomm/kernels/parameters.h" nogil:
         gc_divisor count
         gc_u64 stride
     ctypedef struct gc_move:
-        gc_u64 first, packed, units, outer_stride
+        gc_u64 first, packed, skipped, units, outer_stride
         unsigned width, unpack, axis_count
         gc_u64 table, run_count
         gc_divisor item_units, run_units
@@ -53,14 +53,14 @@ cdef int64_t widest_unit(const LayoutData *layout, gc_u64 bits) noexcept nogil:
 
 cdef void describe(
     gc_many_axes *parameters, const LayoutData *layout, gc_address base, gc_address packed,
-    int64_t nbytes, bint unpack,
+    int64_t first_byte, int64_t nbytes, bint unpack,
 ) noexcept nogil:
     cdef gc_move *move = &parameters.move
     cdef int axis
     memset(parameters, 0, sizeof(gc_few_axes))
     move.first, move.packed, move.unpack = base + layout.offset, packed, unpack
-    cdef int64_t width = widest_unit(layout, move.first | packed | <gc_u64>nbytes)
-    move.width, move.units = width, nbytes // width
+    cdef int64_t width = widest_unit(layout, move.first | packed | <gc_u64>(first_byte | nbytes))
+    move.width, move.skipped, move.units = width, first_byte // width, nbytes // width
 
     # The outermost axis so far. It needs no division, unless another comes to lie outside it.
     cdef int64_t count = layout.item_size // width
@@ -81,10 +81,10 @@ cdef void describe(
 
 cdef int move_by_kernel(
     Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
-    gc_address packed, int64_t nbytes, bint unpack, Fault *fault,
+    gc_address packed, int64_t first_byte, int64_t nbytes, bint unpack, Fault *fault,
 ) noexcept nogil:
     cdef gc_many_axes parameters
-    describe(&parameters, layout, base, packed, nbytes, unpack)
+    describe(&parameters, layout, base, packed, first_byte, nbytes, unpack)
     if layout.runs != NULL:
         parameters.move.table = table_on_device(context, layout.runs, fault)
         if parameters.move.table == 0:
@@ -97,11 +97,11 @@ cdef int move_by_kernel(
 
 cdef int queue_move(
     Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
-    gc_address packed, int64_t nbytes, bint unpack, Fault *fault,
+    gc_address packed, int64_t first_byte, int64_t nbytes, bint unpack, Fault *fault,
 ) noexcept nogil:
     cdef int result
-    if not 0 <= nbytes <= layout.size:
-        failed(GC_INVALID_VALUE, "moving a number of bytes that the layout does not hold", fault)
+    if first_byte < 0 or not 0 <= nbytes <= layout.size - first_byte:
+        failed(GC_INVALID_VALUE, "moving bytes that the layout does not hold", fault)
         return -1
     if nbytes == 0:
         return 0
@@ -113,10 +113,12 @@ cdef int queue_move(
     cdef bint relaxed = reason != NULL or layout.runs != NULL
     cdef int mode = relax_capture() if relaxed else 0
     if reason == NULL:
-        result = move_by_kernel(context, stream, layout, base, packed, nbytes, unpack, fault)
+        result = move_by_kernel(
+            context, stream, layout, base, packed, first_byte, nbytes, unpack, fault
+        )
     else:
         count_fallback(reason)
-        result = move_by_copies(stream, layout, base, packed, nbytes, unpack, fault)
+        result = move_by_copies(stream, layout, base, packed, first_byte, nbytes, unpack, fault)
     if relaxed:
         restore_capture(mode)
     leave(entered)
@@ -127,14 +129,28 @@ cdef int queue_pack(
     Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
     gc_address packed, int64_t nbytes, Fault *fault,
 ) noexcept nogil:
-    return queue_move(context, stream, layout, base, packed, nbytes, False, fault)
+    return queue_move(context, stream, layout, base, packed, 0, nbytes, False, fault)
 
 
 cdef int queue_unpack(
     Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
     gc_address packed, int64_t nbytes, Fault *fault,
 ) noexcept nogil:
-    return queue_move(context, stream, layout, base, packed, nbytes, True, fault)
+    return queue_move(context, stream, layout, base, packed, 0, nbytes, True, fault)
+
+
+cdef int queue_pack_range(
+    Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
+    gc_address packed, int64_t first_byte, int64_t nbytes, Fault *fault,
+) noexcept nogil:
+    return queue_move(context, stream, layout, base, packed, first_byte, nbytes, False, fault)
+
+
+cdef int queue_unpack_range(
+    Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
+    gc_address packed, int64_t first_byte, int64_t nbytes, Fault *fault,
+) noexcept nogil:
+    return queue_move(context, stream, layout, base, packed, first_byte, nbytes, True, fault)
 
 
 cdef bint queueing_may_block(Context *context) noexcept nogil:
@@ -143,15 +159,17 @@ cdef bint queueing_may_block(Context *context) noexcept nogil:
 
 def move(
     Layout layout not None, gc_address base, gc_address packed, int64_t nbytes, size_t stream, *,
-    bint unpack,
+    bint unpack, int64_t first_byte=0,
 ):
-    """`queue_pack` or `queue_unpack`, in the context of the memory at `packed`."""
+    """`queue_pack_range` or `queue_unpack_range`, in the context of the memory at `packed`."""
     cdef Fault fault
     cdef Context *context = context_at(packed)
     cdef int result
-    queue = queue_unpack if unpack else queue_pack
+    queue = queue_unpack_range if unpack else queue_pack_range
     with nogil:
-        result = queue(context, <gc_stream>stream, &layout.data, base, packed, nbytes, &fault)
+        result = queue(
+            context, <gc_stream>stream, &layout.data, base, packed, first_byte, nbytes, &fault
+        )
     if result < 0:
         raise driver_error(fault)
 

@@ -1,6 +1,7 @@
 """Random layouts, and a check of packing and unpacking against NumPy's indexing."""
 
 import contextlib
+import itertools
 
 import numpy as np
 
@@ -63,16 +64,16 @@ class Bench:
         self.packed.free()
         self.stream.destroy()
 
-    def queue(self, layout, origin=0, nbytes=None, *, packed_at=0, unpack=False):
+    def queue(self, layout, origin=0, nbytes=None, *, packed_at=0, unpack=False, first=0):
         nbytes = layout.size if nbytes is None else nbytes
         base, packed = self.strided.address + origin, self.packed.address + packed_at
-        pack.move(layout, base, packed, nbytes, self.stream.handle, unpack=unpack)
+        pack.move(layout, base, packed, nbytes, self.stream.handle, unpack=unpack, first_byte=first)
 
-    def check(self, dims, blocks, nbytes=None, *, shift=0, packed_shift=0, layout=None):
+    def check(self, dims, blocks, nbytes=None, *, shift=0, packed_shift=0, layout=None, first=0):
         """Pack, and unpack unless the layout overlaps itself. Every other byte must stay."""
         layout = layout or Layout(dims, blocks)
         origin, packed_at = MARGIN + shift - layout.low // 16 * 16, MARGIN + packed_shift
-        places = origin + byte_offsets(dims, blocks)[:nbytes]
+        places = origin + byte_offsets(dims, blocks)[first:][:nbytes]
         window = slice(packed_at, packed_at + len(places))
         random = np.random.default_rng(len(places))
         overlaps = np.bincount(places).max(initial=0) > 1
@@ -81,13 +82,13 @@ class Bench:
             packed = random.integers(0, 256, packed_at + layout.size + MARGIN, np.uint8)
             self.strided.write(strided)
             self.packed.write(packed)
-            self.queue(layout, origin, len(places), packed_at=packed_at, unpack=unpack)
+            self.queue(layout, origin, len(places), packed_at=packed_at, unpack=unpack, first=first)
             self.stream.synchronize()
             if unpack:
                 strided[places] = packed[window]
             else:
                 packed[window] = strided[places]
-            case = f"{dims=} {blocks[:20]=} {nbytes=} {shift=} {packed_shift=} {unpack=}"
+            case = f"{dims=} {blocks[:20]=} {first=} {nbytes=} {shift=} {packed_shift=} {unpack=}"
             assert np.array_equal(self.strided.read(0, len(strided)), strided), case
             assert np.array_equal(self.packed.read(0, len(packed)), packed), case
 
@@ -102,6 +103,38 @@ def check_random_layouts(seed, cases):
             nbytes = int(random.choice([size, size, cut, cut // 16 * 16]))
             shift, packed_shift = map(int, random.choice([0] * 12 + [1, 2, 4, 8], 2))
             bench.check(dims, blocks, nbytes, shift=shift, packed_shift=packed_shift)
+
+
+def check_random_ranges(seed, cases):
+    random = np.random.default_rng(seed)
+    with Bench() as bench:
+        for _ in range(cases):
+            dims, blocks = random_layout(random, overlapping=random.random() < 0.25)
+            cuts = random.integers(0, len(byte_offsets(dims, blocks)) + 1, 2)
+            # Often only one end allows wide units.
+            first, nbytes = min(cuts), abs(cuts[0] - cuts[1])
+            first -= first % random.choice([1, 4, 16, 16])
+            nbytes -= nbytes % random.choice([1, 4, 16, 16])
+            bench.check(dims, blocks, int(nbytes), first=int(first))
+
+
+def check_every_range():
+    cases = [([(2, -32), (2, 8)], [(0, 3)]), ([(2, 16)], [(5, 2), (0, 3), (9, 1)])]
+    with Bench(4096) as bench:
+        for dims, blocks in cases:
+            layout = Layout(dims, blocks)
+            for first, end in itertools.combinations_with_replacement(range(layout.size + 1), 2):
+                bench.check(dims, blocks, end - first, first=first, layout=layout)
+
+
+def check_a_range_beyond_32_bits():
+    row = np.arange(1, 252, dtype=np.uint8)
+    layout = Layout([(1 << 40, 0), (251, -1)], [(250, 1)])
+    with Bench(4096) as bench:
+        bench.strided.write(row)
+        bench.queue(layout, nbytes=1000, first=layout.size - 1003)
+        bench.stream.synchronize()
+        assert np.array_equal(bench.packed.read(0, 1000), np.tile(row[::-1], 4)[-1003:-3])
 
 
 def check_layout(dims, blocks, nbytes=None, room=4 << 20):

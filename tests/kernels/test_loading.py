@@ -62,6 +62,12 @@ def test_random_layouts_without_kernels(without_jit, seed):
     without_jit.run(moving.check_random_layouts, 100 + seed, 60)
 
 
+def test_ranges_without_kernels(without_jit):
+    without_jit.run(moving.check_random_ranges, 100, 120)
+    without_jit.run(moving.check_every_range)
+    without_jit.run(moving.check_a_range_beyond_32_bits)
+
+
 @pytest.mark.parametrize(
     "check", [moving.check_far_apart, moving.check_separate_allocations], ids=["far", "separate"]
 )
@@ -189,9 +195,9 @@ def try_to_pack():
 @pytest.mark.emulator
 def test_the_emulator_refuses_ptx_that_does_not_match_the_source(capfd):
     with Process() as process:
-        process.run(replace_ptx, b"[208]", b"[200]")
+        process.run(replace_ptx, b"[216]", b"[200]")
         assert "cuLaunchKernel" in process.run(try_to_pack)
-        assert "208 bytes in the source, and 200 in the PTX" in capfd.readouterr().err
+        assert "216 bytes in the source, and 200 in the PTX" in capfd.readouterr().err
         process.run(replace_ptx, b".entry gc_move_many", b".entry gc_move_some")
         process.run(in_new_context, check_layout, *BACKWARDS)
         assert "CUDA_ERROR_NOT_FOUND" in str(process.run(fallbacks))

@@ -34,6 +34,19 @@ def test_random_layouts(seed):
     moving.check_random_layouts(seed, 100)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_random_ranges(seed):
+    moving.check_random_ranges(seed, 100)
+
+
+def test_every_range_of_small_layouts():
+    moving.check_every_range()
+
+
+def test_a_range_beyond_32_bits():
+    moving.check_a_range_beyond_32_bits()
+
+
 @pytest.mark.parametrize("kind", ["pool", "vmm", "managed"])
 def test_every_kind_of_memory(kind):
     with Bench(1 << 16, kind) as bench:
@@ -83,10 +96,12 @@ def test_absolute_addresses_in_separate_allocations():
     moving.check_separate_allocations()
 
 
-@pytest.mark.parametrize("nbytes", [-1, 33])
-def test_bytes_that_the_layout_does_not_hold_are_refused(bench, nbytes):
+@pytest.mark.parametrize(
+    ("first", "nbytes"), [(0, -1), (0, 33), (-1, 1), (1, 32), (33, 0), (2**63 - 1, 2**63 - 1)]
+)
+def test_bytes_that_the_layout_does_not_hold_are_refused(bench, first, nbytes):
     with pytest.raises(DriverError, match="does not hold"):
-        bench.queue(Layout([], IRREGULAR), nbytes=nbytes)
+        bench.queue(Layout([], IRREGULAR), nbytes=nbytes, first=first)
 
 
 @pytest.mark.parametrize("blocks", [[(0, 8)], IRREGULAR], ids=["regular", "irregular"])

@@ -15,8 +15,10 @@ typedef struct { gc_divisor count; gc_u64 stride; } gc_axis;
  * over the irregular item if there is one, then over the axes, innermost first. What is left
  * counts steps of `outer_stride`. */
 typedef struct {
-    gc_u64 first, packed; /* the addresses of unit 0 */
-    gc_u64 units, outer_stride;
+    gc_u64 first;          /* the address of the layout's unit 0 */
+    gc_u64 packed;         /* the address of the first unit that moves */
+    gc_u64 skipped, units; /* how many units lie before that one, and how many move */
+    gc_u64 outer_stride;
     unsigned width, unpack, axis_count;
     /* An irregular item's table: `run_count` offsets, then as many starts. Else zero. */
     gc_u64 table, run_count;

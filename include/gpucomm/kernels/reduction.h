@@ -61,9 +61,8 @@ COMBINE_INTEGERS(combine_int64, u64, i64)
 
 /* A NaN wins. Equal numbers differ at most in a zero's sign, which `merge` picks from the bits. */
 #define EXTREME(f, u, beats, merge) \
-    (a.f[i] == b.f[i]                                ? a.u[i] merge b.u[i] \
-     : (a.f[i] beats b.f[i]) | (a.f[i] != a.f[i]) ? a.u[i] \
-                                                     : b.u[i])
+    (a.f[i] == b.f[i] ? a.u[i] merge b.u[i] \
+                      : (a.f[i] beats b.f[i]) | (a.f[i] != a.f[i]) ? a.u[i] : b.u[i])
 
 #define COMBINE_FLOATS(name, f, u) \
     HELPER gc_vector name(unsigned step, gc_vector a, gc_vector b) \
@@ -84,7 +83,8 @@ COMBINE_FLOATS(combine_float64, f64, u64)
     HELPER gc_vector name(gc_vector a, gc_vector b) \
     { \
         gc_vector c; \
-        UNROLLED for (unsigned re = 0, im = 1; re < sizeof(c) / sizeof(c.f[0]); re += 2, im += 2) { \
+        UNROLLED for (unsigned re = 0; re < GC_VECTOR_BYTES / sizeof(c.f[0]); re += 2) { \
+            unsigned im = re + 1; \
             c.f[re] = product(a.f[re], b.f[re]) - product(a.f[im], b.f[im]); \
             c.f[im] = product(a.f[re], b.f[im]) + product(a.f[im], b.f[re]); \
         } \
