@@ -21,6 +21,7 @@ from gpucomm._comm.guards import (
 from gpucomm._comm.mailbox import close_mailbox, open_mailbox
 from gpucomm._comm.matched import Message
 from gpucomm._comm.methods import Policy
+from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
 from gpucomm._comm.objects import Objects
 from gpucomm._comm.persistent import Prequest
 from gpucomm._comm.point_to_point import PointToPoint, endpoint_of
@@ -123,7 +124,7 @@ class Intercomm(Comm, MPI.Intercomm):
         def Merge(self, high: bool = False) -> "Intracomm": ...
 
 
-class Intracomm(PointToPoint, Objects, Replacing, Buffered, Comm, MPI.Intracomm):
+class Intracomm(PointToPoint, Objects, ObjectCollectives, Replacing, Buffered, Comm, MPI.Intracomm):
     """An `mpi4py.MPI.Intracomm` whose point-to-point calls take device buffers."""
 
     __module__ = "gpucomm"
@@ -174,7 +175,7 @@ class Intracomm(PointToPoint, Objects, Replacing, Buffered, Comm, MPI.Intracomm)
         ) -> Intercomm: ...
 
 
-class Topocomm(Intracomm, MPI.Topocomm):
+class Topocomm(Intracomm, NeighborObjectCollectives, MPI.Topocomm):
     __module__ = "gpucomm"
     __slots__ = ()
 
@@ -340,7 +341,8 @@ def _by_handle(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: MPI.Comm, *arguments: Any, **keywords: Any) -> Any:
         endpoint = _live_endpoint(self)
         if endpoint is not None:
-            view = _view(Intracomm, self, getattr(self, "_endpoint", endpoint))
+            kind = Topocomm if isinstance(self, MPI.Topocomm) else Intracomm
+            view = _view(kind, self, getattr(self, "_endpoint", endpoint))
             return getattr(view, name)(*arguments, **keywords)
         if takes_objects:
             buffers = pickle_buffers(name, arguments, keywords)
@@ -365,7 +367,8 @@ def _apply_policies() -> None:
                 setattr(wrapper, name, host_only(name, plain))
             elif policy in (Policy.DEVICE, Policy.OBJECTS):
                 method = _by_handle(name, plain)
-                setattr(wrapper, name, method)
+                if not issubclass(wrapper, Intracomm):  # which have the mixins' own
+                    setattr(wrapper, name, method)
                 setattr(_Unwrapped, name, method)
     guard_unknown_methods(MPI.Request, Request, methods.REQUEST)
     guard_unknown_methods(MPI.Prequest, Prequest, methods.REQUEST)

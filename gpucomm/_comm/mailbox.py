@@ -16,6 +16,8 @@ class Mailbox:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint.private()
         self.was_open = not endpoint.is_closed  # one from Idup opens later
+        # As in mpi4py, threads that call the same collective on objects take turns.
+        self.turns: dict[str, threading.RLock] = {}
         self._lock = threading.Lock()
         self._issued: defaultdict[int, int] = defaultdict(int)
         self._next_expected: defaultdict[int, int] = defaultdict(int)

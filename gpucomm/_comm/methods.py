@@ -9,7 +9,6 @@ class Policy(enum.Enum):
     DEVICE = "Takes device buffers"
     OBJECTS = "Carries device arrays inside objects, out of band"
     HOST_ONLY = "Host buffers only: a device buffer raises `UnsupportedError`"
-    PICKLED = "mpi4py's own: arrays travel as their framework pickles them, through the host"
     DERIVES = "Returns a wrapped communicator"
     CONNECTS = "Returns a host-only intercommunicator to another program"
     CONVERTS = "Returns a view of the handle, host only unless that is wrapped"
@@ -46,12 +45,10 @@ COMMUNICATOR = _table(
         """,
         Policy.OBJECTS: """
             send bsend ssend recv sendrecv isend ibsend issend irecv probe iprobe mprobe improbe
-        """,
-        Policy.HOST_ONLY: f"{_all_forms(_COLLECTIVES)} Psend_init Precv_init Iagree",
-        Policy.PICKLED: """
             bcast gather scatter allgather alltoall reduce allreduce scan exscan
             neighbor_allgather neighbor_alltoall
         """,
+        Policy.HOST_ONLY: f"{_all_forms(_COLLECTIVES)} Psend_init Precv_init Iagree",
         Policy.DERIVES: """
             Clone Dup Dup_with_info Idup Idup_with_info Create Create_group Create_from_group
             Create_from_groups Split Split_type Create_cart Create_graph Create_dist_graph

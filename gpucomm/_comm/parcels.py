@@ -6,28 +6,37 @@ that nobody waits for.
 """
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from gpucomm._base import settings
-from gpucomm._base.errors import TransferError
+from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling, snapshots
 from gpucomm._comm.array_kinds import KINDS, Kind, Room, Snapshot
+from gpucomm._comm.attachments import scrap, send_attachment
 from gpucomm._comm.mailbox import Mailbox, find_mailbox
 from gpucomm._comm.request import Request
-from gpucomm._transport.endpoint import SYNCHRONOUS_MODE
 
 # Each receive that is posted reserves address space.
-_RECEIVES_AT_ONCE = 64
+ARRAYS_AT_ONCE = 64
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
+    """Unpickles as the result of the call."""
+
+    function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_parcel, self.arguments
+        return self.function, self.arguments
+
+
+class Attachment(NamedTuple):
+    spec: object
+    dest: int
+    tag: int
 
 
 def _snapshot(kind: Kind, array: Any, view_stream: int) -> Snapshot:
@@ -41,31 +50,52 @@ def _snapshot(kind: Kind, array: Any, view_stream: int) -> Snapshot:
     return snapshot
 
 
+class Parcel:
+    """A pickled object, and snapshots of its arrays."""
+
+    def __init__(self, data: bytes, arrays: pickling.Arrays, view_stream: int) -> None:
+        self.data = data
+        self.snapshots = [_snapshot(kind, array, view_stream) for kind, array in arrays]
+        self.sizes = [snapshot.size for snapshot in self.snapshots]
+        # Pickled apart, so that a type which the receiver lacks fails only inside `open_parcel`.
+        self.outlines = pickle.dumps(
+            [(kind.name, it.outline) for (kind, _), it in zip(arrays, self.snapshots, strict=True)]
+        )
+
+    @property
+    def is_large(self) -> bool:
+        return sum(self.sizes) > settings.INLINE_LIMIT
+
+    def address(self, mailbox: Mailbox, dests: Sequence[int]) -> tuple[bytes, list[Attachment]]:
+        """The message for those ranks, and what must be sent beside it."""
+        count = len(self.sizes)
+        labels = [(dest, mailbox.issue(dest, count).start) for dest in dests]
+        origin = (mailbox.endpoint.identity, mailbox.endpoint.rank)
+        contents = (self.sizes, self.outlines, self.data)
+        message = MPI.pickle.dumps(Call(open_parcel, (*origin, labels, *contents)))
+        # Largest first, since that is the one for which there may be no route.
+        numbers = sorted(range(count), key=lambda number: -self.sizes[number])
+        return message, [
+            Attachment(
+                (self.snapshots[number].memory, MPI.BYTE), dest, mailbox.tag_of(first + number)
+            )
+            for number in numbers
+            if self.sizes[number]
+            for dest, first in labels
+        ]
+
+
 def dispatch(
     identity: bytes, dest: int, data: bytes, arrays: pickling.Arrays, view_stream: int
 ) -> tuple[bytes, bool]:
     """Starts sending the arrays. Returns the message, and whether they pass the inline limit."""
     mailbox = find_mailbox(identity)
     assert mailbox is not None
-    taken = [_snapshot(kind, array, view_stream) for kind, array in arrays]
-    sizes = [snapshot.size for snapshot in taken]
-    # Pickled apart, so that a type which the receiver lacks fails only inside `open_parcel`.
-    outlines = pickle.dumps(
-        [(kind.name, snapshot.outline) for (kind, _), snapshot in zip(arrays, taken, strict=True)]
-    )
-    tickets = mailbox.issue(dest, len(taken))
-    source = mailbox.endpoint.rank
-    message = MPI.pickle.dumps(
-        _Call((identity, source, dest, tickets.start, sizes, outlines, data))
-    )
-    # Largest first, since that is the one for which there may be no route. Synchronous, so that
-    # an array which is never fetched keeps the private communicator from being freed: the next
-    # communicator with its context id would receive it.
-    for ticket, snapshot in sorted(zip(tickets, taken, strict=True), key=lambda x: -x[1].size):
-        if snapshot.size:
-            spec = (snapshot.memory, MPI.BYTE)
-            mailbox.endpoint.isend(None, spec, dest, mailbox.tag_of(ticket), SYNCHRONOUS_MODE)
-    return message, sum(sizes) > settings.INLINE_LIMIT
+    parcel = Parcel(data, arrays, view_stream)
+    message, attachments = parcel.address(mailbox, [dest])
+    for attachment in attachments:
+        send_attachment(mailbox.endpoint, *attachment)
+    return message, parcel.is_large
 
 
 class _Transfer(NamedTuple):
@@ -78,10 +108,10 @@ def _discard(mailbox: Mailbox, source: int, transfers: Sequence[_Transfer]) -> N
     """Lets the sender release its snapshots."""
     for transfer in transfers:
         # An inline message must fit, or Open MPI overruns; a larger one is cut short by us.
-        room = bytearray(min(transfer.size, settings.INLINE_LIMIT))
+        room = scrap(min(transfer.size, settings.INLINE_LIMIT))
         try:
             mailbox.endpoint.receive(room, source, transfer.tag, None)
-        except (MPI.Exception, TransferError):
+        except (MPI.Exception, GpucommError):
             continue
 
 
@@ -89,48 +119,56 @@ def _fetch(mailbox: Mailbox, source: int, waiting: list[_Transfer], rooms: list[
     """Takes each transfer off the end of `waiting` once its receive is posted."""
     while waiting:
         requests: list[Request] = []
+        statuses: list[MPI.Status] = []
         try:
-            while waiting and len(requests) < _RECEIVES_AT_ONCE:
+            while waiting and len(requests) < ARRAYS_AT_ONCE:
                 request, spec = Request(), (rooms[waiting[-1].number].memory, MPI.BYTE)
                 request._pending = mailbox.endpoint.ireceive(request, spec, source, waiting[-1].tag)
                 requests.append(request)
                 waiting.pop()
         finally:
-            Request.Waitall(requests)
+            Request.Waitall(requests, statuses)
+        if any(status.Get_count() == 0 for status in statuses):
+            raise TransferError(f"rank {source} could not send the device arrays of an object")
 
 
-def _claim(identity: bytes, source: int, dest: int, tickets: range) -> Mailbox:
+def make_rooms(outlines: bytes) -> list[Room]:
+    return [KINDS[name].make_room(*outline) for name, outline in pickle.loads(outlines)]
+
+
+def _claim(
+    identity: bytes, source: int, labels: list[tuple[int, int]], count: int
+) -> tuple[Mailbox, range]:
     mailbox = None if MPI.Is_finalized() else find_mailbox(identity)
     if mailbox is None:
         cause = "its communicator has been freed, or is not one that this process has wrapped"
-    elif dest != mailbox.endpoint.rank:
-        cause = f"they were sent to rank {dest}, and this is rank {mailbox.endpoint.rank}"
-    elif not mailbox.redeem(source, tickets):
-        cause = "the message has been unpickled before"
     else:
-        return mailbox
+        rank = mailbox.endpoint.rank
+        cause = f"they were sent to rank {labels[0][0]}, and this is rank {rank}"
+        for tickets in (range(first, first + count) for dest, first in labels if dest == rank):
+            if mailbox.redeem(source, tickets):
+                return mailbox, tickets
+            cause = "the message has been unpickled before"
     raise TransferError(f"cannot fetch the device arrays of an object from rank {source}: {cause}")
 
 
 def open_parcel(
     identity: bytes,
     source: int,
-    dest: int,
-    first_ticket: int,
+    labels: list[tuple[int, int]],
     sizes: list[int],
     outlines: bytes,
     data: bytes,
 ) -> Any:
-    """Pickles name this function."""
-    tickets = range(first_ticket, first_ticket + len(sizes))
-    mailbox = _claim(identity, source, dest, tickets)
+    """Pickles name this function. A label is a rank, and the first ticket of one copy for it."""
+    mailbox, tickets = _claim(identity, source, labels, len(sizes))
     waiting = [
         _Transfer(number, mailbox.tag_of(tickets[number]), size)
         for number, size in enumerate(sizes)
         if size
     ][::-1]
     try:
-        rooms = [KINDS[name].make_room(*outline) for name, outline in pickle.loads(outlines)]
+        rooms = make_rooms(outlines)
         _fetch(mailbox, source, waiting, rooms)
     finally:
         _discard(mailbox, source, waiting)

@@ -2,9 +2,11 @@ from typing import Any
 
 from mpi4py import MPI
 
+from gpucomm._comm.pickling import Arrays
 from gpucomm._comm.request import Request
 from gpucomm._transport.endpoint import Endpoint, Match
 
+def serialise(obj: object) -> tuple[bytes, Arrays]: ...
 def send(endpoint: Endpoint, obj: object, dest: int, tag: int, mode: int) -> None: ...
 def isend(endpoint: Endpoint, obj: object, dest: int, tag: int, mode: int) -> Request: ...
 def receive(

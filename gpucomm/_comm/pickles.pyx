@@ -5,10 +5,11 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.number cimport PyIndex_Check
 
+from gpucomm._comm.attachments cimport host_bytes
 from gpucomm._comm.request cimport new_request
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
-from gpucomm._message.message cimport LAYOUT_BYTES, Message, parse_message
+from gpucomm._message.message cimport Message, parse_message
 from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
 from gpucomm._transport.endpoint cimport Endpoint, Match
 from gpucomm._transport.exchange cimport Leg
@@ -34,7 +35,11 @@ cdef object plain_irecv = MPI.Comm.irecv
 cdef object ndarray = np.ndarray
 cdef frozenset HOLD_NO_ARRAYS = frozenset(
     (type(None), bool, int, float, complex, str, bytes, bytearray)
+    + tuple([np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + "efdFD"])
 )
+
+cdef enum:
+    OBJECTS_TO_INSPECT = 64
 
 cdef object default_size = getattr(mpi4py.rc, "irecv_bufsz", None)
 if type(default_size) is not int or default_size < 0:
@@ -44,19 +49,30 @@ cdef object silent_comm = None
 cdef object silent_comm_lock = threading.Lock()
 
 
-cdef Message host_bytes(object owner, char *address, Py_ssize_t size):
-    """For memory of our own, which need not be looked up."""
-    cdef Message message = Message.__new__(Message)
-    message.owner = owner
-    message.buffer.address = address
-    message.buffer.count = message.buffer.size = size
-    message.buffer.datatype = mpi.byte
-    message.buffer.layout = LAYOUT_BYTES
-    return message
-
-
-cdef bint cannot_hold_arrays(object obj) except -1:
+cdef bint cannot_hold_arrays(object obj, int *budget) except -1:
+    """Saves small objects the cost of a pickler of our own. False if the budget runs out."""
+    budget[0] -= 1
+    if budget[0] < 0:
+        return False
+    if type(obj) is list or type(obj) is tuple:
+        for item in obj:
+            if not cannot_hold_arrays(item, budget):
+                return False
+        return True
+    if type(obj) is dict:
+        for key, item in (<dict>obj).items():
+            if not (cannot_hold_arrays(key, budget) and cannot_hold_arrays(item, budget)):
+                return False
+        return True
     return type(obj) in HOLD_NO_ARRAYS or type(obj) is ndarray and not obj.dtype.hasobject
+
+
+cpdef tuple serialise(object obj):
+    """The pickle, and the device arrays that it leaves out."""
+    cdef int budget = OBJECTS_TO_INSPECT
+    if not driver_loaded or cannot_hold_arrays(obj, &budget):
+        return dumps(obj), ()
+    return pickling.dumps(obj)
 
 
 cdef Message prepare_send(Endpoint endpoint, object obj, int dest, int tag, SendMode *mode):
@@ -64,19 +80,16 @@ cdef Message prepare_send(Endpoint endpoint, object obj, int dest, int tag, Send
     cdef Leg leg
     if dest == mpi.proc_null:
         return None
-    if not driver_loaded or cannot_hold_arrays(obj):
-        data = dumps(obj)
-    else:
-        data, arrays = pickling.dumps(obj)
-        if arrays:
-            # Arrays cannot be called back, so whatever MPI would refuse must be found first.
-            endpoint.plan_send(&leg, host_bytes(None, NULL, 0), dest, tag, mode[0])
-            data, is_large = parcels.dispatch(
-                endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
-            )
-            # As a large pickle does, wait for the receive: else snapshots could fill the GPU.
-            if is_large and mode[0] == STANDARD:
-                mode[0] = SYNCHRONOUS
+    data, arrays = serialise(obj)
+    if arrays:
+        # Arrays cannot be called back, so whatever MPI would refuse must be found first.
+        endpoint.plan_send(&leg, host_bytes(None, NULL, 0), dest, tag, mode[0])
+        data, is_large = parcels.dispatch(
+            endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
+        )
+        # As a large pickle does, wait for the receive: else snapshots could fill the GPU.
+        if is_large and mode[0] == STANDARD:
+            mode[0] = SYNCHRONOUS
     return host_bytes(data, PyBytes_AsString(data), PyBytes_Size(data))
 
 

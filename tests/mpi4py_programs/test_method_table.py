@@ -52,7 +52,8 @@ def test_our_methods_have_mpi4pys_parameters():
                     methods.Policy.DEVICE,
                     methods.Policy.OBJECTS,
                 ):
-                    assert method is not getattr(gpucomm.Intercomm, name), f"{name} is host only"
+                    host_only = getattr(gpucomm.Intercomm, name, getattr(plain, name))
+                    assert method is not host_only, f"{name} is host only"
 
 
 @pytest.mark.skipif(not (ROOT / "ci").exists(), reason="this copy of the source has no ci/")

@@ -1,0 +1,164 @@
+"""The collective calls on objects, with mpi4py's signatures.
+
+Where no rank has a driver they are mpi4py's own.
+"""
+
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import mpi4py
+from mpi4py import MPI
+
+from gpucomm._comm import byte_collectives, object_reductions
+from gpucomm._comm.object_reductions import Operation, fold, running_totals
+from gpucomm._comm.point_to_point import endpoint_of
+from gpucomm._comm.shipment import Shipment
+
+# Otherwise mpi4py gathers the operands, and applies the operation from left to right.
+_FAST_REDUCE = getattr(mpi4py.rc, "fast_reduce", True) not in (False, "no")
+
+_TOPOLOGIES: dict[int, Any] = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm}
+
+
+def _neighbors(comm: MPI.Comm) -> Any:
+    """Sources and destinations. A plain `Topocomm` does not know its own."""
+    return _TOPOLOGIES.get(comm.Get_topology(), MPI.Distgraphcomm)(comm).inoutedges
+
+
+def _begin(comm: MPI.Comm, name: str, root: int = 0) -> Shipment | None:
+    endpoint = endpoint_of(comm)
+    if not endpoint.has_devices:
+        return None
+    shipment = Shipment(endpoint, name)
+    if not 0 <= index(root) < shipment.size:
+        comm.Call_errhandler(MPI.ERR_ROOT)
+        raise MPI.Exception(MPI.ERR_ROOT)
+    return shipment
+
+
+def _bcast(shipment: Shipment, comm: MPI.Comm, obj: Any, root: int) -> Any:
+    message = shipment.pack(obj, range(shipment.size)) if shipment.rank == root else None
+    return shipment.open(byte_collectives.bcast(comm, message, root))
+
+
+def _gather(shipment: Shipment, comm: MPI.Comm, obj: Any, root: int) -> list[Any]:
+    message, count = shipment.pack(obj, (root,)), shipment.size if shipment.rank == root else 0
+    return shipment.open_each(byte_collectives.gather(comm, message, root, count))
+
+
+def _scatter(shipment: Shipment, comm: MPI.Comm, objects: Any, root: int) -> Any:
+    messages = shipment.pack_each(objects, range(shipment.size)) if shipment.rank == root else []
+    return shipment.open(byte_collectives.scatter(comm, messages, root))
+
+
+def _allgather(shipment: Shipment, comm: MPI.Comm, obj: Any) -> list[Any]:
+    message = shipment.pack(obj, range(shipment.size))
+    return shipment.open_each(byte_collectives.allgather(comm, message, shipment.size))
+
+
+def _scan(
+    shipment: Shipment, comm: MPI.Intracomm, obj: Any, op: Operation, is_inclusive: bool
+) -> Any:
+    if _FAST_REDUCE:
+        return object_reductions.scan(shipment, *MPI._commctx_intra(comm), obj, op, is_inclusive)
+    totals = running_totals(shipment, op, _gather(shipment, comm, obj, 0))
+    return _scatter(shipment, comm, totals if is_inclusive else [None, *totals[:-1]], 0)
+
+
+class ObjectCollectives:
+    __slots__ = ()
+
+    def bcast(self: Any, obj: Any, root: int = 0) -> Any:
+        """Broadcast."""
+        if (shipment := _begin(self, "bcast", root)) is None:
+            return MPI.Comm.bcast(self, obj, root)
+        with shipment:
+            return _bcast(shipment, self, obj, root)
+
+    def gather(self: Any, sendobj: Any, root: int = 0) -> list[Any] | None:
+        """Gather."""
+        if (shipment := _begin(self, "gather", root)) is None:
+            return MPI.Comm.gather(self, sendobj, root)
+        with shipment:
+            return _gather(shipment, self, sendobj, root) or None
+
+    def scatter(self: Any, sendobj: Sequence[Any] | None, root: int = 0) -> Any:
+        """Scatter."""
+        if (shipment := _begin(self, "scatter", root)) is None:
+            return MPI.Comm.scatter(self, sendobj, root)
+        with shipment:
+            return _scatter(shipment, self, sendobj, root)
+
+    def allgather(self: Any, sendobj: Any) -> list[Any]:
+        """Gather to All."""
+        if (shipment := _begin(self, "allgather")) is None:
+            return MPI.Comm.allgather(self, sendobj)
+        with shipment:
+            return _allgather(shipment, self, sendobj)
+
+    def alltoall(self: Any, sendobj: Sequence[Any]) -> list[Any]:
+        """All to All Scatter/Gather."""
+        if (shipment := _begin(self, "alltoall")) is None:
+            return MPI.Comm.alltoall(self, sendobj)
+        with shipment:
+            messages = shipment.pack_each(sendobj, range(shipment.size))
+            return shipment.open_each(byte_collectives.alltoall(self, messages))
+
+    def reduce(self: Any, sendobj: Any, op: Operation = MPI.SUM, root: int = 0) -> Any:
+        """Reduce to Root."""
+        if (shipment := _begin(self, "reduce", root)) is None:
+            return MPI.Comm.reduce(self, sendobj, op, root)
+        with shipment:
+            if not _FAST_REDUCE:
+                return fold(shipment, op, _gather(shipment, self, sendobj, root) or [None])
+            return object_reductions.reduce(shipment, *MPI._commctx_intra(self), sendobj, op, root)
+
+    def allreduce(self: Any, sendobj: Any, op: Operation = MPI.SUM) -> Any:
+        """Reduce to All."""
+        if (shipment := _begin(self, "allreduce")) is None:
+            return MPI.Comm.allreduce(self, sendobj, op)
+        with shipment:
+            if not _FAST_REDUCE:
+                return fold(shipment, op, _allgather(shipment, self, sendobj))
+            duplicate, tag = MPI._commctx_intra(self)
+            total = object_reductions.reduce(shipment, duplicate, tag, sendobj, op, 0)
+            return _bcast(shipment, duplicate, total, 0)
+
+    def scan(self: Any, sendobj: Any, op: Operation = MPI.SUM) -> Any:
+        """Inclusive Scan."""
+        if (shipment := _begin(self, "scan")) is None:
+            return MPI.Intracomm.scan(self, sendobj, op)
+        with shipment:
+            return _scan(shipment, self, sendobj, op, is_inclusive=True)
+
+    def exscan(self: Any, sendobj: Any, op: Operation = MPI.SUM) -> Any:
+        """Exclusive Scan."""
+        if (shipment := _begin(self, "exscan")) is None:
+            return MPI.Intracomm.exscan(self, sendobj, op)
+        with shipment:
+            return _scan(shipment, self, sendobj, op, is_inclusive=False)
+
+
+class NeighborObjectCollectives:
+    __slots__ = ()
+
+    def neighbor_allgather(self: Any, sendobj: Any) -> list[Any]:
+        """Neighbor Gather to All."""
+        if (shipment := _begin(self, "neighbor_allgather")) is None:
+            return MPI.Topocomm.neighbor_allgather(self, sendobj)
+        sources, dests = _neighbors(self)
+        with shipment:
+            message = shipment.pack(sendobj, dests)
+            arrived = byte_collectives.neighbor_allgather(self, message, len(sources))
+            return shipment.open_each(arrived)
+
+    def neighbor_alltoall(self: Any, sendobj: list[Any]) -> list[Any]:
+        """Neighbor All to All."""
+        if (shipment := _begin(self, "neighbor_alltoall")) is None:
+            return MPI.Topocomm.neighbor_alltoall(self, sendobj)
+        sources, dests = _neighbors(self)
+        with shipment:
+            messages = shipment.pack_each(sendobj, dests)
+            arrived = byte_collectives.neighbor_alltoall(self, messages, len(sources))
+            return shipment.open_each(arrived)
