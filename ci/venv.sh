@@ -6,6 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 say() { echo "$0: $*" >&2; }
 pip_install() { python -m pip install --quiet --disable-pip-version-check "$@"; }
+export CI_STARTED=${CI_STARTED:-$(date +%s)}  # shared with the scripts that this one calls
+step() { printf '\n==== %s (at %d s) ====\n' "$1" $(($(date +%s) - CI_STARTED)); }
 has_module() { python -c "import importlib.util as u; exit(u.find_spec('$1') is None)"; }
 
 if [[ ! -x .venv/bin/python || ! -x .venv/bin/pip ]]; then
@@ -13,6 +15,7 @@ if [[ ! -x .venv/bin/python || ! -x .venv/bin/pip ]]; then
     "${PYTHON:-python3}" -m venv --clear .venv
 fi
 export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE  # or each of a thousand ranks compiles the package again
 
 build_inputs=$(
     {
@@ -27,3 +30,16 @@ then
     pip_install --editable '.[mpich,test]'
     echo "$build_inputs" >.venv/built
 fi
+
+# enter_copy NAME: moves into build/NAME, a copy of the checkout for a build with other flags.
+enter_copy() {
+    local copy=$PWD/build/$1 folders=(gpucomm include tests examples docs ci)
+    pip_install Cython 'setuptools>=77'
+    mkdir -p "$copy"
+    # File times are kept, and so is the copy's build/, which makes the next build incremental.
+    (cd "$copy" && rm -rf "${folders[@]}")
+    tar -c --format=posix --exclude='*.so' --exclude=__pycache__ "${folders[@]}" \
+        setup.py pyproject.toml README.md LICENSE "${@:2}" | tar -x -C "$copy"
+    cd "$copy"
+    export PYTHONPATH=$copy
+}

@@ -5,8 +5,10 @@ Importing this starts MPI unless ``mpi4py.rc`` says otherwise, and is then colle
 
 from importlib import import_module as _import_module
 
+from gpucomm._mpi.loading import import_mpi as _import_mpi
+
 # In this order: under `gpucomm run`, the first import makes the second itself.
-_plain = _import_module("mpi4py.MPI")
+_plain = _import_mpi()
 _namespace = _import_module("gpucomm._facade.namespace")
 
 globals().update(

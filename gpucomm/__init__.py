@@ -27,6 +27,7 @@ from gpucomm._base.errors import (
     UnsupportedError,
 )
 from gpucomm._base.resources import reset_stats, stats, trim
+from gpucomm._mpi.loading import import_mpi as _import_mpi
 
 _NEEDING_NUMPY = {
     **dict.fromkeys(("DeviceArray", "empty", "to_device"), "gpucomm._memory.device_array"),
@@ -63,7 +64,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _NEEDING_MPI:
-            _import_module("mpi4py.MPI")  # first: under `gpucomm run`, it imports these modules
+            _import_mpi()  # first: under `gpucomm run`, it imports these modules
         elif name not in _NEEDING_NUMPY:
             raise AttributeError(f"module 'gpucomm' has no attribute {name!r}")
         globals()[name] = getattr(_import_module((_NEEDING_MPI | _NEEDING_NUMPY)[name]), name)

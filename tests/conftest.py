@@ -15,9 +15,13 @@ import zlib
 
 import pytest
 
+from tests.support.environment import EMULATOR_JOB
+
 os.environ.setdefault("GPUCOMM_DRIVER", "emulated")
 os.environ.setdefault("GPUCOMM_EMULATOR_DELAY_US", "200")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if os.environ["GPUCOMM_DRIVER"] == "emulated":
+    os.environ.update(EMULATOR_JOB | os.environ)
 
 from tests.support.job import Job, JobError
 

@@ -13,9 +13,10 @@ from typing import Any
 import mpi4py
 
 from gpucomm import cuda
-from gpucomm._base.errors import DriverUnavailableError, GpucommError
+from gpucomm._base.errors import DriverUnavailableError
 from gpucomm._driver import table
 from gpucomm._driver.devices import device_count
+from gpucomm._mpi.loading import import_mpi
 
 EMULATOR_CAVEAT = "the CUDA emulator, not a GPU: its timings say nothing about real hardware"
 
@@ -46,14 +47,7 @@ def require_devices() -> list[dict[str, Any]]:
 def load_mpi() -> ModuleType:
     """``mpi4py.MPI``, with MPI not started by this call."""
     mpi4py.rc.initialize = False
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise GpucommError(
-            f"mpi4py has no MPI ({cause}): load your MPI, or run 'pip install mpich'"
-        ) from None
-    return MPI
+    return import_mpi()
 
 
 def mpi_name() -> str:

@@ -166,6 +166,12 @@ def clear_comm(comm: MPI.Comm) -> None:
     memcpy(get_comm(require(comm, MPI.Comm)), &null, MPI._sizeof(MPI.Comm))
 
 
+def forget_poll_hook() -> None:
+    """Leave the table as an MPI with no hook would. Only before the first `wrap`."""
+    mpi.polled_grequest_start = NULL
+    mpi.progress_register = mpi.progress_unregister = NULL
+
+
 def capabilities() -> dict[str, bool]:
     return {
         "large_counts": irecvs[1] != NULL,

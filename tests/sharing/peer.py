@@ -73,6 +73,10 @@ class Peer:
         return os.pread(self._stderr.fileno(), 1 << 20, 0).decode()
 
     def discard(self):
+        if "COVERAGE_RCFILE" in os.environ:  # the counts are written only by a normal exit
+            with contextlib.suppress(BrokenPipeError, subprocess.TimeoutExpired):
+                self.process.stdin.close()
+                self.process.wait(5)
         self.kill()
         for file in (self.process.stdin, self.process.stdout, self._stderr):
             with contextlib.suppress(BrokenPipeError):

@@ -41,6 +41,9 @@ def main(socket_path):
     sys.path[0] = str(Path(__file__).parents[2])
     from mpi4py.MPI import COMM_WORLD
 
+    if os.environ.get("NO_POLL_HOOK"):
+        importlib.import_module("gpucomm._mpi.table").forget_poll_hook()
+
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as parent:
         parent.connect(socket_path)
         try:
