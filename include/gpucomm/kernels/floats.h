@@ -3,6 +3,8 @@
 #ifndef GPUCOMM_KERNELS_FLOATS_H
 #define GPUCOMM_KERNELS_FLOATS_H
 
+#include "gpucomm/kernels/parameters.h"
+
 #define FLOAT16_NAN 0x7E00u
 #define BFLOAT16_NAN 0x7FC0u
 #define FLOAT32_NAN 0x7FC00000u
@@ -16,6 +18,13 @@ HELPER float float_of(unsigned bits) { return __uint_as_float(bits); }
 /* A product that is rounded before it is added to anything. */
 HELPER float unfused_product32(float a, float b) { return __fmul_rn(a, b); }
 HELPER double unfused_product64(double a, double b) { return __dmul_rn(a, b); }
+
+HELPER unsigned choose_u32(bool condition, unsigned yes, unsigned no)
+{
+    return condition ? yes : no;
+}
+
+HELPER gc_u64 choose_u64(bool condition, gc_u64 yes, gc_u64 no) { return condition ? yes : no; }
 
 HELPER float widen_float16(unsigned bits)
 {
@@ -54,19 +63,24 @@ HELPER double unfused_product64(double a, double b)
     return product;
 }
 
-/* Without a branch, so that loops over the conversions vectorise. */
-HELPER unsigned pick(int condition, unsigned if_true, unsigned if_false)
+/* Masks, where `?:` would become a branch and keep the loop around it from vectorising. */
+HELPER unsigned choose_u32(int condition, unsigned yes, unsigned no)
 {
-    return (if_true & -condition) | (if_false & ~-condition);
+    return (yes & -condition) | (no & ~-condition);
+}
+
+HELPER gc_u64 choose_u64(long long condition, gc_u64 yes, gc_u64 no)
+{
+    return (yes & -condition) | (no & ~-condition);
 }
 
 /* float32 has 13 more bits of fraction, and an exponent bias that is larger by 112. */
 HELPER float widen_float16(unsigned bits)
 {
     int magnitude = bits & 0x7FFF;
-    unsigned normal = (magnitude << 13) + pick(magnitude >= 0x7C00, 224 << 23, 112 << 23);
+    unsigned normal = (magnitude << 13) + choose_u32(magnitude >= 0x7C00, 224 << 23, 112 << 23);
     unsigned subnormal = bits_of(magnitude * 0x1p-24f);
-    return float_of((bits & 0x8000) << 16 | pick(magnitude < 0x400, subnormal, normal));
+    return float_of((bits & 0x8000) << 16 | choose_u32(magnitude < 0x400, subnormal, normal));
 }
 
 HELPER unsigned round_to_float16(float value)
@@ -76,8 +90,8 @@ HELPER unsigned round_to_float16(float value)
     unsigned normal = (magnitude - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
     /* The last place of 0.5 is float16's smallest step, so the sum does the rounding. */
     unsigned subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
-    unsigned finite = pick(magnitude < (int)bits_of(0x1p-14f), subnormal, normal);
-    return (bits >> 16 & 0x8000) | pick(magnitude >= (int)bits_of(0x1p16f), 0x7C00, finite);
+    unsigned finite = choose_u32(magnitude < (int)bits_of(0x1p-14f), subnormal, normal);
+    return (bits >> 16 & 0x8000) | choose_u32(magnitude >= (int)bits_of(0x1p16f), 0x7C00, finite);
 }
 
 #endif
@@ -91,12 +105,9 @@ HELPER float widen(int is_bfloat16, unsigned bits)
 HELPER unsigned narrow(int is_bfloat16, float value)
 {
     unsigned bits = bits_of(value);
-    if (is_bfloat16) {
-        bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-        return value != value ? BFLOAT16_NAN : bits;
-    }
-    bits = round_to_float16(value);
-    return value != value ? FLOAT16_NAN : bits;
+    if (is_bfloat16)
+        return choose_u32(value != value, BFLOAT16_NAN, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    return choose_u32(value != value, FLOAT16_NAN, round_to_float16(value));
 }
 
 #endif

@@ -61,8 +61,8 @@ COMBINE_INTEGERS(combine_int64, u64, i64)
 
 /* A NaN wins. Equal numbers differ at most in a zero's sign, which `merge` picks from the bits. */
 #define EXTREME(f, u, beats, merge) \
-    (a.f[i] == b.f[i] ? a.u[i] merge b.u[i] \
-                      : (a.f[i] beats b.f[i]) | (a.f[i] != a.f[i]) ? a.u[i] : b.u[i])
+    choose_##u(a.f[i] == b.f[i], a.u[i] merge b.u[i], \
+               choose_##u((a.f[i] beats b.f[i]) | (a.f[i] != a.f[i]), a.u[i], b.u[i]))
 
 #define COMBINE_FLOATS(name, f, u) \
     HELPER gc_vector name(unsigned step, gc_vector a, gc_vector b) \
