@@ -68,6 +68,12 @@ def _rank_count(text: str) -> int:
     return int(text)
 
 
+def ranks_to_start(options: argparse.Namespace) -> int:
+    """Raises where there is no GPU."""
+    gpus = len(machine.require_devices())
+    return options.ranks or max(gpus, 2)
+
+
 def own_job_environment() -> dict[str, str]:
     return {_OWN_JOB: "terminal" if sys.stdout.isatty() else "file"}
 
@@ -83,7 +89,7 @@ def run_on_all(
     body: Callable[[Team], None], options: argparse.Namespace, settings: Mapping[str, str]
 ) -> int:
     """The same on every rank, for a command that has the `--ranks` option."""
-    return _run(body, options, settings, options.ranks or max(len(machine.require_devices()), 2))
+    return _run(body, options, settings, ranks_to_start(options))
 
 
 def _run(

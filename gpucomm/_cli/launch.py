@@ -44,10 +44,14 @@ def started_ranks(
     *,
     environment: Mapping[str, str] | None = None,
     output: IO[bytes] | None = None,
+    launcher: Sequence[str] | None = None,
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """``python *arguments`` on `count` ranks, ended on leaving. `environment` adds to ours."""
+    """``python *arguments`` on `count` ranks, ended on leaving. `environment` adds to ours.
+
+    A `launcher` is a command that decides the count by itself.
+    """
     job = subprocess.Popen(
-        [find_mpiexec(), "-n", str(count), sys.executable, *arguments],
+        [*(launcher or [find_mpiexec(), "-n", str(count)]), sys.executable, *arguments],
         env={**_OPEN_MPI_DEFAULTS, **os.environ, **(environment or {})},
         stdin=subprocess.DEVNULL,
         stdout=output,

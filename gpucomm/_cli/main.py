@@ -27,6 +27,7 @@ BENCHMARKS: list[Row] = [
 COMMANDS: list[Row] = [
     ("run", "run an mpi4py program unchanged, with device buffers", "run:configure"),
     ("info", "show the driver, the devices, the MPI and the settings", "info:configure"),
+    ("doctor", "try every route between every pair of ranks", "doctor.command:configure"),
     ("demo", "send device arrays between two ranks and check them", "demo:configure"),
     ("bench", "measure speed", "main:_add_benchmarks"),
 ]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import struct
+from collections.abc import Collection
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -107,8 +108,8 @@ def _routes_to_each_rank(comm: MPI.Intracomm) -> bytes:
     return bytes(routes)
 
 
-def open_endpoint(comm: MPI.Comm) -> Endpoint:
-    """Collective."""
+def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoint:
+    """Collective. `only` narrows the routes that the settings allow."""
     plain = MPI.Intracomm(comm)
     # Split, unlike Dup, copies no attributes or matching hints. Create would need the group, which
     # MPICH 5.0.2 gets wrong for a Cartesian grid that leaves ranks out.
@@ -120,6 +121,8 @@ def open_endpoint(comm: MPI.Comm) -> Endpoint:
         _check(ranks)
         has_devices = any(rank.has_driver for rank in ranks)
         routes = _routes_to_each_rank(private) if has_devices else bytes(plain.size)
+        if only is not None:
+            routes = bytes(allowed & _mask(*only) for allowed in routes)
         endpoint = new_endpoint(plain.rank, has_devices, ranks[0].secret, routes, family_of)
     except BaseException:
         private.Free()

@@ -104,7 +104,7 @@ class _Table:
         for size in self._ends:
             calls, polls = _count_calls(self._team, size)
             total, route = round(sum(calls.values()), 6), job.routes_taken()
-            more = {"route": route, "calls": calls, "polls": polls}
+            more: dict[str, Any] = {"route": route, "calls": calls, "polls": polls}
             self._add(f"Driver calls: {route}", size, {}, total, _MOST_CALLS, "calls", **more)
             listed = ", ".join(f"{count:.3g} {symbol}" for symbol, count in calls.items())
             self._notes.append(f"Calls at {size_text(size)}: {listed}; and {polls:.0f} polls")
@@ -121,7 +121,7 @@ class _Table:
             few, many = ({who: timings[f"{who} {n}"] for who in self._comms} for n in (_FEW, _MANY))
             growth = {who: many[who].median / few[who].median for who in self._comms}
             ratio, noise = growth["gpucomm"] / growth["mpi4py"], noise_of(*timings.values())
-            more = {"growth": growth, "seconds_with_few": as_json(few)}
+            more: dict[str, Any] = {"growth": growth, "seconds_with_few": as_json(few)}
             self._add("In flight", size, many, ratio, 1, "growth over mpi4py's", noise, **more)
             listed = "; ".join(
                 f"{who} grows {figure_text(factor)} times from {time_text(few[who].median)}"

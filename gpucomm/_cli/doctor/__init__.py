@@ -1,0 +1,1 @@
+"""``gpucomm doctor``."""

@@ -1,0 +1,161 @@
+"""``gpucomm doctor``: tries every route between every pair of ranks, and explains the outcome."""
+
+import argparse
+import dataclasses
+import subprocess
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from gpucomm._base import settings
+from gpucomm._base.errors import GpucommError
+from gpucomm._cli import job, launch, machine, output
+from gpucomm._cli.bench import arrays
+from gpucomm._cli.bench.options import seconds_above_zero
+from gpucomm._cli.doctor import cures, launcher, summary, surroundings
+from gpucomm._cli.doctor.findings import Finding, Link, Rank
+from gpucomm._cli.doctor.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+# Those of a job besides its rounds, and one for the launcher.
+_OTHER_STEPS = 5
+_HANG_CURE = (
+    "if the machine is only slow, raise --timeout; else check that the ranks can reach each other "
+    "with a plain MPI program, and run again with GPUCOMM_LOG=debug"
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    job.add_ranks_option(parser)
+    arrays.add_option(parser)
+    parser.add_argument(
+        "--timeout",
+        type=seconds_above_zero,
+        default=60,
+        metavar="SECONDS",
+        help="after how long one step counts as hung (%(default)s)",
+    )
+    output.add_json_option(parser)
+    parser.set_defaults(run=lambda options: _Examination(options).run())
+
+
+class _Examination:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._dog = Watchdog(options.timeout, self._report_hang)
+        self._leads = launcher.is_first_process()
+        self._software: dict[str, Any] = {}
+        self._ranks: list[Rank] = []
+        self._links: list[Link] = []
+
+    def run(self) -> int:
+        try:
+            self._dog.begin("starting the driver and MPI")
+            arrays.require(self._options.array)
+            self._software = machine.describe_software()
+            return self._join_job() if job.in_job() else self._start_job()
+        finally:
+            self._dog.end()
+
+    def _start_job(self) -> int:
+        try:
+            ranks = job.ranks_to_start(self._options)
+        except GpucommError:
+            ranks = self._options.ranks or 2  # they will say why they have no GPU
+        self._dog.end()
+        patience = (ranks + _OTHER_STEPS) * self._options.timeout + 10
+        command = ["-m", "gpucomm", *self._options.arguments]
+        try:
+            environment = job.own_job_environment()
+            return launch.run_ranks(ranks, command, environment=environment, timeout=patience)
+        except subprocess.TimeoutExpired:
+            text = f"{launch.find_mpiexec()} did not finish in {patience:g} s"
+            return self._conclude(Finding("hang", text, launcher.cure()))
+
+    def _join_job(self) -> int:
+        if suspicion := launcher.suspicion():
+            # Any rank may be the first to abort, so each of them speaks.
+            sys.stderr.write(f"gpucomm: if MPI fails now, {suspicion.text}; {suspicion.cure}\n")
+            self._write_json([suspicion])
+            time.sleep(0.2)  # an abort discards output that the launcher has not yet forwarded
+        mpi = machine.load_mpi()
+        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        world = mpi.COMM_WORLD
+        with job.aborting_on_error(world):
+            mismatch = launcher.mismatch(world.size)
+            if mismatch is None:
+                self._leads = world.rank == 0
+                self._examine(world)
+            status = self._conclude(mismatch)
+        self._dog.begin("ending MPI")
+        mpi.Finalize()
+        return status
+
+    def _examine(self, world: "MPI.Intracomm") -> None:
+        from gpucomm._cli.doctor.probe import Prober  # it needs MPI
+
+        self._dog.begin("finding each rank's GPU")
+        self._ranks = world.allgather(surroundings.describe(world))
+        has_driver = self._software["cuda"] is not None
+        self._say(
+            "gpucomm doctor",
+            machine.driver_line(self._software) if has_driver else "Driver: none",
+            f"MPI: {self._software['mpi']}, through mpi4py {self._software['mpi4py']}",
+            *summary.rank_lines(self._ranks),
+            "",
+        )
+        self._dog.begin("wrapping communicators")
+        prober = Prober(world, self._ranks, self._options.array, self._dog)
+        # In each round every rank has one partner, and it meets each rank once, itself included.
+        for number in range(world.size):
+            step = f"round {number + 1} of {world.size}"
+            self._dog.begin(step)
+            if self._leads and job.has_terminal():
+                print(step, end="\r", flush=True)
+            low, high = sorted((world.rank, (number - world.rank) % world.size))
+            links = [prober.examine(*ends) for ends in dict.fromkeys([(low, high), (high, low)])]
+            self._dog.doing = f"waiting for the other ranks' {step}"
+            sent = next(link for link in links if link.source == world.rank)
+            self._links += world.gather(sent) or []
+            world.Barrier()
+        self._links.sort(key=lambda link: (link.source, link.dest))
+        if self._leads:
+            self._say(*summary.route_lines(self._links, world.size), "")
+
+    def _conclude(self, interruption: Finding | None) -> int:
+        """Reports what is known so far, and returns the exit status, which rank 0 gives."""
+        if not self._leads:
+            return 0  # a launcher may end the job at the first failure, before rank 0 has spoken
+        findings = cures.of_ranks(self._ranks) + cures.of_links(self._links, self._ranks)
+        findings += [interruption] if interruption else []
+        for finding in sorted(findings, key=lambda finding: finding.is_problem):
+            self._say(*summary.finding_lines(finding), "")
+        self._say(summary.verdict(findings))
+        self._write_json(findings)
+        return int(any(finding.is_problem for finding in findings))
+
+    def _report_hang(self, text: str) -> None:
+        if self._leads:
+            self._conclude(Finding("hang", text, _HANG_CURE))
+            return
+        if not text.startswith("waiting"):
+            sys.stderr.write(f"gpucomm: {text}\n")
+        time.sleep(3)  # rank 0 is to report before the job ends
+
+    def _say(self, *lines: str) -> None:
+        if self._leads:
+            print(*(line.rstrip() for line in lines), sep="\n", flush=True)
+
+    def _write_json(self, findings: list[Finding]) -> None:
+        results = {
+            "ok": not any(finding.is_problem for finding in findings),
+            **self._software,
+            "array": self._options.array,
+            "settings": {setting.name: setting.text for setting in settings.TABLE},
+            "ranks": list(map(dataclasses.asdict, self._ranks)),
+            "links": list(map(dataclasses.asdict, self._links)),
+            "findings": [dataclasses.asdict(f) | {"is_problem": f.is_problem} for f in findings],
+        }
+        output.write_json(self._options.json, results)

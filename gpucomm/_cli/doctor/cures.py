@@ -1,0 +1,130 @@
+"""Turns what the probes saw into findings, each with its cure."""
+
+import re
+from collections.abc import Iterator
+
+from gpucomm._cli.doctor import routes
+from gpucomm._cli.doctor.findings import FAILED, REFUSED, WORKS, WRONG, Finding, Link, Rank
+
+_TORCH = r"expandable_segments\s*:\s*True|backend\s*:\s*cudaMallocAsync"
+# The variables that can make a framework allocate what CUDA IPC cannot export.
+ALLOCATORS = {
+    "PYTORCH_ALLOC_CONF": ("PyTorch", _TORCH),
+    "PYTORCH_CUDA_ALLOC_CONF": ("PyTorch", _TORCH),
+    "XLA_PYTHON_CLIENT_ALLOCATOR": ("JAX", r"cuda_async|vmm"),
+}
+
+_CONTAINER = (
+    "run the ranks of a node in one container, or start each container with --pid=host "
+    "--ipc=host (Kubernetes: hostPID and hostIPC)"
+)
+_BINDING = (
+    "let every rank see all of its node's GPUs and pick one in the program: do not set "
+    "CUDA_VISIBLE_DEVICES for each rank, and give srun --gpus-per-node and --gpu-bind=none in "
+    "place of --gpus-per-task"
+)
+_ALLOCATOR = (
+    "allocate with cudaMalloc: for PyTorch drop expandable_segments:True and "
+    "backend:cudaMallocAsync from PYTORCH_ALLOC_CONF, for CuPy keep the default MemoryPool"
+)
+_CORRUPTION = (
+    "copies between these GPUs lose data, most often because of the IOMMU or PCIe access control "
+    "services: ask for iommu=pt or for ACS to be switched off, and until then set "
+    "GPUCOMM_ROUTES=inline,local,staged"
+)
+_REPORT = "check the GPU with nvidia-smi; if it is well, report this with the output of --json"
+
+# The first whose words are in a reason is its cure.
+_BY_WORDS = (
+    (routes.NOT_ALLOWED, "unset GPUCOMM_ROUTES, or add the route to it on every rank"),
+    ("memory cannot be exported", _ALLOCATOR),
+    (
+        "cuMemHostRegister",
+        "raise the limit on locked memory (ulimit -l; Docker: --ulimit memlock=-1), or lower "
+        "GPUCOMM_PINNED_LIMIT",
+    ),
+    (
+        "OUT_OF_MEMORY",
+        "leave some GPU memory free (JAX: XLA_PYTHON_CLIENT_MEM_FRACTION), or lower "
+        "GPUCOMM_BOUNCE_SIZE and GPUCOMM_IPC_CACHE_LIMIT",
+    ),
+    ("on_stream waits", "give the ranks one /dev/shm: start each container with --ipc=host"),
+    ("TOO_MANY_PEERS", "have each GPU exchange messages with at most eight others on its node"),
+    ("no route that", "unset GPUCOMM_ROUTES, or add staged to it on every rank"),
+)
+
+
+def cure_for(reason: str, source: Rank, dest: Rank) -> str:
+    if reason == routes.DIFFERENT_NODES:
+        if source.boot_id and source.boot_id == dest.boot_id:
+            return f"they are on one machine: {_CONTAINER}, and with --uts=host for one host name"
+        return "none is needed; place the ranks that talk most on one node"
+    for words, cure in _BY_WORDS:
+        if words in reason:
+            return cure
+    if "cuIpc" not in reason:
+        return _REPORT
+    if source.is_wsl:
+        return "CUDA IPC is unreliable under WSL 2, so use native Linux"
+    if source.pid_namespace != dest.pid_namespace:
+        return f"the ranks are in different PID namespaces: {_CONTAINER}"
+    if source.gpu is not None and source.gpu["uuid"] not in dest.visible_gpus:
+        return f"the receiver cannot see the sender's GPU: {_BINDING}"
+    if "PEER_ACCESS_UNSUPPORTED" in reason:
+        return "these GPUs have no peer access: 'nvidia-smi topo -p2p r' shows the pairs that do"
+    return f"{_CONTAINER}; outside containers, the driver has no CUDA IPC here, as on Tegra"
+
+
+def of_links(links: list[Link], ranks: list[Rank]) -> list[Finding]:
+    """Pairs with the same trouble share a finding."""
+    findings: dict[tuple[str, str, str], Finding] = {}
+    for link in links:
+        for key in _troubles(link, ranks[link.source], ranks[link.dest]):
+            findings.setdefault(key, Finding(*key)).pairs.append((link.source, link.dest))
+    return list(findings.values())
+
+
+def _troubles(link: Link, source: Rank, dest: Rank) -> Iterator[tuple[str, str, str]]:
+    for name, attempt in link.attempts.items():
+        reason = attempt.reason
+        if attempt.outcome == WRONG:
+            taken = name if name in (route.name for route in routes.ROUTES) else link.route
+            is_direct = any(r.needs_one_node for r in routes.ROUTES if r.name == taken)
+            yield WRONG, f"{name} gave wrong data: {reason}", _CORRUPTION if is_direct else _REPORT
+        elif attempt.outcome == REFUSED and "test pattern" in reason:
+            # Messages are safe, but the machine does damage data, for other libraries too.
+            yield WRONG, f"{name} was refused: {reason}", _CORRUPTION
+        elif attempt.outcome != WORKS:
+            verb = {REFUSED: "was refused", FAILED: "failed"}[attempt.outcome]
+            yield attempt.outcome, f"{name} {verb}: {reason}", cure_for(reason, source, dest)
+    for fallback in link.fallbacks:
+        yield "fallback", fallback, cure_for(fallback, source, dest)
+
+
+def of_ranks(ranks: list[Rank]) -> list[Finding]:
+    findings: dict[str, Finding] = {}
+    for rank in ranks:
+        for finding in _of_rank(rank, [other for other in ranks if other.node == rank.node]):
+            findings.setdefault(finding.text, finding).pairs.append((rank.rank, rank.rank))
+    return list(findings.values())
+
+
+def _of_rank(rank: Rank, node: list[Rank]) -> Iterator[Finding]:
+    if rank.gpu is None:
+        cure = (
+            "ask for a GPU (Docker: --gpus all; Apptainer: --nv; Slurm: --gpus-per-node), and "
+            "check CUDA_VISIBLE_DEVICES and nvidia-smi"
+        )
+        yield Finding("no GPU", f"only host messages were tried: {rank.why_no_gpu}", cure)
+    for variable, value in rank.allocator_settings.items():
+        framework, unexportable = ALLOCATORS[variable]
+        if found := re.search(unexportable, value, re.IGNORECASE):
+            text = f"with {variable}={value}, {framework}'s arrays get bounce in place of ipc"
+            yield Finding("allocator", text, f"remove {found[0]} from {variable}")
+    if sum(set(other.cores) <= set(rank.cores) for other in node) > len(rank.cores):
+        yield Finding(
+            "binding",
+            "there are more ranks than cores for them, and a rank spins while it waits",
+            "start fewer ranks on a node, or give each a core (mpiexec --bind-to core; srun "
+            "--cpus-per-task)",
+        )

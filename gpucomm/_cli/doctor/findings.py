@@ -1,0 +1,55 @@
+"""What the doctor learns, in the shape that its JSON has."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+WORKS, REFUSED, FAILED, WRONG = "works", "refused", "failed", "wrong data"
+# A finding of any other kind costs only speed.
+_PROBLEMS = (FAILED, WRONG, "launcher", "no GPU", "hang")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A rank's surroundings, as far as they explain its routes."""
+
+    rank: int
+    node: int  # the first rank that MPI counts as sharing its memory
+    host: str
+    boot_id: str
+    pid_namespace: str
+    is_wsl: bool
+    cores: list[int]
+    gpu: dict[str, Any] | None
+    why_no_gpu: str
+    visible_gpus: list[str]
+    allowed_routes: list[str]
+    allocator_settings: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    outcome: str
+    reason: str = ""
+
+
+@dataclass
+class Link:
+    """One direction between two ranks."""
+
+    source: int
+    dest: int
+    route: str | None = None  # that a large device message gets
+    attempts: dict[str, Attempt] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)  # those that refuse no route
+
+
+@dataclass
+class Finding:
+    kind: str
+    text: str
+    cure: str
+    pairs: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def is_problem(self) -> bool:
+        return self.kind in _PROBLEMS
