@@ -112,9 +112,9 @@ IPC_CACHE_LIMIT = _declare(
 )
 IPC_IDLE_TIMEOUT = _declare(
     "GPUCOMM_IPC_IDLE_TIMEOUT",
-    "5",
-    _parse_seconds,
-    "Seconds after which an idle mapping of peer memory is closed.",
+    "",
+    lambda text: _parse_seconds(text) if text else None,
+    "Seconds after which an idle mapping of peer memory closes. Unset: once the peer frees it.",
 )
 INLINE_LIMIT = _declare(
     "GPUCOMM_INLINE_LIMIT",

@@ -1,5 +1,6 @@
 # Declarations only: there is no module behind this file.
 from libc.stdint cimport int64_t
+from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport timespec
 
 
@@ -26,6 +27,7 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_timedwait(
         pthread_cond_t *condition, pthread_mutex_t *mutex, const timespec *deadline)
     int pthread_cond_signal(pthread_cond_t *condition)
+    int pthread_cond_broadcast(pthread_cond_t *condition)
     int pthread_create(
         pthread_t *thread, const void *attributes,
         void *(*run)(void *) noexcept nogil, void *argument)
@@ -36,12 +38,26 @@ cdef extern from "<pthread.h>" nogil:
         void (*child)() noexcept nogil)
 
 
+cdef extern from "<signal.h>" nogil:
+    int pthread_sigmask(int how, const sigset_t *mask, sigset_t *previous)
+
+
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 
 cdef extern from "<unistd.h>" nogil:
     int usleep(unsigned microseconds)
+
+
+cdef inline int start_thread(pthread_t *thread, void *(*run)(void *) noexcept nogil) noexcept nogil:
+    """One that takes no signals, so that they keep going to the program's own threads."""
+    cdef sigset_t everything, previous
+    sigfillset(&everything)
+    pthread_sigmask(SIG_SETMASK, &everything, &previous)
+    cdef int code = pthread_create(thread, NULL, run, NULL)
+    pthread_sigmask(SIG_SETMASK, &previous, NULL)
+    return code
 
 
 # A mutex that pollers share with threads that need it once. A plain mutex would let a poller

@@ -1,12 +1,12 @@
 """Copies of device arrays, queued in a stream, for sends that must not see later changes."""
 
 from gpucomm._driver.context cimport (
-    context_from_handle, context_of_memory, enter, leave, record_event, recycle_event,
+    context_from_handle, context_of_memory, enter, leave, order_streams,
 )
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport (
     GC_CAPTURE_IMPLICIT, GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, Fault, check, cu, driver_error,
-    failed, gc_context, gc_event, gc_result,
+    failed, gc_context, gc_result,
 )
 from gpucomm._kernels.pack cimport queue_pack
 from gpucomm._memory.consumers cimport consumer_stream
@@ -64,18 +64,9 @@ cdef int order_after(Context *context, gc_stream later, gc_stream earlier) excep
         return 0
     cdef Context *waiting = home_of(later, context)
     cdef Context *awaited = home_of(earlier, context)
-    cdef int entered = make_current(awaited)
-    cdef gc_event event = record_event(awaited, earlier, &fault)
-    leave(entered)
-    if event == NULL:
+    if order_streams(waiting, later, awaited, earlier, &fault) < 0:
         raise driver_error(fault)
-    try:
-        entered = make_current(waiting)
-        code = cu.stream_wait_event(later, event, 0)
-        leave(entered)
-    finally:
-        recycle_event(awaited, event)
-    return check(code, "cuStreamWaitEvent")
+    return 0
 
 
 cdef Scratch queue_copy(

@@ -1,5 +1,7 @@
+from libc.stdint cimport uint64_t
+
 from gpucomm._driver.pointer cimport Memory
-from gpucomm._driver.table cimport Fault, gc_context, gc_event, gc_stream
+from gpucomm._driver.table cimport Fault, gc_address, gc_context, gc_event, gc_stream
 
 
 cdef enum Lane:
@@ -14,6 +16,7 @@ cdef struct Context:
     gc_context handle
     unsigned long long id
     int device
+    uint64_t gpu  # from its UUID, and so the same in every process
     gc_stream lanes[<int>LANE_COUNT]
     gc_event *idle_events
     int idle_event_count
@@ -34,8 +37,16 @@ cdef int enter(Context *context, Fault *fault) noexcept nogil
 cdef void leave(int entered) noexcept nogil
 
 # Lets this thread allocate while another captures a graph. Pass the result to `restore_capture`.
+# In between, `leave` may put off its work, so that a message enters its context only once. So no
+# code that depends on the thread's context, or changes it, may run there without `enter`.
 cdef int relax_capture() noexcept nogil
 cdef void restore_capture(int mode) noexcept nogil
+
+# These give up a resource of the context's, which may wait for the GPU. They return false if the
+# driver refuses twice. A context that is not alive has taken its resources with it.
+cdef bint free_memory(Context *context, gc_address address) noexcept nogil
+cdef bint close_mapping(Context *context, gc_address base) noexcept nogil
+cdef bint unregister_memory(Context *context, void *address) noexcept nogil
 
 # These two need the context to be current.
 # A lane is a non-blocking stream that must never wait for a user's stream, since all share it.
@@ -43,3 +54,8 @@ cdef gc_stream lane_stream(Context *context, Lane lane, Fault *fault) noexcept n
 # A pooled event, recorded on the stream. Give it back with `recycle_event`.
 cdef gc_event record_event(Context *context, gc_stream stream, Fault *fault) noexcept nogil
 cdef void recycle_event(Context *context, gc_event event) noexcept nogil
+
+# Makes `later`, a stream of `waiting`, wait for what is now queued in `earlier`, one of `awaited`.
+cdef int order_streams(
+    Context *waiting, gc_stream later, Context *awaited, gc_stream earlier, Fault *fault
+) noexcept nogil

@@ -1,24 +1,71 @@
 """Contexts, and the streams and events that gpucomm keeps in each."""
 
 from libc.stdlib cimport calloc
+from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport (
     pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
 )
 from gpucomm._driver.table cimport (
     GC_CAPTURE_MODE_RELAXED, GC_EVENT_DISABLE_TIMING, GC_INVALID_DEVICE, GC_OUT_OF_MEMORY,
-    GC_STREAM_NON_BLOCKING, GC_SUCCESS, cu, failed, gc_device,
+    GC_STREAM_NON_BLOCKING, GC_SUCCESS, cu, failed, gc_device, gc_result, gc_uuid,
 )
 
 cdef enum:
     MAX_DEVICES = 256
     MAX_IDLE_EVENTS = 1024
+    KNOWN_BUFFERS = 256
+    PUSHES_BETWEEN_LOOKS = 64
+
+# What `enter` returns.
+cdef enum:
+    WAS_CURRENT
+    PUSHED
+    KEPT
+
+# What `relax_capture` returns besides a mode.
+cdef enum:
+    NOTHING_TO_RESTORE = -1
+
+
+cdef struct KnownBuffer:
+    uint64_t id
+    Context *context
+
+
+cdef struct ThreadState:
+    int relaxations
+    Context *kept  # current, unless `pushes` is nonzero, until a relaxation ends
+    int kept_users
+    bint kept_was_pushed
+    int pushes  # other than of `kept`, and not yet popped
+    int pushes_before_looking
+    KnownBuffer buffers[KNOWN_BUFFERS]
+
+
+cdef extern from * nogil:
+    """
+    #define THREAD_LOCAL(model) ({ static __thread __typeof__(*(model)) value; &value; })
+    """
+    ThreadState *THREAD_LOCAL(ThreadState *model)
+
 
 # Guards the lists below. Never held across a driver call, which may wait for the GPU.
 cdef pthread_mutex_t lock
 cdef Context *contexts = NULL
 cdef Context *primaries[MAX_DEVICES]
 cdef Context *inherited = NULL  # the part of `contexts` that belongs to a parent process
+
+
+cdef ThreadState *this_thread() noexcept nogil:
+    return THREAD_LOCAL(<ThreadState *>NULL)
+
+
+cdef void pop_context() noexcept nogil:
+    cdef gc_context popped = NULL
+    # Once more, since the caller's next kernel would otherwise run in our context.
+    if cu.context_pop(&popped) != GC_SUCCESS:
+        cu.context_pop(&popped)
 
 
 cdef Context *find(gc_context handle, unsigned long long identity) noexcept nogil:
@@ -43,12 +90,15 @@ cdef Context *context_from_handle(gc_context handle, Fault *fault) noexcept nogi
         return context
 
     cdef gc_device device = 0
+    cdef gc_uuid uuid
+    cdef uint64_t halves[2]
     if failed(cu.context_push(handle), "cuCtxPushCurrent", fault):
         return NULL
     cdef bint broken = failed(cu.context_device(&device), "cuCtxGetDevice", fault)
-    leave(1)
-    if broken:
+    pop_context()
+    if broken or failed(cu.device_uuid(&uuid, device), "cuDeviceGetUuid", fault):
         return NULL
+    memcpy(halves, uuid.bytes, sizeof(halves))
 
     pthread_mutex_lock(&lock)
     context = find(handle, identity)
@@ -60,6 +110,7 @@ cdef Context *context_from_handle(gc_context handle, Fault *fault) noexcept nogi
             context.handle = handle
             context.id = identity
             context.device = device
+            context.gpu = halves[0] * 0x9E3779B97F4A7C15ULL + halves[1]
             context.next = contexts
             contexts = context
     pthread_mutex_unlock(&lock)
@@ -90,9 +141,16 @@ cdef Context *primary_context(int device, Fault *fault) noexcept nogil:
 
 
 cdef Context *context_of_memory(const Memory *memory, Fault *fault) noexcept nogil:
-    if memory.context != NULL:
-        return context_from_handle(memory.context, fault)
-    return primary_context(memory.device, fault)
+    if memory.context == NULL:
+        return primary_context(memory.device, fault)
+    # An allocation ends with its context, and its id is never used again.
+    cdef KnownBuffer *known = &this_thread().buffers[memory.buffer_id % KNOWN_BUFFERS]
+    if (
+        known.context == NULL or known.id != memory.buffer_id
+        or known.context.handle != memory.context
+    ):
+        known[0] = KnownBuffer(memory.buffer_id, context_from_handle(memory.context, fault))
+    return known.context
 
 
 cdef bint is_alive(Context *context) noexcept nogil:
@@ -101,32 +159,122 @@ cdef bint is_alive(Context *context) noexcept nogil:
         return False
     if cu.context_id == NULL:
         return True
-    return cu.context_id(context.handle, &identity) == GC_SUCCESS and identity == context.id
+    # Asked twice, since whatever a context that passes for dead holds is never released.
+    if cu.context_id(context.handle, &identity) != GC_SUCCESS:
+        if cu.context_id(context.handle, &identity) != GC_SUCCESS:
+            return False
+    return identity == context.id
 
 
-cdef int enter(Context *context, Fault *fault) noexcept nogil:
+cdef int push(Context *context, Fault *fault) noexcept nogil:
+    return -1 if failed(cu.context_push(context.handle), "cuCtxPushCurrent", fault) else PUSHED
+
+
+cdef int push_unless_current(Context *context, Fault *fault) noexcept nogil:
     cdef gc_context current = NULL
     if failed(cu.context_current(&current), "cuCtxGetCurrent", fault):
         return -1
-    if current == context.handle:
-        return 0
-    return -1 if failed(cu.context_push(context.handle), "cuCtxPushCurrent", fault) else 1
+    return WAS_CURRENT if current == context.handle else push(context, fault)
+
+
+cdef void let_go(ThreadState *thread) noexcept nogil:
+    if thread.kept != NULL and thread.kept_was_pushed:
+        pop_context()
+    thread.kept = NULL
+
+
+cdef int keep(ThreadState *thread, Context *context, Fault *fault) noexcept nogil:
+    cdef int entered
+    let_go(thread)
+    # A thread that had to push will most likely have to again, which makes looking a waste.
+    if thread.pushes_before_looking:
+        thread.pushes_before_looking -= 1
+        entered = push(context, fault)
+    else:
+        entered = push_unless_current(context, fault)
+        thread.pushes_before_looking = PUSHES_BETWEEN_LOOKS if entered == PUSHED else 0
+    if entered >= 0:
+        thread.kept, thread.kept_was_pushed = context, entered == PUSHED
+    return entered
+
+
+cdef int enter(Context *context, Fault *fault) noexcept nogil:
+    cdef ThreadState *thread = this_thread()
+    if thread.relaxations and thread.pushes == 0:
+        if thread.kept != context and thread.kept_users == 0 and keep(thread, context, fault) < 0:
+            return -1
+        if thread.kept == context:
+            thread.kept_users += 1
+            return KEPT
+    cdef int entered = push_unless_current(context, fault)
+    thread.pushes += entered == PUSHED
+    return entered
 
 
 cdef void leave(int entered) noexcept nogil:
-    cdef gc_context popped = NULL
-    if entered == 1:
-        cu.context_pop(&popped)
+    cdef ThreadState *thread = this_thread()
+    if entered == PUSHED:
+        thread.pushes -= 1
+        pop_context()
+    elif entered == KEPT:
+        thread.kept_users -= 1
+    if thread.relaxations == thread.kept_users == thread.pushes == 0:
+        let_go(thread)
 
 
 cdef int relax_capture() noexcept nogil:
+    cdef ThreadState *thread = this_thread()
     cdef int mode = GC_CAPTURE_MODE_RELAXED
-    cu.exchange_capture_mode(&mode)
+    thread.relaxations += 1
+    if thread.relaxations > 1 or cu.exchange_capture_mode(&mode) != GC_SUCCESS:
+        return NOTHING_TO_RESTORE
     return mode
 
 
 cdef void restore_capture(int mode) noexcept nogil:
-    cu.exchange_capture_mode(&mode)
+    cdef ThreadState *thread = this_thread()
+    thread.relaxations -= 1
+    if thread.kept_users == thread.pushes == 0:
+        let_go(thread)
+    if mode != NOTHING_TO_RESTORE and cu.exchange_capture_mode(&mode) != GC_SUCCESS:
+        cu.exchange_capture_mode(&mode)
+
+
+cdef bint release_in(
+    Context *context, gc_result (*release)(gc_address) noexcept nogil, gc_address address,
+) noexcept nogil:
+    cdef Fault fault
+    cdef int entered
+    # After a fork or a reset the address may be someone else's.
+    if not is_alive(context):
+        return True
+    cdef int mode = relax_capture()
+    cdef bint is_released = False
+    # Nobody could act on an error here, so one more try is all that stands before a leak.
+    for _ in range(2):
+        entered = enter(context, &fault)
+        is_released = entered >= 0 and release(address) == GC_SUCCESS
+        leave(entered)
+        if is_released:
+            break
+    restore_capture(mode)
+    return is_released
+
+
+cdef bint free_memory(Context *context, gc_address address) noexcept nogil:
+    return release_in(context, cu.device_free, address)
+
+
+cdef bint close_mapping(Context *context, gc_address base) noexcept nogil:
+    return release_in(context, cu.ipc_close_memory, base)
+
+
+cdef gc_result unregister(gc_address address) noexcept nogil:
+    return cu.host_unregister(<void *><size_t>address)
+
+
+cdef bint unregister_memory(Context *context, void *address) noexcept nogil:
+    return release_in(context, unregister, <size_t>address)
 
 
 cdef gc_stream lane_stream(Context *context, Lane lane, Fault *fault) noexcept nogil:
@@ -179,6 +327,23 @@ cdef void recycle_event(Context *context, gc_event event) noexcept nogil:
         entered = enter(context, &fault)
         cu.event_destroy(event)
         leave(entered)
+
+
+cdef int order_streams(
+    Context *waiting, gc_stream later, Context *awaited, gc_stream earlier, Fault *fault,
+) noexcept nogil:
+    cdef int entered = enter(awaited, fault)
+    cdef gc_event event = NULL if entered < 0 else record_event(awaited, earlier, fault)
+    leave(entered)
+    if event == NULL:
+        return -1
+    entered = enter(waiting, fault)
+    cdef bint broken = entered < 0 or failed(
+        cu.stream_wait_event(later, event, 0), "cuStreamWaitEvent", fault
+    )
+    leave(entered)
+    recycle_event(awaited, event)
+    return -1 if broken else 0
 
 
 cdef void before_fork() noexcept nogil:

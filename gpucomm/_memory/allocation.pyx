@@ -3,13 +3,13 @@
 cimport cython
 
 from gpucomm._driver.context cimport (
-    Context, context_of_memory, enter, is_alive, leave, record_event, recycle_event,
-    relax_capture, restore_capture,
+    Context, context_of_memory, enter, free_memory, leave, order_streams, relax_capture,
+    restore_capture,
 )
 from gpucomm._driver.devices cimport choose_context, choose_device
 from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport (
-    GC_STREAM_LEGACY, Fault, check, cu, driver_error, gc_address, gc_event, gc_result, gc_stream,
+    GC_STREAM_LEGACY, Fault, check, cu, driver_error, gc_address, gc_result, gc_stream,
 )
 from gpucomm._memory.consumers cimport wait_for_stream
 from gpucomm._memory.description cimport Description
@@ -68,17 +68,9 @@ cdef class Allocation:
         self.address = address
 
     def __dealloc__(self):
-        # After a fork or a reset the memory is not ours, and its address may be someone else's.
-        cdef Fault fault
-        if self.address == 0:
-            return
-        with nogil:
-            entered = enter(self.context, &fault) if is_alive(self.context) else -1
-            if entered >= 0:
-                mode = relax_capture()
-                cu.device_free(self.address)
-                restore_capture(mode)
-                leave(entered)
+        if self.address != 0:
+            with nogil:
+                free_memory(self.context, self.address)
 
 
 cdef int copy(gc_address device, size_t host, size_t size, bint to_device) except -1:
@@ -111,18 +103,11 @@ def make_stream_wait(gc_address address, size_t stream) -> None:
     """Order the stream after the legacy stream of the context that owns the address."""
     cdef Fault fault
     cdef Context *context = context_at(address)
-    cdef int entered = make_current(context)
-    cdef gc_event event
-    cdef gc_result code = 0
+    cdef int result
     with nogil:
-        event = record_event(context, GC_STREAM_LEGACY, &fault)
-        if event != NULL:
-            code = cu.stream_wait_event(<gc_stream>stream, event, 0)
-            recycle_event(context, event)
-        leave(entered)
-    if event == NULL:
+        result = order_streams(context, <gc_stream>stream, context, GC_STREAM_LEGACY, &fault)
+    if result < 0:
         raise driver_error(fault)
-    check(code, "cuStreamWaitEvent")
 
 
 def synchronize(Description array not None) -> None:

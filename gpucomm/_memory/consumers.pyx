@@ -5,12 +5,12 @@ an idle one, so that a message waits for its own array and not for the one befor
 """
 
 from gpucomm._driver.context cimport (
-    context_from_handle, enter, leave, primary_context, record_event, recycle_event,
-    relax_capture, restore_capture,
+    context_from_handle, enter, leave, order_streams, primary_context, relax_capture,
+    restore_capture,
 )
 from gpucomm._driver.table cimport (
     GC_STREAM_NON_BLOCKING, GC_SUCCESS, Fault, check, cu, driver_error, driver_loaded, gc_context,
-    gc_device, gc_event, gc_result,
+    gc_device, gc_result,
 )
 
 cdef enum:
@@ -68,23 +68,17 @@ cdef gc_stream consumer_stream(Context *context) except NULL:
 
 cdef gc_stream carry_over(gc_stream stream, Context *source, Context *target) except NULL:
     cdef Fault fault
-    cdef gc_event event = NULL
-    cdef int entered = enter(source, &fault)
-    if entered >= 0:
-        event = record_event(source, stream, &fault)
-        leave(entered)
-    if event == NULL:
+    cdef gc_stream waiting
+    cdef int entered = enter(target, &fault)
+    if entered < 0:
         raise driver_error(fault)
-    entered = enter(target, &fault)
     try:
-        if entered < 0:
-            raise driver_error(fault)
-        stream = consumer_stream(target)
-        check(cu.stream_wait_event(stream, event, 0), "cuStreamWaitEvent")
+        waiting = consumer_stream(target)
     finally:
         leave(entered)
-        recycle_event(source, event)
-    return stream
+    if order_streams(target, waiting, source, stream, &fault) < 0:
+        raise driver_error(fault)
+    return waiting
 
 
 cdef int wait_for_stream(gc_stream stream, Context *context) except -1:

@@ -15,7 +15,7 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
-from gpucomm._driver.context cimport enter, is_alive, leave
+from gpucomm._driver.context cimport enter, leave, unregister_memory
 from gpucomm._driver.table cimport GC_HOST_REGISTER_PORTABLE, GC_SUCCESS, Fault, cu
 
 import os
@@ -154,15 +154,8 @@ cdef bint slot_will_return(PoolName name) noexcept nogil:
 
 
 cdef void free_block(Block *block, size_t size) noexcept nogil:
-    cdef Fault fault
-    cdef int entered
-    cdef bint released = True
-    if block.context != NULL and is_alive(block.context):
-        entered = enter(block.context, &fault)
-        released = entered >= 0 and cu.host_unregister(block.slots[0].address) == GC_SUCCESS
-        leave(entered)
     # Unmapped while registered, its addresses would pass for pinned memory when reused.
-    if released:
+    if block.context == NULL or unregister_memory(block.context, block.slots[0].address):
         munmap(block.slots[0].address, size)
         if block.context != NULL:
             atomic_add(&pinned_bytes, -<int64_t>size)

@@ -1,6 +1,6 @@
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport Fault, gc_address
-from gpucomm._memory.ipc cimport Exported
+from gpucomm._memory.exports cimport Exported
 
 
 cdef enum:

@@ -7,10 +7,10 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
-from gpucomm._driver.context cimport enter, is_alive, leave
+from gpucomm._driver.context cimport enter, free_memory, leave
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, cu, failed
-from gpucomm._memory.ipc cimport export_memory
+from gpucomm._memory.exports cimport export_memory
 
 from gpucomm._base import resources, settings
 
@@ -35,8 +35,9 @@ cdef int allocate(Ring *ring, Fault *fault) noexcept nogil:
             atomic_add(&held_bytes, ring_size)
             atomic_add(&growths, 1)
         else:
-            cu.device_free(address)
-            ring.fault = fault[0]
+            free_memory(ring.context, address)
+            if fault.code != GC_OUT_OF_MEMORY:
+                ring.fault = fault[0]
     leave(entered)
     return 0 if ring.address else -1
 
@@ -96,9 +97,7 @@ cdef void return_ring_slot(Ring *ring, int index) noexcept nogil:
 
 
 cdef void trim_ring(Ring *ring) noexcept nogil:
-    cdef Fault fault
     cdef gc_address address = 0
-    cdef int entered
     pthread_mutex_lock(&lock)
     if ring.users == 0:
         address, ring.address = ring.address, 0
@@ -106,11 +105,7 @@ cdef void trim_ring(Ring *ring) noexcept nogil:
     if address == 0:
         return
     atomic_add(&held_bytes, -<int64_t>ring_size)
-    if is_alive(ring.context):
-        entered = enter(ring.context, &fault)
-        if entered >= 0:
-            cu.device_free(address)
-        leave(entered)
+    free_memory(ring.context, address)
 
 
 def _trim() -> None:

@@ -13,7 +13,7 @@ from gpucomm._driver.table cimport (
     driver_error, gc_address, gc_event, gc_result,
 )
 from gpucomm._memory.description cimport Description
-from gpucomm._memory.ipc cimport Exported, export_memory
+from gpucomm._memory.exports cimport Exported, export_memory
 from gpucomm._memory.protocols cimport WITH_STREAM, read_array
 
 from gpucomm._base.errors import BufferAccessError, BufferTypeError, UnsupportedError

@@ -32,6 +32,9 @@ cdef int download_in_stream(
 cdef int start_copy(
     Context *context, Lane lane, gc_stream stream, void *target, const void *source, size_t size,
     Marker *marker, Fault *fault) noexcept nogil
+# Marks the end of work that has just been queued in the stream, whose context must be current.
+# Returns -1, with nothing left running, on a fault.
+cdef int mark_work(Context *context, gc_stream stream, Marker *marker, Fault *fault) noexcept nogil
 # True also when it failed, which fails the operation.
 cdef bint has_passed(Operation *operation, Marker *marker) noexcept nogil
 cdef void drop_marker(Marker *marker) noexcept nogil

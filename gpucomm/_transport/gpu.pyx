@@ -6,7 +6,7 @@ busy stream never holds up the transfers of another.
 
 from gpucomm._driver.context cimport (
     LANE_DOWNLOAD, LANE_UPLOAD, context_from_handle, context_of_memory, enter, lane_stream, leave,
-    record_event, recycle_event,
+    order_streams, record_event, recycle_event,
 )
 from gpucomm._driver.table cimport (
     GC_CAPTURE_IMPLICIT, GC_NOT_READY, GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, GC_SUCCESS, cu,
@@ -37,19 +37,16 @@ cdef int refuse_capture(Operation *operation, gc_stream stream) noexcept nogil:
     return fail_driver(operation, &fault) if failed(code, "cuStreamIsCapturing", &fault) else 0
 
 
-cdef int mark_if_busy(Operation *operation, gc_stream stream, Marker *marker) noexcept nogil:
+cdef int find_work(Operation *operation, gc_stream stream, Context **home) noexcept nogil:
+    """1 if the stream is busy, and then `home` is its context. Needs the operation's context."""
     cdef Fault fault
     if refuse_capture(operation, stream) < 0:
         return -1
     cdef gc_result code = cu.stream_query(stream)
     if code != GC_NOT_READY:
         return fail_driver(operation, &fault) if failed(code, "cuStreamQuery", &fault) else 0
-    marker.context = context_of_stream(operation.context, stream, &fault)
-    cdef int entered = -1 if marker.context == NULL else enter(marker.context, &fault)
-    if entered >= 0:
-        marker.event = record_event(marker.context, stream, &fault)
-    leave(entered)
-    return fail_driver(operation, &fault) if marker.event == NULL else 0
+    home[0] = context_of_stream(operation.context, stream, &fault)
+    return fail_driver(operation, &fault) if home[0] == NULL else 1
 
 
 cdef int mark_stream(Operation *operation, gc_stream stream, Marker *marker) noexcept nogil:
@@ -59,22 +56,28 @@ cdef int mark_stream(Operation *operation, gc_stream stream, Marker *marker) noe
     cdef int entered = enter(operation.context, &fault)
     if entered < 0:
         return fail_driver(operation, &fault)
-    cdef int result = mark_if_busy(operation, stream, marker)
+    cdef int is_busy = find_work(operation, stream, &marker.context)
     leave(entered)
-    return result
+    if is_busy <= 0:
+        return is_busy
+    entered = enter(marker.context, &fault)
+    if entered >= 0:
+        marker.event = record_event(marker.context, stream, &fault)
+    leave(entered)
+    return fail_driver(operation, &fault) if marker.event == NULL else 0
 
 
 cdef int chain(Operation *operation, gc_stream earlier, gc_stream later) noexcept nogil:
     cdef Fault fault
-    cdef Marker marker = Marker(NULL, NULL)
-    cdef int result = 0
-    if refuse_capture(operation, later) < 0 or mark_if_busy(operation, earlier, &marker) < 0:
+    cdef Context *home = NULL
+    if refuse_capture(operation, later) < 0:
         return -1
-    if marker.event != NULL:
-        if failed(cu.stream_wait_event(later, marker.event, 0), "cuStreamWaitEvent", &fault):
-            result = fail_driver(operation, &fault)
-        drop_marker(&marker)
-    return result
+    cdef int is_busy = find_work(operation, earlier, &home)
+    if is_busy <= 0:
+        return is_busy
+    if order_streams(operation.context, later, home, earlier, &fault) < 0:
+        return fail_driver(operation, &fault)
+    return 0
 
 
 cdef int bind_to_stream(
@@ -114,13 +117,15 @@ cdef int copy_and_mark(
     else:
         code = cu.copy_on_device(target_address, source_address, size, stream)
         failed(code, "cuMemcpyDtoDAsync", fault)
-    if code != GC_SUCCESS:
-        return -1
+    return mark_work(context, stream, marker, fault) if code == GC_SUCCESS else -1
+
+
+cdef int mark_work(Context *context, gc_stream stream, Marker *marker, Fault *fault) noexcept nogil:
     marker.context = context
     marker.event = record_event(context, stream, fault)
     if marker.event != NULL:
         return 0
-    # The copy is running with nothing to mark its end, so its memory is safe only after this.
+    # The work is running with nothing to mark its end, so its memory is safe only after this.
     return -1 if failed(cu.stream_synchronize(stream), "cuStreamSynchronize", fault) else 0
 
 

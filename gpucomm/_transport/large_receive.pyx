@@ -16,6 +16,7 @@ from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault, gc_event, gc_stream,
 from gpucomm._memory.ipc cimport acquire_mapping, release_mapping
 from gpucomm._memory.landing cimport take_landing
 from gpucomm._memory.pinned cimport POOL_UPLOAD, slot_size
+from gpucomm._memory.samples cimport CORRUPT, SOUND, UNCHECKED, Verdict, check_copies, verdict_on
 from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._transport.gpu cimport has_passed, start_copy
 from gpucomm._transport.notes cimport (
@@ -33,8 +34,9 @@ from gpucomm._transport.relay cimport (
 )
 from gpucomm._transport.repack cimport unpack
 from gpucomm._transport.wire cimport (
-    NOTE_CHUNK, NOTE_DONE, NOTE_FAILED, NOTE_OFFER, NOTE_PULL, NOTE_QUEUED, NOTE_READY,
-    NOTE_REFUSED, NOTE_SEEN, NOTE_SIGNAL, NOTE_WAITED, TEXT_SIZE, Note, SignalName,
+    NOTE_CHUNK, NOTE_DONE, NOTE_DOUBT, NOTE_FAILED, NOTE_OFFER, NOTE_PULL, NOTE_QUEUED, NOTE_READY,
+    NOTE_REFUSED, NOTE_SAMPLE, NOTE_SEEN, NOTE_SIGNAL, NOTE_WAITED, TEXT_SIZE, Note, Offer,
+    SignalName,
 )
 
 
@@ -49,11 +51,21 @@ cdef inline bint is_in_stream(const Reception *reception) noexcept nogil:
     return reception.call.in_stream or reception.envelope.in_stream
 
 
+cdef void fail_with_sender(Reception *reception, const char *why) noexcept nogil:
+    fail(
+        &reception.operation, TRANSFER_FAILURE, "rank %d could not send the message: %.*s",
+        reception.sender.rank, <int>TEXT_SIZE, why,
+    )
+
+
 cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
     cdef Reception *reception = <Reception *>operation
     if note.kind == NOTE_OFFER:
         reception.envelope.offer = note.body.offer
         reception.has_offer = True
+    elif note.kind == NOTE_SAMPLE:
+        reception.sample = note.body.sample
+        reception.has_offer = reception.has_sample = True
     elif note.kind == NOTE_READY:
         reception.envelope.ready = True
     elif note.kind == NOTE_CHUNK:
@@ -65,10 +77,7 @@ cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
         reception.sender_has_waited = True
     elif note.kind == NOTE_FAILED:
         reception.pipeline.size = note.number
-        fail(
-            operation, TRANSFER_FAILURE, "rank %d could not send the message: %s",
-            reception.sender.rank, note.body.text,
-        )
+        fail_with_sender(reception, note.body.text)
 
 
 cdef bint sender_is_gone(Reception *reception) noexcept nogil:
@@ -87,6 +96,9 @@ cdef Progress open_envelope(Reception *reception) noexcept nogil:
     reception.sender.id = reception.envelope.sender
     reception.has_offer = True
     expect_message(reception, reception.envelope.size)
+    if reception.envelope.failure[0]:
+        fail_with_sender(reception, reception.envelope.failure)
+        return end_reception(reception)
     operation.take_note = take_note
     if start_listening(operation) < 0:
         return end_reception(reception)
@@ -110,15 +122,15 @@ cdef int64_t usable_routes(Reception *reception) noexcept nogil:
     )
 
 
-cdef Progress refuse(Reception *reception, const char *why, bint for_good) noexcept nogil:
+cdef Progress refuse(Reception *reception, const char *why, int64_t dropped) noexcept nogil:
+    """Both ends give up the `dropped` routes for good."""
     cdef char reason[TEXT_SIZE]
-    cdef int64_t dropped = route_bit(reception.route) if for_good else 0
     unmap(reception)
     drop_routes(reception.call.channel, reception.sender.rank, dropped)
     snprintf(reason, TEXT_SIZE, "%s: %.180s", route_name(reception.route), why)
     count_fallback(reason)
     snprintf(reason, TEXT_SIZE, "%.180s", why)
-    reception.has_offer = False
+    reception.has_offer = reception.has_sample = False
     tell(
         &reception.operation, &reception.sender, NOTE_REFUSED, usable_routes(reception), dropped,
         reason, TEXT_SIZE,
@@ -132,25 +144,49 @@ cdef Progress refuse_after(Reception *reception, const Fault *fault) noexcept no
         why, TEXT_SIZE, "%s failed with %s when rank %d received from rank %d",
         fault.call, result_name(fault.code), reception.call.channel.rank, reception.sender.rank,
     )
-    return refuse(reception, why, fault.code != GC_OUT_OF_MEMORY)
+    cdef bint may_pass = fault.code == GC_OUT_OF_MEMORY
+    return refuse(reception, why, 0 if may_pass else route_bit(reception.route))
+
+
+cdef Progress refuse_peer_copies(Reception *reception) noexcept nogil:
+    cdef char why[TEXT_SIZE]
+    snprintf(
+        why, TEXT_SIZE, "a test pattern copied from rank %d's GPU to rank %d's arrived damaged",
+        reception.sender.rank, reception.call.channel.rank,
+    )
+    return refuse(
+        reception, why, route_bit(ROUTE_LOCAL) | route_bit(ROUTE_IPC) | route_bit(ROUTE_BOUNCE)
+    )
 
 
 cdef Progress consider_offer(Operation *operation) noexcept nogil:
     cdef Reception *reception = <Reception *>operation
+    cdef const Offer *offer = &reception.envelope.offer
+    cdef Verdict verdict = SOUND
     cdef Fault fault
     if has_failed(operation) or sender_is_gone(reception):
         return conclude(reception)
     if not reception.has_offer:
         return WAITING
-    reception.route = <Route>reception.envelope.offer.route
+    reception.route = <Route>offer.route
     if not usable_routes(reception) & route_bit(reception.route):
         if reception.route != ROUTE_STAGED and not is_on_device(&reception.call.buffer.memory):
-            return refuse(reception, "the receive buffer is host memory", False)
-        return refuse(reception, "the receiver does not use this route", True)
+            return refuse(reception, "the receive buffer is host memory", 0)
+        return refuse(reception, "the receiver does not use this route", route_bit(reception.route))
+    if reception.route != ROUTE_STAGED:
+        verdict = verdict_on(offer.exported.process, offer.gpu, operation.context)
+    if verdict == UNCHECKED and not reception.has_sample:
+        reception.has_offer = False
+        tell(operation, &reception.sender, NOTE_DOUBT)
+        return WAITING
+    if verdict == UNCHECKED:
+        verdict = check_copies(&reception.sample, offer.gpu, operation.context, &fault)
+    if verdict == UNCHECKED:
+        return refuse_after(reception, &fault)
+    if verdict == CORRUPT:
+        return refuse_peer_copies(reception)
     if reception.route == ROUTE_IPC or reception.route == ROUTE_BOUNCE:
-        reception.mapping = acquire_mapping(
-            &reception.envelope.offer.exported, operation.context, &fault
-        )
+        reception.mapping = acquire_mapping(&offer.exported, operation.context, &fault)
         if reception.mapping == NULL:
             return refuse_after(reception, &fault)
     return go_to(reception, await_streams)

@@ -11,11 +11,14 @@ from gpucomm._base.counters cimport (
 from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, kind_name
 from gpucomm._driver.table cimport Fault, result_name
-from gpucomm._memory.ipc cimport export_memory
+from gpucomm._memory.exports cimport Exported, export_memory, process_identity
+from gpucomm._memory.liveness cimport answer_importers
 from gpucomm._memory.ring cimport acquire_ring, release_ring
+from gpucomm._memory.samples cimport Sample, acquire_sample, describe_sample, release_sample
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
 from gpucomm._transport.call cimport Ticket, end_turn, is_my_turn
+from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
 from gpucomm._transport.notes cimport Partner, start_listening, stop_listening, tell
 from gpucomm._transport.operation cimport (
@@ -28,19 +31,14 @@ from gpucomm._transport.relay cimport (
     Relay, Signal, open_signal, record_signal, return_relay, return_signal, take_relay,
 )
 from gpucomm._transport.wire cimport (
-    ENVELOPE_SIZE, NOTE_DONE, NOTE_FAILED, NOTE_OFFER, NOTE_PULL, NOTE_QUEUED, NOTE_READY,
-    NOTE_REFUSED, NOTE_SEEN, NOTE_SIGNAL, NOTE_TAKEN, NOTE_WAITED, NOTE_WITHDRAWN, TEXT_SIZE,
-    Envelope, Note, Offer, SignalName,
+    ENVELOPE_SIZE, NOTE_DONE, NOTE_DOUBT, NOTE_FAILED, NOTE_OFFER, NOTE_PULL, NOTE_QUEUED,
+    NOTE_READY, NOTE_REFUSED, NOTE_SAMPLE, NOTE_SEEN, NOTE_SIGNAL, NOTE_TAKEN, NOTE_WAITED,
+    NOTE_WITHDRAWN, TEXT_SIZE, Envelope, EnvelopeBytes, Note, Offer, SignalName,
 )
 
 from gpucomm._base import settings
 
 cdef double answer_timeout = settings.ANSWER_TIMEOUT
-
-
-cdef union EnvelopeBytes:
-    Envelope fields
-    char padded[ENVELOPE_SIZE]
 
 
 cdef struct LargeSend:
@@ -54,6 +52,7 @@ cdef struct LargeSend:
     int64_t untried_routes
     char last_refusal[TEXT_SIZE]
     Pipeline pipeline
+    Sample *sample
 
     Handle request
     bint is_posted
@@ -64,6 +63,7 @@ cdef struct LargeSend:
     # What the receiver has said.
     bint was_seen
     bint wants_signal
+    bint was_doubted
     bint was_refused
     bint was_pulled
     bint is_done
@@ -83,14 +83,23 @@ cdef void pass_over(LargeSend *send, Route route, const char *why) noexcept nogi
     count_fallback(send.last_refusal)
 
 
+cdef void pass_over_after(LargeSend *send, Route route, const Fault *fault) noexcept nogil:
+    cdef char why[TEXT_SIZE]
+    snprintf(why, TEXT_SIZE, "%s failed with %s", fault.call, result_name(fault.code))
+    pass_over(send, route, why)
+
+
 cdef bint can_offer(LargeSend *send, Route route) noexcept nogil:
     cdef Buffer *buffer = &send.call.buffer
     cdef Offer *offer = &send.offer
     cdef char why[TEXT_SIZE]
     cdef Fault fault
+    offer.gpu = send.operation.context.gpu
     if route == ROUTE_LOCAL or route == ROUTE_STAGED:
+        offer.exported.process = process_identity()
         offer.offset = <size_t>buffer.address if route == ROUTE_LOCAL else 0
         return True
+    answer_importers()
     if route == ROUTE_BOUNCE:
         send.pipeline.ring = acquire_ring(send.operation.context, &fault)
         if send.pipeline.ring != NULL:
@@ -103,8 +112,7 @@ cdef bint can_offer(LargeSend *send, Route route) noexcept nogil:
     elif export_memory(&buffer.memory, &offer.exported, &fault) == 0:
         offer.offset = <size_t>buffer.address - offer.exported.base
         return True
-    snprintf(why, TEXT_SIZE, "%s failed with %s", fault.call, result_name(fault.code))
-    pass_over(send, route, why)
+    pass_over_after(send, route, &fault)
     return False
 
 
@@ -158,6 +166,8 @@ cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
         send.was_seen = True
         send.receiver.id = note.origin
         send.wants_signal = note.number and not send.packing.is_late
+    elif note.kind == NOTE_DOUBT:
+        send.was_doubted = True
     elif note.kind == NOTE_REFUSED:
         send.was_refused = True
         send.untried_routes &= note.number
@@ -235,6 +245,21 @@ cdef void signal_readiness(LargeSend *send) noexcept nogil:
         )
 
 
+cdef void show_sample(LargeSend *send) noexcept nogil:
+    """A route that cannot be checked counts as refused."""
+    cdef Fault fault
+    cdef Exported described = send.offer.exported
+    if send.sample == NULL:
+        send.sample = acquire_sample(send.operation.context, &fault)
+    if send.sample != NULL and describe_sample(
+        send.sample, send.offer.route != ROUTE_LOCAL, &described, &fault
+    ) == 0:
+        tell(&send.operation, &send.receiver, NOTE_SAMPLE, 0, 0, &described, sizeof(Exported))
+    else:
+        pass_over_after(send, <Route>send.offer.route, &fault)
+        send.was_refused = True
+
+
 cdef bint data_is_ready(LargeSend *send) noexcept nogil:
     return has_passed(&send.operation, &send.gate) and has_moved(
         &send.operation, &send.packing, send.call.buffer.size
@@ -245,6 +270,9 @@ cdef bint serve_receiver(LargeSend *send) noexcept nogil:
     cdef Operation *operation = &send.operation
     cdef bint moved = False
     cdef bint is_ready = data_is_ready(send)
+    if send.was_doubted and not has_failed(operation):
+        send.was_doubted = False
+        show_sample(send)
     if send.was_refused and not has_failed(operation):
         send.was_refused = False
         if choose_route(send) == 0:
@@ -278,6 +306,8 @@ cdef Progress finish(LargeSend *send) noexcept nogil:
     stop_listening(operation)
     drop_marker(&send.gate)
     leave_ring(send)
+    if send.sample != NULL:
+        release_sample(send.sample)
     if send.signal != NULL:
         return_signal(operation.context, send.signal)
     if send.relay != NULL:
@@ -294,6 +324,7 @@ cdef Progress await_pack(Operation *operation) noexcept nogil:
 cdef Progress advance(Operation *operation) noexcept nogil:
     cdef LargeSend *send = <LargeSend *>operation
     if operation.is_abandoned:
+        announce_failure(operation, &send.call, &send.ticket)
         return finish(send)
     if not send.is_posted:
         if not is_my_turn(&send.call, &send.ticket):

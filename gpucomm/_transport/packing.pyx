@@ -5,14 +5,14 @@ the scratch. Without kernels, either may block the thread that queues it, and so
 """
 
 from gpucomm._driver.context cimport (
-    LANE_DEVICE, Context, context_of_memory, enter, lane_stream, leave, record_event,
+    LANE_DEVICE, Context, context_of_memory, enter, lane_stream, leave,
 )
 from gpucomm._driver.pointer cimport query_memory
-from gpucomm._driver.table cimport Fault, cu, driver_error, failed
+from gpucomm._driver.table cimport Fault, driver_error
 from gpucomm._kernels.pack cimport queue_pack, queue_unpack, queueing_may_block
 from gpucomm._memory.scratch cimport Scratch, borrow
 from gpucomm._message.message cimport Buffer
-from gpucomm._transport.gpu cimport has_passed, stream_takes_work
+from gpucomm._transport.gpu cimport has_passed, mark_work, stream_takes_work
 from gpucomm._transport.operation cimport fail_driver, has_failed
 
 
@@ -53,11 +53,7 @@ cdef int move_and_mark(
             return -1
     elif queue_pack(context, stream, packing.layout, array, packed, size, fault) < 0:
         return -1
-    packing.done = Marker(context, record_event(context, stream, fault))
-    if packing.done.event != NULL:
-        return 0
-    # It is running with nothing to mark its end, so its memory is safe only after this.
-    return -1 if failed(cu.stream_synchronize(stream), "cuStreamSynchronize", fault) else 0
+    return mark_work(context, stream, &packing.done, fault)
 
 
 cdef gc_stream start_move(

@@ -10,6 +10,7 @@ from gpucomm._memory.pinned cimport POOL_SMALL, Slot, return_slot, slot_size, ta
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport Handle, post_send
 from gpucomm._transport.call cimport Ticket, anchor_comm, end_turn, involves_gpu, is_my_turn
+from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport (
     Marker, bind_to_stream, download_in_stream, has_passed, mark_stream, start_copy,
 )
@@ -95,6 +96,11 @@ cdef Progress finish(PlainSend *send) noexcept nogil:
     return FINISHED
 
 
+cdef Progress wind_down(Operation *operation) noexcept nogil:
+    cdef PlainSend *send = <PlainSend *>operation
+    return finish(send) if has_passed(operation, &send.marker) else WAITING
+
+
 cdef Progress advance(Operation *operation) noexcept nogil:
     cdef PlainSend *send = <PlainSend *>operation
     cdef Fault fault
@@ -102,7 +108,9 @@ cdef Progress advance(Operation *operation) noexcept nogil:
         is_over = request_is_over(operation, &send.request, &operation.status)
         return finish(send) if is_over else WAITING
     if operation.is_abandoned:
-        return finish(send) if has_passed(operation, &send.marker) else WAITING
+        announce_failure(operation, &send.call, &send.ticket)
+        operation.advance = wind_down
+        return wind_down(operation)
     cdef bint my_turn = is_my_turn(&send.call, &send.ticket)
     if operation.owner != NULL:
         anchor_comm(&send.call)
@@ -122,5 +130,8 @@ cdef Progress advance(Operation *operation) noexcept nogil:
         return WAITING
     if not has_failed(operation):
         post(send)
+    elif announce_failure(operation, &send.call, &send.ticket):
+        operation.advance = wind_down
+        return wind_down(operation)
     end_turn(&send.call)
     return MOVED if send.is_posted else finish(send)

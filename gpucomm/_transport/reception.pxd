@@ -5,8 +5,9 @@ from libc.string cimport memcmp
 
 from gpucomm._base.counters cimport Route
 from gpucomm._driver.context cimport LANE_DEVICE, LANE_UPLOAD
-from gpucomm._memory.ipc cimport Mapping
+from gpucomm._memory.exports cimport Exported
 from gpucomm._memory.landing cimport Landing, return_landing
+from gpucomm._memory.mappings cimport Mapping
 from gpucomm._mpi.table cimport Handle, mpi
 from gpucomm._transport.call cimport Call
 from gpucomm._transport.gpu cimport Marker, drop_marker
@@ -39,6 +40,8 @@ cdef struct Reception:
     # For an envelope only. Its offer and `ready` are kept up to date from notes.
     Envelope envelope
     bint has_offer
+    Exported sample
+    bint has_sample
     Mapping *mapping
     Marker copied
     SignalName sender_signal

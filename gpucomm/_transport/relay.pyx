@@ -14,7 +14,7 @@ from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_SUPPORTED, GC_OUT_OF_MEMORY,
     GC_STREAM_NON_BLOCKING, Fault, cu, failed, result_name,
 )
-from gpucomm._memory.ipc cimport process_identity
+from gpucomm._memory.exports cimport process_identity
 
 cdef enum:
     RELAYS = 4

@@ -6,6 +6,8 @@
 #   sender                                          receiver
 #   envelope, with the first offer          ->
 #                                           <-      SEEN
+#                                           <-      DOUBT, before its first copy from that GPU
+#   SAMPLE, or else OFFER                   ->
 #                                           <-      REFUSED, if it cannot take the offer
 #   OFFER, the next route                   ->
 #   READY, once its stream has caught up    ->      (ipc, local: the receiver copies)
@@ -16,10 +18,11 @@
 #
 # A sender that fails says FAILED and still waits for DONE. A receiver that fails still takes
 # every chunk. So both ends always reach the end, and neither frees what the other is using.
+# A send of any size that fails before MPI has it leaves an envelope that holds only the failure.
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.table cimport gc_ipc_event
-from gpucomm._memory.ipc cimport Exported
+from gpucomm._memory.exports cimport Exported
 
 
 cdef enum:
@@ -35,6 +38,7 @@ cdef enum:
 
 cdef struct Offer:
     int route
+    uint64_t gpu  # that the receiver would copy from
     uint64_t offset  # into `exported`; on the local route, the address itself
     Exported exported  # the array's allocation (ipc) or the ring (bounce)
 
@@ -47,6 +51,12 @@ cdef struct Envelope:
     bint ready
     bint in_stream
     Offer offer
+    char failure[TEXT_SIZE]  # unless it is empty, nobody listens for notes
+
+
+cdef union EnvelopeBytes:
+    Envelope fields
+    char padded[ENVELOPE_SIZE]
 
 
 # An interprocess event that its owner has just recorded.
@@ -60,6 +70,8 @@ cdef enum NoteKind:
     NOTE_SEEN  # number: whether the receiver wants SIGNAL rather than waiting for READY
     NOTE_REFUSED  # number: the routes it can take; extra: routes to drop for good; text: why
     NOTE_OFFER
+    NOTE_DOUBT
+    NOTE_SAMPLE  # a known pattern on the offer's GPU
     NOTE_READY
     NOTE_PULL  # number: the bytes wanted; extra: the largest chunk
     NOTE_CHUNK  # number: its size; extra: its offset in the ring
@@ -76,6 +88,7 @@ cdef enum NoteKind:
 
 cdef union NoteBody:
     Offer offer
+    Exported sample
     SignalName signal
     char text[TEXT_SIZE]
 

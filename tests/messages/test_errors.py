@@ -106,7 +106,7 @@ def test_a_copy_that_fails_midway_fails_both_ends(comm, env):
 
 @pytest.mark.emulator
 @pytest.mark.mpi
-def test_a_driver_fault_at_the_start_sends_nothing(comm):
+def test_a_driver_fault_at_the_start_fails_the_receive_too(comm):
     warm_up(comm, *SMALL_AND_LARGE)
     for size in SMALL_AND_LARGE:
         buffer = Buffer(size)
@@ -119,6 +119,8 @@ def test_a_driver_fault_at_the_start_sends_nothing(comm):
             999,
             "CUDA_ERROR_UNKNOWN",
         )
+        with pytest.raises(gpucomm.TransferError, match=r"could not send.*cuStreamIsCapturing"):
+            comm.Recv(buffer.array, 1 - comm.rank)
     check_still_usable(comm)
 
 
@@ -137,11 +139,14 @@ def test_a_failed_send_does_not_leave_its_sendrecv_waiting(comm):
     view, peer = comm.nosync(), 1 - comm.rank
     warm_up(comm, 1000)
     for kind in ("device", "host"):
-        arguments = (Buffer(1000).array, peer, 0, Buffer(1000, kind).array, peer)
+        arguments = (Buffer(1000).array, peer, 0, Buffer(1000, kind).array, peer, 1)
         cuda.inject_fault("cuMemcpyDtoHAsync", 999)
         with pytest.raises(gpucomm.DriverError, match="cuMemcpyDtoHAsync"):
             view.Sendrecv(*arguments)
         with pytest.raises(gpucomm.DriverError, match="cuMemcpyDtoHAsync"):
             view.Isendrecv(*arguments).Wait()
         cuda.clear_faults()
+        for _ in range(2):
+            with pytest.raises(gpucomm.TransferError, match="cuMemcpyDtoHAsync"):
+                comm.Recv(Buffer(1000).array, peer, 0)
     check_still_usable(comm)

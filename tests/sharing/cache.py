@@ -5,7 +5,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
 import gpucomm
 from gpucomm._driver import context, pointer
-from gpucomm._memory import ipc
+from gpucomm._memory import exports, ipc, liveness
 from tests.support import cuda
 
 _ROOM = 256  # more than any of the structures needs
@@ -28,9 +28,10 @@ def _function(module, name, result, *parameters):
 
 _query = _function(pointer, "query_memory", c_int, c_uint64, c_void_p, c_void_p)
 _context = _function(context, "context_from_handle", c_void_p, c_void_p, c_void_p)
-_export = _function(ipc, "export_memory", c_int, c_void_p, c_void_p, c_void_p)
+_export = _function(exports, "export_memory", c_int, c_void_p, c_void_p, c_void_p)
 _acquire = _function(ipc, "acquire_mapping", c_void_p, c_char_p, c_void_p, c_void_p)
 release = _function(ipc, "release_mapping", None, c_void_p)
+answer_importers = _function(liveness, "answer_importers", None)
 
 
 def export(address):

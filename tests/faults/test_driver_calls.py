@@ -1,0 +1,34 @@
+"""What a message costs in driver calls, once everything is set up."""
+
+import pytest
+
+from tests.support import cuda
+from tests.support.messages import MIB, Buffer
+
+POLLS = ("cuEventQuery", "cuStreamQuery")
+ROUNDS = 10
+
+
+@pytest.mark.emulator
+@pytest.mark.mpi
+def test_a_message_takes_at_most_sixteen_driver_calls(comm):
+    from mpi4py import MPI
+
+    transfer = comm.Recv if comm.rank else comm.Send
+    buffers = [Buffer(size, seed=None if comm.rank else 1) for size in (8, 16 * MIB)]
+    for context in (cuda.current_context(), 0):
+        cuda.call("cuCtxSetCurrent", context)
+        for buffer in buffers:
+            transfer(buffer.array, 1 - comm.rank)
+            MPI.COMM_WORLD.Barrier()
+            cuda.reset_counters()
+            for _ in range(ROUNDS):
+                transfer(buffer.array, 1 - comm.rank)
+            counters = cuda.counters()
+            calls = counters["calls"] - sum(counters[name] for name in POLLS)
+            both = MPI.COMM_WORLD.allreduce(calls) / ROUNDS
+            if comm.rank == 0:
+                print(f"{buffer.size} bytes, {'a' if context else 'no'} context: {both} calls")
+            assert both <= 16, {name: n for name, n in counters.items() if n}
+            assert cuda.current_context() == context
+            buffer.check_seed(1)
