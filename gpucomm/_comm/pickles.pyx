@@ -13,6 +13,7 @@ from gpucomm._message.message cimport Message, parse_message
 from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
 from gpucomm._transport.endpoint cimport Endpoint, Match
 from gpucomm._transport.exchange cimport Leg
+from gpucomm._transport.failed_send cimport announce_error
 
 import threading
 import warnings
@@ -21,7 +22,7 @@ import mpi4py
 import numpy as np
 from mpi4py import MPI
 
-from gpucomm._base.errors import UnsupportedError
+from gpucomm._base.errors import DriverError, UnsupportedError
 from gpucomm._comm import parcels, pickling
 from gpucomm._comm.mailbox import find_mailbox
 from gpucomm._comm.request import Request
@@ -84,9 +85,13 @@ cdef Message prepare_send(Endpoint endpoint, object obj, int dest, int tag, Send
     if arrays:
         # Arrays cannot be called back, so whatever MPI would refuse must be found first.
         endpoint.plan_send(&leg, host_bytes(None, NULL, 0), dest, tag, mode[0])
-        data, is_large = parcels.dispatch(
-            endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
-        )
+        try:
+            data, is_large = parcels.dispatch(
+                endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
+            )
+        except DriverError as error:
+            announce_error(&leg.call, error)
+            raise
         # As a large pickle does, wait for the receive: else snapshots could fill the GPU.
         if is_large and mode[0] == STANDARD:
             mode[0] = SYNCHRONOUS

@@ -23,6 +23,7 @@ from gpucomm._transport.engine cimport FROM_CALL, submit, wait_for, wake_helper
 from gpucomm._transport.exchange cimport (
     may_hold_envelope, run_blocking, start_nonblocking, start_persistent,
 )
+from gpucomm._transport.failed_send cimport announce_error
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.operation cimport (
     MPI_FAILURE, failure_error, has_failed, release_channel, release_operation,
@@ -32,6 +33,8 @@ from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
 
 from mpi4py import MPI
+
+from gpucomm._base.errors import DriverError
 
 STANDARD_MODE = <int>STANDARD
 SYNCHRONOUS_MODE = <int>SYNCHRONOUS
@@ -359,11 +362,12 @@ cdef class Endpoint:
 
     cpdef send(self, object spec, int dest, int tag, SendMode mode):
         cdef Leg leg
-        run(&leg, self.plan_send(&leg, spec, dest, tag, mode), NULL, None, NULL)
+        run(&leg, plan_or_announce(self, &leg, spec, dest, tag, mode), NULL, None, NULL)
 
     cpdef isend(self, object request, object spec, int dest, int tag, SendMode mode):
         cdef Leg leg
-        return start(request, &leg, self.plan_send(&leg, spec, dest, tag, mode), NULL, None)
+        message = plan_or_announce(self, &leg, spec, dest, tag, mode)
+        return start(request, &leg, message, NULL, None)
 
     cpdef receive(self, object spec, int source, int tag, object status, Match match=None):
         cdef Leg leg
@@ -391,7 +395,7 @@ cdef class Endpoint:
         """Sendrecv, or with a request Isendrecv."""
         cdef Leg send, receive
         cdef Status *slot = optional_status(status)
-        sent = self.plan_send(&send, send_spec, dest, send_tag, STANDARD)
+        sent = plan_or_announce(self, &send, send_spec, dest, send_tag, STANDARD)
         received = plan_receive(self, &receive, receive_spec, source, receive_tag, None)
         if request is not None:
             return start(request, &send, sent, &receive, received)
@@ -453,6 +457,14 @@ cdef class Endpoint:
         if code != 0:
             raise MPI.Exception(code)
         return started
+
+
+cdef Message plan_or_announce(Endpoint endpoint, Leg *leg, spec, int dest, int tag, SendMode mode):
+    try:
+        return endpoint.plan_send(leg, spec, dest, tag, mode)
+    except DriverError as error:
+        announce_error(&leg.call, error)
+        raise
 
 
 cdef Message plan_receive(Endpoint endpoint, Leg *leg, spec, int source, int tag, Match match):

@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport acquire, release
-from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, Handle, mpi, post_send
+from gpucomm._mpi.table cimport STANDARD, Handle, mpi, post_send
 from gpucomm._transport.call cimport anchor_comm, end_turn, is_my_turn
 from gpucomm._transport.engine cimport engine_lock, submit_later, wake_helper
 from gpucomm._transport.operation cimport (
@@ -33,10 +33,9 @@ cdef Progress await_turn(Operation *operation) noexcept nogil:
     if not is_my_turn(call, &notice.ticket):
         anchor_comm(call)
         return WAITING
-    # The private communicator must not be freed while it holds a message.
     cdef int code = post_send(
-        STANDARD if call.comm == call.channel.comm else SYNCHRONOUS, &notice.envelope,
-        ENVELOPE_SIZE, mpi.byte, call.peer, call.tag, call.comm, &notice.request,
+        STANDARD, &notice.envelope, ENVELOPE_SIZE, mpi.byte, call.peer, call.tag, call.comm,
+        &notice.request,
     )
     end_turn(call)
     if code != 0:
@@ -69,11 +68,8 @@ cdef bint send_notice(const Call *call, Ticket ticket, const char *cause) noexce
 
 
 cdef bint announce_failure(Operation *send, const Call *call, Ticket *ticket) noexcept nogil:
-    if send.failure.kind != DRIVER_FAILURE:
-        return False
-    # On the private communicator, whoever sees the failure tells the peer in a way of its own.
-    # Nobody sees that of an attachment, which has an owner because it outlives its call.
-    if call.comm != call.channel.comm and (send.is_abandoned or send.owner == NULL):
+    # On the private communicator, whoever started the send tells the peer in a way of its own.
+    if send.failure.kind != DRIVER_FAILURE or call.comm != call.channel.comm:
         return False
     return send_notice(call, ticket[0], send.failure.text)
 
