@@ -143,7 +143,7 @@ cdef int read_interface(Description array, object interface) except -1:
         array.stream = interface_stream(interface)
     except GpucommError:
         raise
-    except (LookupError, OverflowError, TypeError, ValueError) as error:
+    except (LookupError, OverflowError, SyntaxError, TypeError, ValueError) as error:
         raise BufferTypeError(
             f"the array's __cuda_array_interface__ is malformed ({error!r}): {interface!r}"
         ) from None

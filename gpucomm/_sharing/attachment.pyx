@@ -25,6 +25,7 @@ cdef class Attachment:
     """Holds the mapping until `detach`. An empty array has none, nor has one of this process."""
 
     cdef readonly gc_address base
+    cdef readonly size_t size
     cdef Context *context
     cdef Mapping *mapping
 
@@ -55,6 +56,7 @@ cdef class Attachment:
             if self.mapping == NULL:
                 raise driver_error(fault)
             self.base = self.mapping.base
+        self.size = exported.size
         self.context = context
 
     def finish_work(self) -> bool:

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from gpucomm._base.errors import SharingError
 from gpucomm._driver.devices import device_count, device_facts
+from gpucomm._memory.description import describe_memory
 from gpucomm._memory.elements import Element, element_of
 from gpucomm._sharing.source import Source
 
 # GPU's UUID, offset, read-only, dimensions, size of the allocation's record. After it come the
 # shape, the strides, that record, and the element type's name.
 _HEAD = struct.Struct("<16sQ?BH")
+_UNREADABLE = "the exporting process sent a reply that cannot be read"
 
 
 class Layout(NamedTuple):
@@ -50,6 +52,23 @@ def encode(source: Source) -> bytes:
 
 
 def decode(content: bytes) -> Layout:
+    try:
+        return _decode(content)
+    except (struct.error, TypeError, ValueError) as error:
+        raise SharingError(f"{_UNREADABLE}: {error}") from None
+
+
+def check_fit(layout: Layout, size: int) -> None:
+    """Raises unless the layout is that of an array within an allocation of that size."""
+    try:
+        array = describe_memory(0, layout.shape, layout.strides, layout.element, 0, False, None)
+    except ValueError as error:
+        raise SharingError(f"{_UNREADABLE}: {error}") from None
+    if layout.offset + array.low < 0 or layout.offset + array.high > size:
+        raise SharingError(f"{_UNREADABLE}: the array lies outside its allocation")
+
+
+def _decode(content: bytes) -> Layout:
     uuid, offset, readonly, ndim, allocation_size = _HEAD.unpack_from(content)
     if uuid not in _uuids():
         raise SharingError(
@@ -58,12 +77,15 @@ def decode(content: bytes) -> Layout:
         )
     numbers = struct.unpack_from(f"<{2 * ndim}q", content, _HEAD.size)
     rest = content[_HEAD.size + 16 * ndim :]
+    element = element_of(rest[allocation_size:].decode())
+    if element.dtype.hasobject:
+        raise ValueError("the elements are Python objects")
     return Layout(
         rest[:allocation_size],
         _uuids().index(uuid),
         offset,
         numbers[:ndim],
         numbers[ndim:],
-        element_of(rest[allocation_size:].decode()),
+        element,
         readonly,
     )

@@ -76,6 +76,7 @@ class Lease:
                 f"the exporter's memory cannot be mapped: {error}. CUDA IPC does not work in "
                 "every container, nor reliably on WSL2"
             ) from error
+        layout.check_fit(self._layout, self._attachment.size)
 
     def new_view(self, pin: Pin) -> SharedView:
         _, device, offset, shape, strides, element, readonly = self._layout

@@ -20,7 +20,7 @@ from gpucomm._memory.samples cimport CORRUPT, SOUND, UNCHECKED, Verdict, check_c
 from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._transport.gpu cimport has_passed, start_copy
 from gpucomm._transport.notes cimport (
-    read_notes, start_listening, stop_listening, tell, was_withdrawn,
+    fail_protocol, read_notes, start_listening, stop_listening, tell, was_withdrawn,
 )
 from gpucomm._transport.operation cimport (
     MOVED, TRANSFER_FAILURE, WAITING, Operation, drop_routes, fail, fail_mpi, has_failed,
@@ -69,14 +69,15 @@ cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
     elif note.kind == NOTE_READY:
         reception.envelope.ready = True
     elif note.kind == NOTE_CHUNK:
-        announce_chunk(&reception.pipeline, note.extra, note.number)
+        if not announce_chunk(&reception.pipeline, note.extra, note.number):
+            fail_protocol(operation, &reception.sender)
     elif note.kind == NOTE_SIGNAL:
         reception.sender_signal = note.body.signal
         reception.has_sender_signal = True
     elif note.kind == NOTE_WAITED:
         reception.sender_has_waited = True
     elif note.kind == NOTE_FAILED:
-        reception.pipeline.size = note.number
+        reception.pipeline.size = max(0, min(note.number, reception.pipeline.size))
         fail_with_sender(reception, note.body.text)
 
 
@@ -95,7 +96,7 @@ cdef Progress open_envelope(Reception *reception) noexcept nogil:
     cdef Operation *operation = &reception.operation
     reception.sender.id = reception.envelope.sender
     reception.has_offer = True
-    expect_message(reception, reception.envelope.size)
+    expect_message(reception, max(0, reception.envelope.size))
     if reception.envelope.failure[0]:
         fail_with_sender(reception, reception.envelope.failure)
         return end_reception(reception)
@@ -168,6 +169,9 @@ cdef Progress consider_offer(Operation *operation) noexcept nogil:
         return conclude(reception)
     if not reception.has_offer:
         return WAITING
+    if reception.envelope.size < 0 or not <int>ROUTE_LOCAL <= offer.route <= <int>ROUTE_STAGED:
+        fail_protocol(operation, &reception.sender)
+        return conclude(reception)
     reception.route = <Route>offer.route
     if not usable_routes(reception) & route_bit(reception.route):
         if reception.route != ROUTE_STAGED and not is_on_device(&reception.call.buffer.memory):

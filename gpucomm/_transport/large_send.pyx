@@ -20,7 +20,7 @@ from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
 from gpucomm._transport.call cimport Ticket, end_turn, is_my_turn
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
-from gpucomm._transport.notes cimport Partner, start_listening, stop_listening, tell
+from gpucomm._transport.notes cimport Partner, fail_protocol, start_listening, stop_listening, tell
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, drop_routes, fail, fail_mpi, has_failed,
     new_operation, record_transfer, request_is_over, route_bit,
@@ -160,9 +160,20 @@ cdef Operation *prepare_large_send(const Call *call) noexcept nogil:
     return operation
 
 
+cdef bint is_acceptable(const LargeSend *send, const Note *note) noexcept nogil:
+    """An offer gets one answer at a time, and the route cannot change once chunks are moving."""
+    if note.kind != NOTE_DOUBT and note.kind != NOTE_REFUSED and note.kind != NOTE_PULL:
+        return True
+    if send.was_doubted or send.was_refused or send.was_pulled:
+        return False
+    return note.kind != NOTE_PULL or (note.number >= 0 and note.extra > 0)
+
+
 cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
     cdef LargeSend *send = <LargeSend *>operation
-    if note.kind == NOTE_SEEN:
+    if not is_acceptable(send, note):
+        fail_protocol(operation, &send.receiver)
+    elif note.kind == NOTE_SEEN:
         send.was_seen = True
         send.receiver.id = note.origin
         send.wants_signal = note.number and not send.packing.is_late

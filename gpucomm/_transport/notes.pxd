@@ -15,6 +15,7 @@ cdef struct Partner:
 # Gives the operation an id and delivers its notes from now on. Returns -1 if it has failed.
 cdef int start_listening(Operation *operation) noexcept nogil
 cdef void stop_listening(Operation *operation) noexcept nogil
+cdef int fail_protocol(Operation *operation, const Partner *partner) noexcept nogil
 cdef bint read_notes(Channel *channel) noexcept nogil
 cdef bint was_withdrawn(Channel *channel, const Partner *sender) noexcept nogil
 

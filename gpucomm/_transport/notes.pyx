@@ -1,19 +1,19 @@
 """The small control messages between the two ends of a transfer."""
 
-from libc.stdlib cimport calloc, realloc
+from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport atomic_store
 from gpucomm._mpi.table cimport (
-    STANDARD, Handle, Status, mpi, post_receive, post_send, source_of,
+    STANDARD, Handle, Status, bytes_in, mpi, post_receive, post_send, source_of,
 )
 from gpucomm._transport.engine cimport submit_later
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Alarm, Progress, Withdrawal, fail, new_operation,
     release_operation, request_is_over,
 )
-from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, NOTE_WITHDRAWN, NoteBody
+from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, NOTE_WITHDRAWN, TEXT_SIZE, NoteBody
 
 
 # An id is a generation and an index here, so a note for a finished operation finds nobody.
@@ -128,6 +128,23 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
             operation.take_note(operation, note)
 
 
+cdef void discard(Handle comm, int rank, int64_t size) noexcept nogil:
+    cdef Handle request = 0
+    cdef Status status
+    cdef void *room = calloc(1, size + 1)  # all of it, since Open MPI overruns a short receive
+    log(LOG_ERROR, "rank %d sent a control message of %lld bytes", rank, <long long>size)
+    if room != NULL and post_receive(room, size, mpi.byte, rank, NOTE_TAG, comm, &request) == 0:
+        mpi.wait(&request, &status)
+    free(room)
+
+
+cdef int fail_protocol(Operation *operation, const Partner *partner) noexcept nogil:
+    return fail(
+        operation, TRANSFER_FAILURE, "rank %d sent a control message that is malformed or untimely",
+        partner.rank,
+    )
+
+
 cdef bint read_notes(Channel *channel) noexcept nogil:
     """Delivers what has arrived. True if there was anything."""
     # Probing, because between nodes MPICH 5.0 can lose a message to a posted ANY_SOURCE receive.
@@ -138,9 +155,13 @@ cdef bint read_notes(Channel *channel) noexcept nogil:
     cdef bint any_arrived = False
     while mpi.iprobe(mpi.any_source, NOTE_TAG, comm, &arrived, &status) == 0 and arrived:
         rank = source_of(&status)[0]
+        if bytes_in(&status) != <int64_t>sizeof(Note):
+            discard(comm, rank, bytes_in(&status))
+            return True
         if post_receive(&note, sizeof(Note), mpi.byte, rank, NOTE_TAG, comm, &request) != 0:
             break
         if mpi.wait(&request, &status) == 0:
+            note.body.text[TEXT_SIZE - 1] = 0  # no other body reaches that far
             deliver(channel, rank, &note)
         any_arrived = True
     return any_arrived

@@ -52,7 +52,8 @@ cdef struct Pipeline:
 cdef void plan_push(Pipeline *pipeline, int64_t size, int64_t largest_chunk) noexcept nogil
 cdef bint push(Operation *operation, const Partner *receiver, Pipeline *pipeline) noexcept nogil
 cdef bint pull(Operation *operation, const Partner *sender, Pipeline *pipeline) noexcept nogil
-cdef void announce_chunk(Pipeline *pipeline, int64_t ring_offset, int64_t size) noexcept nogil
+# False if no such chunk can be due.
+cdef bint announce_chunk(Pipeline *pipeline, int64_t ring_offset, int64_t size) noexcept nogil
 
 
 cdef inline bint is_empty(const Pipeline *pipeline) noexcept nogil:

@@ -162,8 +162,16 @@ cdef bint push(Operation *operation, const Partner *receiver, Pipeline *pipeline
     return pipeline.started + pipeline.handed + pipeline.retired != before
 
 
-cdef void announce_chunk(Pipeline *pipeline, int64_t ring_offset, int64_t size) noexcept nogil:
-    start_chunk(pipeline, pipeline.peer_ring + ring_offset, size)
+cdef bint announce_chunk(Pipeline *pipeline, int64_t ring_offset, int64_t size) noexcept nogil:
+    if (
+        pipeline.peer_ring == NULL
+        or pipeline.started - pipeline.retired == MAX_DEPTH
+        or ring_offset < 0
+        or not 0 < size <= pipeline.size - pipeline.bytes_started
+    ):
+        return False
+    start_chunk(pipeline, <char *>(<size_t>pipeline.peer_ring + <size_t>ring_offset), size)
+    return True
 
 
 cdef void start_from_landing(Operation *operation, Pipeline *pipeline) noexcept nogil:
