@@ -272,12 +272,10 @@ class Latch(ctypes.Structure):
 class _HostLatches:
     """The emulator runs each stream's host functions on a thread of their own."""
 
-    def __init__(self):
-        self._in_use = []
-
     def enqueue(self, stream, seconds):
         latch = Latch(0, 0, int(seconds * 1e9))
-        self._in_use.append(latch)
+        # Never freed, since a stream may still be watching it while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(latch))
         call("cuLaunchHostFunc", stream, library().gpucomm_emulator_await_latch, byref(latch))
         return latch
 

@@ -1,0 +1,67 @@
+"""What a process holds, and whether that has stopped growing."""
+
+import ctypes
+import gc
+import os
+import re
+import sys
+from pathlib import Path
+
+import gpucomm
+from tests.support import cuda
+from tests.support.messages import eventually
+
+# How far each may rise above the warm-up's peak. Pools keep their high-water mark, which an unusual
+# burst still lifts; a leak of one item per round goes far past these.
+SLACK = {
+    "private KiB": 4096,
+    "shared KiB": 8192,  # MPI's queues and the pools become resident as they are first touched
+    "heap KiB": 256,
+    "Python blocks": 1000,
+    "files": 2,
+    "threads": 2,
+    "memory maps": 96,
+    "events": 128,
+    "streams": 2,
+    "IPC mappings": 0,
+    "device KiB": 4096,
+    "communicators": 0,
+}
+
+
+def heap_bytes():
+    class Figures(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CFUNCTYPE(Figures)(("mallinfo2", ctypes.CDLL(None)))
+    figures = mallinfo().values
+    return figures[4] + figures[7]  # in mappings of their own, and in arenas
+
+
+def at_rest():
+    """Without `trim`, which would hide a cache that has no bound."""
+    gc.collect()
+    eventually(lambda: cuda.counters()["open_mappings"] == 0)
+    eventually(lambda: gpucomm.stats()["communicators"]["closing"] == 0)
+    ctypes.CDLL(None).malloc_trim(0)
+    status, counters = Path("/proc/self/status").read_text(), cuda.counters()
+    return {
+        "private KiB": int(re.search(r"RssAnon:\s*(\d+)", status)[1]),
+        "shared KiB": int(re.search(r"RssShmem:\s*(\d+)", status)[1]),
+        "heap KiB": heap_bytes() >> 10,
+        "Python blocks": sys.getallocatedblocks(),
+        "files": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+        "memory maps": Path("/proc/self/maps").read_text().count("\n"),
+        "events": counters["events"],
+        "streams": counters["streams"],
+        "IPC mappings": counters["open_mappings"],
+        "device KiB": counters["device_bytes"] >> 10,
+        "communicators": gpucomm.stats()["communicators"]["open"],
+    }
+
+
+def check_flat(history, warm_up):
+    for name, slack in SLACK.items():
+        values = [sample[name] for sample in history]
+        assert min(values[-2:]) <= max(values[:warm_up]) + slack, f"{name} grew: {values}"

@@ -1,0 +1,195 @@
+"""One thread's share of the soak. Its twins on the other ranks draw the same random numbers."""
+
+from collections import Counter
+
+import numpy as np
+from mpi4py import MPI
+
+import gpucomm
+from tests.support import cuda
+from tests.support.exporters import export
+
+SLAB = 1 << 20
+SMALL_SIZES = (1, 8, 100, 1000, 3360, 5000)
+LARGE_SIZES = (65537, 150_000)
+NOISE = np.random.default_rng(0).integers(0, 256, SLAB + 4096, np.uint8)
+
+
+class Slab:
+    """Memory that many messages share, so that one copy fills or checks them all."""
+
+    def __init__(self, kind):
+        self._host = np.empty(SLAB, np.uint8) if kind == "host" else None
+        self._device = None if kind == "host" else cuda.Allocation(SLAB, kind)
+
+    def part(self, offset, size):
+        if self._device is None:
+            return self._host[offset : offset + size]
+        return export("cai", self._device.address + offset, size, np.uint8)
+
+    def write(self, content):
+        if self._device is None:
+            self._host[: content.size] = content
+        else:
+            self._device.write(content)
+
+    def read(self, size):
+        return self._host[:size] if self._device is None else self._device.read(0, size)
+
+
+def check(actual, expected):
+    actual = actual.to_numpy() if isinstance(actual, gpucomm.DeviceArray) else actual
+    assert np.array_equal(actual, expected), "wrong data"
+
+
+class Worker:
+    """Each kind of round returns how many operations it made: sends, receives and the like."""
+
+    def __init__(self, comm, seed):
+        cuda.use_device(0)
+        self.comm = comm
+        self.counts = Counter()
+        self._random = np.random.default_rng(seed)
+        self._stream = gpucomm.cuda.Stream()
+        self._sources = {kind: Slab(kind) for kind in ("device", "pool", "host")}
+        self._targets = {kind: Slab(kind) for kind in ("device", "host")}
+        self._deck = []
+        self._rounds = 0
+
+    def round(self):
+        cuda.use_device(0)
+        if not self._deck:  # dealt, not drawn, so that a short warm-up meets every kind
+            self._deck = [kind for kind, share in SHARES.items() for _ in range(share)]
+            self._random.shuffle(self._deck)
+        kind = self._deck.pop()
+        self._rounds += 1
+        self.counts[kind.__name__] += kind(self)
+
+    def _pick(self, choices):
+        return list(choices)[self._random.integers(len(choices))]
+
+    def _neighbours(self, least_shift=0):
+        shift = int(self._random.integers(least_shift, self.comm.size))
+        return (self.comm.rank + shift) % self.comm.size, (self.comm.rank - shift) % self.comm.size
+
+    def _content(self, rank, size):
+        """What that rank sends in this round."""
+        start = (self._rounds * self.comm.size + rank) % 4096
+        return NOISE[start : start + size]
+
+    def _array(self, size):
+        return gpucomm.to_device(self._content(self.comm.rank, size))
+
+    def _burst(self, small):
+        """Tagged pairs of buffers that tile two slabs, and the slabs."""
+        sizes = [*self._random.choice(SMALL_SIZES, small).tolist(), self._pick(LARGE_SIZES)]
+        self._random.shuffle(sizes)
+        source, target = self._pick(self._sources.values()), self._pick(self._targets.values())
+        offsets = np.cumsum([0, *sizes]).tolist()
+        pairs = [
+            (tag % 3, source.part(offset, size), target.part(offset, size))
+            for tag, (offset, size) in enumerate(zip(offsets, sizes, strict=False))
+        ]
+        return pairs, source, target, offsets[-1]
+
+    def nonblocking(self):
+        (to, of), (pairs, source, target, size) = self._neighbours(), self._burst(40)
+        source.write(self._content(self.comm.rank, size))
+        requests = [self.comm.Isend(sent, to, tag) for tag, sent, _ in pairs]
+        requests += [self.comm.Irecv(received, of, tag) for tag, _, received in pairs]
+        self._pick((MPI.Request, gpucomm.Request)).Waitall(requests)
+        check(target.read(size), self._content(of, size))
+        return len(requests)
+
+    def persistent(self):
+        (to, of), (pairs, source, target, size) = self._neighbours(), self._burst(15)
+        requests = [self.comm.Recv_init(received, of, tag) for tag, _, received in pairs]
+        requests += [self.comm.Send_init(sent, to, tag) for tag, sent, _ in pairs]
+        for _ in range(3):
+            self._rounds += 1
+            source.write(self._content(self.comm.rank, size))
+            gpucomm.Prequest.Startall(requests)
+            gpucomm.Request.Waitall(requests)
+            check(target.read(size), self._content(of, size))
+        for request in requests:
+            request.Free()
+        return 3 * len(requests)
+
+    def probed(self):
+        (to, of), (pairs, source, target, size) = self._neighbours(), self._burst(15)
+        source.write(self._content(self.comm.rank, size))
+        requests = [self.comm.Isend(sent, to, tag) for tag, sent, _ in pairs]
+        for _, _, received in pairs:
+            self.comm.Mprobe(of, MPI.ANY_TAG).Recv(received)
+        gpucomm.Request.Waitall(requests)
+        check(target.read(size), self._content(of, size))
+        return 2 * len(pairs)
+
+    def in_stream(self):
+        """Also allocates and frees what peers map."""
+        (to, of), size = self._neighbours(), self._pick(LARGE_SIZES)
+        sent, received = self._array(size), gpucomm.empty(size, "uint8")
+        self.comm.on_stream(self._stream).Sendrecv(sent, to, 0, received, of, 0)
+        self._stream.synchronize()
+        check(received, self._content(of, size))
+        return 2
+
+    def strided(self):
+        (to, of), rows = self._neighbours(), self._pick((16, 512, 70_000))
+        sent = gpucomm.to_device(self._content(self.comm.rank, 8 * rows).reshape(rows, 8))
+        received = gpucomm.empty((rows, 8), "uint8")
+        column = MPI.BYTE.Create_vector(rows, 1, 8).Commit()
+        requests = [self.comm.Irecv(received[:, index], of, 0) for index in range(8)]
+        requests += [self.comm.Isend([sent, 1, column], to, 0)]
+        requests += [self.comm.Isend(sent[:, index], to, 0) for index in range(1, 8)]
+        column.Free()
+        gpucomm.Request.Waitall(requests)
+        check(received, self._content(of, 8 * rows).reshape(rows, 8))
+        return len(requests)
+
+    def objects(self):
+        to, of = self._neighbours()
+        arrays = [self._array(size) for size in (8, 1000, self._pick(LARGE_SIZES))]
+        sent = [*({"array": array} for array in arrays), *range(9)]
+        requests = [self.comm.isend(item, to) for item in sent]
+        received = [self.comm.recv(source=of) for _ in sent]
+        gpucomm.Request.waitall(requests)
+        for item, array in zip(received, arrays, strict=False):
+            check(item["array"], self._content(of, array.shape[0]))
+        assert received[3:] == sent[3:]
+        return 2 * len(sent)
+
+    def sharing(self):
+        (to, of), array = self._neighbours(), self._array(8000)
+        exports = [gpucomm.share(array[start : start + 1000]) for start in range(0, 8000, 1000)]
+        handles = self.comm.sendrecv([export.handle for export in exports], to, source=of)
+        views = [handle.open() for handle in handles]
+        check(np.concatenate([view.to_numpy() for view in views]), self._content(of, 8000))
+        for view in views:
+            view.close()
+        self.comm.sendrecv(None, of, source=to)
+        for offered in exports:
+            offered.revoke()
+            assert offered.wait_closed(60)
+        return len(exports) + len(views)
+
+    def communicators(self):
+        make = self._pick((self.comm.Dup, lambda: self.comm.Split(0, self.comm.rank)))
+        (to, of), size, made = self._neighbours(), self._pick(LARGE_SIZES), make()
+        array = self._array(size)
+        made.Sendrecv_replace(array, to, 0, of, 0)
+        made.Free()
+        check(array, self._content(of, size))
+        return 4
+
+
+SHARES = {
+    Worker.nonblocking: 14,
+    Worker.persistent: 2,
+    Worker.probed: 2,
+    Worker.in_stream: 1,
+    Worker.strided: 1,
+    Worker.objects: 1,
+    Worker.sharing: 1,
+    Worker.communicators: 1,
+}
