@@ -1,7 +1,6 @@
 """Envelopes and notes. Rank 1 plays a broken peer by hand, and rank 0 must neither crash, nor hang,
 nor write outside its buffer. Driver handles are the genuine ones or zeros, never altered."""
 
-import contextlib
 import ctypes
 import time
 
