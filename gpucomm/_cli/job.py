@@ -48,8 +48,8 @@ def in_job() -> bool:
 
 
 def has_terminal() -> bool:
-    """Whether the job's output goes to one. A rank sees only its pipe to the launcher."""
-    return os.environ.get(_OWN_JOB) == "terminal"
+    """Whether the output goes to one. A rank sees only what leads to its launcher."""
+    return os.environ.get(_OWN_JOB) == "terminal" if in_job() else sys.stdout.isatty()
 
 
 def add_ranks_option(parser: argparse.ArgumentParser) -> None:

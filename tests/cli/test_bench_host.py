@@ -13,7 +13,8 @@ from tests.support import cuda
 @pytest.mark.mpi(launches_itself=True)
 def test_every_row_has_its_figure_its_target_and_a_verdict(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    options = ["--min-size=64k", "--max-size=128k", "--time=0.1", f"--json={tmp_path}/host.json"]
+    options = ["--min-size=64k", "--max-size=128k", "--time=0.1", "--in-flight=100"]
+    options += [f"--json={tmp_path}/host.json"]
     result = gpucomm("bench", "host", *options, python_path=tmp_path)
     assert result.returncode == 0, result.stderr
     figures = json.loads((tmp_path / "host.json").read_text())

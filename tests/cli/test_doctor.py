@@ -154,6 +154,13 @@ def test_a_setting_on_one_rank_that_leaves_no_route_is_a_problem(doctor):
 
 
 @launches
+def test_ranks_that_cannot_agree_are_told_so(doctor):
+    visit = doctor(before="os.environ['GPUCOMM_INLINE_LIMIT'] = ('8K', '16K')[rank]")
+    assert visit.status != 0
+    assert "same settings" in visit.finding("GPUCOMM_INLINE_LIMIT must be the same")["cure"]
+
+
+@launches
 def test_a_rank_without_a_gpu_still_gets_host_messages(doctor):
     visit = doctor(before="if rank: os.environ['GPUCOMM_DRIVER'] = 'none'")
     assert visit.status != 0

@@ -21,7 +21,6 @@ from gpucomm._cli.output import figure_text, size_text, time_text
 _PARTS = ("send", "torch", "requests", "allreduce", "calls", "growth")
 _TINY = 8
 _REQUEST_SIZE = 8 << 10
-_FEW, _MANY = 1000, 10_000
 _COUNTED_ROUND_TRIPS = 20
 _MOST_CALLS = 16
 _LEGEND = (
@@ -29,16 +28,29 @@ _LEGEND = (
     "A ratio is gpucomm's time over plain mpi4py's, so below 1 gpucomm is faster.",
     "  Send, Recv    one way",
     "  Isend, Irecv  one of each on both ranks, then mpi4py's Waitall or gpucomm's",
-    f"  In flight     the time per request with {_MANY:,} on each rank; the ratio is gpucomm's",
-    f"                growth from {_FEW:,} over mpi4py's",
+    "  In flight     the time per request; the ratio is gpucomm's growth from a tenth as many",
+    "                requests on each rank, over mpi4py's",
     "  Driver calls  per device message, both ranks and all threads together, without completion",
     "                polls: every cuEventQuery, and a cuStreamQuery that finds its stream busy",
 )
 
 
+def _request_count(text: str) -> int:
+    if not text.isdecimal() or not 20 <= int(text) <= 100_000 or int(text) % 20:
+        raise argparse.ArgumentTypeError("expected a multiple of 20, up to 100000")
+    return int(text)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add_common(parser, smallest="8", largest="16MiB", seconds=20, takes_arrays=False)
     add_only_option(parser, _PARTS)
+    parser.add_argument(
+        "--in-flight",
+        type=_request_count,
+        default=10_000,
+        metavar="N",
+        help="the most requests on each rank, for growth (%(default)s)",
+    )
     parser.set_defaults(run=_start)
 
 
@@ -110,19 +122,21 @@ class _Table:
             self._notes.append(f"Calls at {size_text(size)}: {listed}; and {polls:.0f} polls")
 
     def growth(self) -> None:
+        counts = (self._options.in_flight // 10, self._options.in_flight)
+        name = f"In flight: {counts[1]:,}"
         # A host receive is plain MPI at the first size, and is watched by gpucomm at the second.
         for size in (_TINY, _REQUEST_SIZE):
             runs = {
                 f"{who} {count}": (host_work.Flood(self._team, size, count, self._plain_waitall), c)
-                for count in (_FEW, _MANY)
+                for count in counts
                 for who, c in self._comms.items()
             }
-            timings = self._time(f"In flight, {size_text(size)}", runs, 2 * self._seconds)
-            few, many = ({who: timings[f"{who} {n}"] for who in self._comms} for n in (_FEW, _MANY))
+            timings = self._time(f"{name}, {size_text(size)}", runs, 2 * self._seconds)
+            few, many = ({who: timings[f"{who} {n}"] for who in self._comms} for n in counts)
             growth = {who: many[who].median / few[who].median for who in self._comms}
             ratio, noise = growth["gpucomm"] / growth["mpi4py"], noise_of(*timings.values())
             more: dict[str, Any] = {"growth": growth, "seconds_with_few": as_json(few)}
-            self._add("In flight", size, many, ratio, 1, "growth over mpi4py's", noise, **more)
+            self._add(name, size, many, ratio, 1, "growth over mpi4py's", noise, **more)
             listed = "; ".join(
                 f"{who} grows {figure_text(factor)} times from {time_text(few[who].median)}"
                 for who, factor in growth.items()

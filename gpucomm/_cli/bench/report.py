@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -51,7 +50,7 @@ class Report:
         """Without a team, `setting` and `hardware` describe the machine."""
         self._options, self._team = options, team
         self._leads = team is None or team.leads
-        self._has_terminal = sys.stdout.isatty() or job.has_terminal()
+        self._has_terminal = job.has_terminal()
         self._fallbacks: Counter[str] = Counter()
         self._rows: list[dict[str, Any]] = []
         self._results: dict[str, Any] = {"benchmark": name}

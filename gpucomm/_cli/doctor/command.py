@@ -7,20 +7,25 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+import gpucomm
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import job, launch, machine, output
 from gpucomm._cli.bench import arrays
 from gpucomm._cli.bench.options import seconds_above_zero
 from gpucomm._cli.doctor import cures, launcher, summary, surroundings
-from gpucomm._cli.doctor.findings import Finding, Link, Rank
+from gpucomm._cli.doctor.findings import FAILED, Finding, Link, Rank
 from gpucomm._cli.doctor.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
 # Those of a job besides its rounds, and one for the launcher.
-_OTHER_STEPS = 5
+_OTHER_STEPS = 6
+_WRAP_CURE = (
+    "give every rank the same gpucomm and the same settings (srun --export=ALL; Open MPI's "
+    "mpiexec -x NAME), and an MPI that grants MPI_THREAD_MULTIPLE"
+)
 _HANG_CURE = (
     "if the machine is only slow, raise --timeout; else check that the ranks can reach each other "
     "with a plain MPI program, and run again with GPUCOMM_LOG=debug"
@@ -84,18 +89,17 @@ class _Examination:
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         world = mpi.COMM_WORLD
         with job.aborting_on_error(world):
-            mismatch = launcher.mismatch(world.size)
-            if mismatch is None:
-                self._leads = world.rank == 0
-                self._examine(world)
-            status = self._conclude(mismatch)
+            obstacle = launcher.mismatch(world.size) or self._meet(world)
+            if obstacle is None:
+                self._try_every_pair(world)
+            status = self._conclude(obstacle)
         self._dog.begin("ending MPI")
         mpi.Finalize()
         return status
 
-    def _examine(self, world: "MPI.Intracomm") -> None:
-        from gpucomm._cli.doctor.probe import Prober  # it needs MPI
-
+    def _meet(self, world: "MPI.Intracomm") -> Finding | None:
+        """Returns what keeps the ranks from exchanging any message, if anything does."""
+        self._leads = world.rank == 0
         self._dog.begin("finding each rank's GPU")
         self._ranks = world.allgather(surroundings.describe(world))
         has_driver = self._software["cuda"] is not None
@@ -106,7 +110,17 @@ class _Examination:
             *summary.rank_lines(self._ranks),
             "",
         )
-        self._dog.begin("wrapping communicators")
+        self._dog.begin("wrapping a communicator")
+        try:
+            gpucomm.wrap(world.Dup())
+        except GpucommError as error:  # it raises on every rank or on none
+            return Finding(FAILED, f"wrap failed: {error}", _WRAP_CURE)
+        return None
+
+    def _try_every_pair(self, world: "MPI.Intracomm") -> None:
+        from gpucomm._cli.doctor.probe import Prober  # it needs MPI
+
+        self._dog.begin("setting up buffers and a communicator for each route")
         prober = Prober(world, self._ranks, self._options.array, self._dog)
         # In each round every rank has one partner, and it meets each rank once, itself included.
         for number in range(world.size):
