@@ -134,6 +134,18 @@ PIPELINE_DEPTH = _declare(
     _parse_depth,
     "How many chunks of one message the staged route keeps under way, from 1 to 8.",
 )
+COLLECTIVE_LIMIT = _declare(
+    "GPUCOMM_COLLECTIVE_LIMIT",
+    "64KiB",
+    _size_between("0", "16MiB"),
+    "The largest block per rank for which a collective copies to the host and calls MPI's own.",
+)
+SEGMENT_SIZE = _declare(
+    "GPUCOMM_SEGMENT_SIZE",
+    "32MiB",
+    _size_between("4KiB", "1GiB"),
+    "The most that a larger collective works on at a time, which bounds its scratch memory.",
+)
 BOUNCE_SIZE = _declare(
     "GPUCOMM_BOUNCE_SIZE",
     "64MiB",

@@ -1,21 +1,25 @@
 """What the ranks of a communicator must agree on before device messages can flow."""
 
+import array
 import hashlib
 import os
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 from gpucomm._base import counters, log, settings
 from gpucomm._base.errors import GpucommError
+from gpucomm._collectives.duplicating import attach_when_made
+from gpucomm._collectives.team import await_turn, form_team, node_labels
 from gpucomm._comm.family import family_of
 from gpucomm._comm.request import Request
 from gpucomm._driver import table as driver
 from gpucomm._transport.endpoint import Endpoint, new_endpoint
 
-# Goes up with every change to _transport/wire.pxd, or to what its messages mean.
+# Goes up with every change to _transport/wire.pxd, to what its messages mean, or to a
+# collective's steps.
 WIRE_VERSION = 2
 
 THREAD_ADVICE = (
@@ -37,7 +41,12 @@ class _Rank(NamedTuple):
     secret: bytes  # rank 0's is the communicator's
 
 
+# Every version starts with this same gather, so that one can tell that it has met another.
 _RANK = struct.Struct("<qq??16s")
+_SHARED_SETTINGS = {
+    "GPUCOMM_COLLECTIVE_LIMIT": settings.COLLECTIVE_LIMIT,
+    "GPUCOMM_SEGMENT_SIZE": settings.SEGMENT_SIZE,
+}
 _keys: list[int] = []  # made on first use, when MPI is running; if threads race, the first counts
 
 
@@ -68,16 +77,21 @@ def _mask(*routes: str) -> int:
     return sum(1 << numbers[name] for name in routes if name in settings.ROUTES)
 
 
+def _require_equal(name: str, values: Sequence[int]) -> None:
+    for number, value in enumerate(values):
+        if value != values[0]:
+            raise GpucommError(
+                f"{name} must be the same on every rank, but is {values[0]} on rank 0 and "
+                f"{value} on rank {number}"
+            )
+
+
 def _check(ranks: list[_Rank]) -> None:
     """Every rank sees the same list, so all of them raise or none does."""
     for number, rank in enumerate(ranks):
         if rank.wire_version != ranks[0].wire_version:
             raise GpucommError(f"ranks 0 and {number} run incompatible versions of gpucomm")
-        if rank.inline_limit != ranks[0].inline_limit:
-            raise GpucommError(
-                f"GPUCOMM_INLINE_LIMIT must be the same on every rank, but is "
-                f"{ranks[0].inline_limit} on rank 0 and {rank.inline_limit} on rank {number}"
-            )
+    _require_equal("GPUCOMM_INLINE_LIMIT", [rank.inline_limit for rank in ranks])
     if any(rank.has_driver for rank in ranks) and not all(rank.has_threads for rank in ranks):
         raise ThreadLevelError(THREAD_ADVICE)
 
@@ -97,14 +111,24 @@ def _gather_ranks(private: MPI.Intracomm) -> list[_Rank]:
     return [_Rank(*fields) for fields in _RANK.iter_unpack(everyone)]
 
 
-def _routes_to_each_rank(comm: MPI.Intracomm) -> bytes:
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    neighbours = node.allgather(comm.rank)
+def _survey_nodes(private: MPI.Intracomm) -> list[int]:
+    """For each rank, the first rank on its node. The same round compares the settings."""
+    node = private.Split_type(MPI.COMM_TYPE_SHARED)
+    first = array.array("q", [private.rank])
+    node.Bcast(first)
     node.Free()
-    routes = bytearray([_mask("staged")]) * comm.size
-    for rank in neighbours:
-        routes[rank] = _mask("ipc", "bounce", "staged")
-    routes[comm.rank] = _mask("local", "staged")
+    mine = first + array.array("q", _SHARED_SETTINGS.values())
+    everyone = mine * private.size
+    private.Allgather(mine, everyone)
+    for column, name in enumerate(_SHARED_SETTINGS, start=1):
+        _require_equal(name, everyone[column :: len(mine)])
+    return everyone[:: len(mine)].tolist()
+
+
+def _routes_to_each_rank(rank: int, nodes: list[int]) -> bytes:
+    near, far = _mask("ipc", "bounce", "staged"), _mask("staged")
+    routes = bytearray(near if node == nodes[rank] else far for node in nodes)
+    routes[rank] = _mask("local", "staged")
     return bytes(routes)
 
 
@@ -120,10 +144,12 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
         ranks = _gather_ranks(private)
         _check(ranks)
         has_devices = any(rank.has_driver for rank in ranks)
-        routes = _routes_to_each_rank(private) if has_devices else bytes(plain.size)
+        nodes = _survey_nodes(private) if has_devices else [0] * plain.size
+        routes = _routes_to_each_rank(plain.rank, nodes) if has_devices else bytes(plain.size)
         if only is not None:
             routes = bytes(allowed & _mask(*only) for allowed in routes)
         endpoint = new_endpoint(plain.rank, has_devices, ranks[0].secret, routes, family_of)
+        form_team(endpoint, nodes)
     except BaseException:
         private.Free()
         raise
@@ -137,7 +163,9 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
 def _duplicate(parent: Endpoint) -> Endpoint:
     # Ranks duplicate a communicator in the same order, so they need not talk to agree.
     secret = hashlib.sha256(b"%b%d" % (parent.identity, parent.count_duplicate())).digest()[:16]
-    return new_endpoint(parent.rank, parent.has_devices, secret, parent.routes, family_of)
+    endpoint = new_endpoint(parent.rank, parent.has_devices, secret, parent.routes, family_of)
+    form_team(endpoint, node_labels(parent))
+    return endpoint
 
 
 def _private_comm(endpoint: Endpoint) -> MPI.Comm:
@@ -147,6 +175,7 @@ def _private_comm(endpoint: Endpoint) -> MPI.Comm:
 def duplicate_endpoint(parent: Endpoint, comm: MPI.Comm) -> Endpoint:
     """Collective: the endpoint of `comm`, a duplicate of the parent's communicator."""
     endpoint = _duplicate(parent)
+    await_turn(parent)
     endpoint.attach(comm, _private_comm(parent).Dup() if parent.has_devices else MPI.COMM_NULL)
     return endpoint
 
@@ -157,9 +186,5 @@ def start_duplicating_endpoint(
     """The same without blocking, while `making` is still making `comm`."""
     endpoint = _duplicate(parent)
     request = Request()
-    if parent.has_devices:
-        private, making_private = _private_comm(parent).Idup()
-    else:
-        private, making_private = MPI.COMM_NULL, MPI.REQUEST_NULL
-    request._pending = endpoint.attach_later(request, comm, making, private, making_private)
+    request._pending = attach_when_made(request, parent, endpoint, comm, making)
     return endpoint, request

@@ -10,6 +10,7 @@ from mpi4py import MPI
 from gpucomm._base.errors import GpucommError
 from gpucomm._comm import agreement, methods
 from gpucomm._comm.buffered import Buffered
+from gpucomm._comm.collectives import Collectives, NeighborCollectives
 from gpucomm._comm.family import family_of
 from gpucomm._comm.guards import (
     guard_unknown_methods,
@@ -124,8 +125,10 @@ class Intercomm(Comm, MPI.Intercomm):
         def Merge(self, high: bool = False) -> "Intracomm": ...
 
 
-class Intracomm(PointToPoint, Objects, ObjectCollectives, Replacing, Buffered, Comm, MPI.Intracomm):
-    """An `mpi4py.MPI.Intracomm` whose point-to-point calls take device buffers."""
+class Intracomm(
+    PointToPoint, Collectives, Objects, ObjectCollectives, Replacing, Buffered, Comm, MPI.Intracomm
+):
+    """An `mpi4py.MPI.Intracomm` whose messages and collectives take device buffers."""
 
     __module__ = "gpucomm"
     __slots__ = ()
@@ -175,7 +178,7 @@ class Intracomm(PointToPoint, Objects, ObjectCollectives, Replacing, Buffered, C
         ) -> Intercomm: ...
 
 
-class Topocomm(Intracomm, NeighborObjectCollectives, MPI.Topocomm):
+class Topocomm(Intracomm, NeighborCollectives, NeighborObjectCollectives, MPI.Topocomm):
     __module__ = "gpucomm"
     __slots__ = ()
 
@@ -334,7 +337,7 @@ def _why_host_only(comm: MPI.Comm) -> str:
 
 
 def _by_handle(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-    """A point-to-point method for an object whose handle may or may not be wrapped."""
+    """A method that moves data, for an object whose handle may or may not be wrapped."""
     takes_objects = methods.COMMUNICATOR[name] is Policy.OBJECTS
 
     @functools.wraps(plain)

@@ -14,6 +14,7 @@ class Family:
 
     def __init__(self) -> None:
         self.members: weakref.WeakValueDictionary[int, MPI.Comm] = weakref.WeakValueDictionary()
+        self.edges: object = None  # of its topology, once a neighbour collective has needed them
 
     def add(self, comm: MPI.Comm) -> None:
         self.members[id(comm)] = comm

@@ -42,13 +42,14 @@ COMMUNICATOR = _table(
         Policy.DEVICE: f"""
             {_all_forms(_SENDS)} Sendrecv Isendrecv Sendrecv_replace Isendrecv_replace
             Probe Iprobe Mprobe Improbe Attach_buffer Detach_buffer Flush_buffer Iflush_buffer
+            {_all_forms(_COLLECTIVES)}
         """,
         Policy.OBJECTS: """
             send bsend ssend recv sendrecv isend ibsend issend irecv probe iprobe mprobe improbe
             bcast gather scatter allgather alltoall reduce allreduce scan exscan
             neighbor_allgather neighbor_alltoall
         """,
-        Policy.HOST_ONLY: f"{_all_forms(_COLLECTIVES)} Psend_init Precv_init Iagree",
+        Policy.HOST_ONLY: "Psend_init Precv_init Iagree",
         Policy.DERIVES: """
             Clone Dup Dup_with_info Idup Idup_with_info Create Create_group Create_from_group
             Create_from_groups Split Split_type Create_cart Create_graph Create_dist_graph

@@ -5,13 +5,14 @@ Where MPI can carry the transfer alone, the handle is MPI's own persistent reque
 why mpi4py's own `Prequest.Startall` raises for those.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from mpi4py import MPI
 
 from gpucomm._comm.request import Request, copy_handle
+from gpucomm._message.views import OwnedDatatype
 from gpucomm._transport.endpoint import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE, Endpoint
 
 _NATIVE_INITS = {
@@ -23,11 +24,9 @@ _NATIVE_INITS = {
 
 @dataclass(frozen=True)
 class _Plan:
-    endpoint: Endpoint
-    spec: Any
-    peer: int
-    tag: int
-    mode: int | None  # None for a receive
+    # Starts the request. Returns what that must keep alive until it completes.
+    start: Callable[["Prequest"], object]
+    kept: object  # for as long as MPI may use it
     native: MPI.Request  # null if MPI cannot carry it alone
 
 
@@ -69,13 +68,7 @@ class Prequest(Request, MPI.Prequest):
         if self._runs_as_ordinary_request(plan):
             raise MPI.Exception(MPI.ERR_REQUEST)
         self._completed()
-        endpoint, mode = plan.endpoint, plan.mode
-        if plan.native and endpoint.start_native(self, plan.peer, plan.tag, mode is not None):
-            return
-        if mode is None:
-            self._pending = endpoint.ireceive(self, plan.spec, plan.peer, plan.tag)
-        else:
-            self._pending = endpoint.isend(self, plan.spec, plan.peer, plan.tag, mode)
+        self._pending = plan.start(self)
 
     @classmethod
     def Startall(cls, requests: Sequence[MPI.Prequest]) -> None:
@@ -95,7 +88,7 @@ class Prequest(Request, MPI.Prequest):
             plan.native.free()
             copy_handle(self, MPI.REQUEST_NULL)
             # A transfer that MPI is still carrying needs its buffer.
-            self._pending, self._plan = plan.spec, None
+            self._pending, self._plan = plan.kept, None
 
     def free(self) -> None:
         """Call `Free` if not null."""
@@ -111,7 +104,40 @@ def persistent_request(
     if plain_spec is not None:
         init = MPI.Comm.Recv_init if mode is None else _NATIVE_INITS[mode]
         native = init(comm, plain_spec, peer, tag)
+
+    def start(request: Prequest) -> object:
+        if native and endpoint.start_native(request, peer, tag, mode is not None):
+            return None
+        if mode is None:
+            return endpoint.ireceive(request, retained, peer, tag)
+        return endpoint.isend(request, retained, peer, tag, mode)
+
+    return _planned(_Plan(start, retained, native))
+
+
+def persistent_collective(start: Callable[[Prequest], object], kept: object) -> Prequest:
+    return _planned(_Plan(start, kept, MPI.Request()))
+
+
+def _planned(plan: _Plan) -> Prequest:
     request = Prequest()
-    request._plan = _Plan(endpoint, retained, peer, tag, mode, native)
+    request._plan = plan
     request._completed()
     return request
+
+
+def lasting_blocks(spec: object, held: list[MPI.Datatype]) -> object:
+    """A collective's buffer argument, whatever becomes of its lists, counts and datatypes."""
+
+    def lasting(item: object) -> object:
+        if isinstance(item, MPI.Datatype):
+            if not item or item.is_predefined:
+                return item
+            # MPI keeps a type for as long as another is made from it.
+            held.append(OwnedDatatype(item.Create_contiguous(1)))
+            return MPI.Datatype(item)
+        if isinstance(item, tuple):
+            return tuple(map(lasting, item))
+        return list(map(lasting, item)) if isinstance(item, list) else copy.copy(item)
+
+    return (spec[0], *map(lasting, spec[1:])) if isinstance(spec, (list, tuple)) and spec else spec

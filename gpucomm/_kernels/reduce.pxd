@@ -42,6 +42,10 @@ cdef struct Sources:
     int count
     int own_index  # -1 for none
     gc_address own
+    # For 16-bit floats that are reduced in two stages. Wide data keeps float32's precision, takes
+    # `wide_size` bytes, and is good only as an operand.
+    bint are_wide
+    bint target_is_wide
 
 
 # All are safe on any thread without the GIL, and take addresses of any alignment.
@@ -66,3 +70,7 @@ cdef void widen_on_host(
     gc_element element, float *target, const void *source, int64_t elements) noexcept nogil
 cdef void narrow_on_host(
     gc_element element, void *target, const float *source, int64_t elements) noexcept nogil
+
+
+cdef inline int64_t wide_size(int64_t size) noexcept nogil:
+    return (size + 15) // 16 * 32

@@ -18,7 +18,7 @@ cdef extern from "gpucomm/kernels/host.h" nogil:
     ctypedef struct gc_reduction:
         gc_u64 target, first, stride, own, nbytes
         int count, own_index
-        unsigned step
+        unsigned step, operands_are_wide, target_is_wide
 
     void gc_reduce_on_host(gc_kernel kernel, const gc_reduction *job)
     void gc_widen_on_host(gc_element element, void *target, const void *source, size_t count)
@@ -76,7 +76,8 @@ cdef gc_kernel describe(
     job.first, job.stride, job.count = sources.first, sources.stride, sources.count
     job.own, job.own_index = sources.own, sources.own_index
     job.step = operator
-    if sources.count == 1:
+    job.operands_are_wide, job.target_is_wide = sources.are_wide, sources.target_is_wide
+    if sources.count == 1 and not (sources.are_wide or sources.target_is_wide):
         # Any integer kernel copies; the others would tidy NaNs.
         job.step = GC_BOR
         return GC_REDUCE_INT64
@@ -154,7 +155,7 @@ def is_defined(str operator, str element):
 def on_device(str operator, str element, gc_address target, sources, int64_t elements, stream):
     """`queue_reduce`, in the target's context. `sources` is a dict of the structure's fields."""
     cdef Fault fault
-    cdef Sources operands = sources
+    cdef Sources operands = dict(are_wide=False, target_is_wide=False) | sources
     if queue_reduce(
         context_at(target), <gc_stream><size_t>stream, OPERATORS[operator], ELEMENTS[element],
         target, &operands, elements, &fault,
@@ -163,7 +164,7 @@ def on_device(str operator, str element, gc_address target, sources, int64_t ele
 
 
 def on_host(str operator, str element, gc_address target, sources, int64_t elements):
-    cdef Sources operands = sources
+    cdef Sources operands = dict(are_wide=False, target_is_wide=False) | sources
     if not is_defined(operator, element) or operands.count < 1 or elements < 0:
         raise ValueError("a reduction that is not defined")
     reduce_on_host(OPERATORS[operator], ELEMENTS[element], target, &operands, elements)

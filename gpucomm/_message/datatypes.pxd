@@ -25,5 +25,7 @@ cdef class Facts:
 cdef Facts facts_of(object datatype)
 cdef Facts facts_of_typecode(object typecode)
 cdef Facts infer_facts(Description array)
+# Whether `infer_facts` gave a type that only has the elements' size, so MPI cannot add them.
+cdef bint is_stand_in(Description array, Facts facts) except -1
 # Whether `count` items at `address` have a block in device memory.
 cdef bint reaches_device(object datatype, Facts facts, object address, object count) except -1

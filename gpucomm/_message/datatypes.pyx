@@ -151,6 +151,10 @@ cdef Facts infer_facts(Description array):
     )
 
 
+cdef bint is_stand_in(Description array, Facts facts) except -1:
+    return find_typecode(array.element.typecode) is not facts
+
+
 cdef bint reaches_device(object datatype, Facts facts, object address, object count) except -1:
     cdef Memory memory
     cdef Fault fault

@@ -12,16 +12,15 @@ from gpucomm._memory.protocols cimport (
 from gpucomm._message.datatypes cimport (
     Facts, facts_of, facts_of_typecode, infer_facts, reaches_device,
 )
+from gpucomm._message.forms cimport (
+    check_view_form, displaced_bytes, infer_count, lies_within, multiply_overflows, own_copy,
+    read_number, split_list,
+)
 from gpucomm._message.scattered cimport lay_out_on_device, lay_out_view
 
 from mpi4py import MPI
 
-from gpucomm._base.errors import BufferAccessError, BufferTypeError, BufferValueError
-from gpucomm._message.views import OwnedDatatype
-
-
-cdef extern from *:
-    bint multiply_overflows "__builtin_mul_overflow"(int64_t left, int64_t right, int64_t *result)
+from gpucomm._base.errors import BufferValueError
 
 cdef type Datatype = MPI.Datatype
 cdef object BOTTOM = MPI.BOTTOM
@@ -32,56 +31,6 @@ cdef uintptr_t BOTTOM_ADDRESS = int(MPI.BOTTOM)
 @cython.freelist(32)
 cdef class Message:
     pass
-
-
-cdef int64_t read_number(object number, str what) except -1:
-    try:
-        index = PyNumber_Index(number)
-    except TypeError:
-        raise BufferTypeError(f"the {what} must be an integer, not {number!r}") from None
-    cdef int64_t value = index
-    if value < 0:
-        raise BufferValueError(f"the {what} is negative: {value}")
-    return value
-
-
-cdef int require_extent(Facts facts, str purpose) except -1:
-    if facts.extent <= 0:
-        fault = "is null" if facts.is_null else f"has extent {facts.extent}"
-        raise BufferValueError(f"cannot {purpose}: the datatype {fault}")
-    return 0
-
-
-cdef int64_t displaced_bytes(object displacement, Facts facts, int64_t length) except -1:
-    cdef int64_t items = read_number(displacement, "displacement")
-    if items == 0:
-        return 0
-    require_extent(facts, "apply a displacement")
-    if items > length // facts.extent:
-        raise BufferValueError(
-            f"the displacement {items} is past the buffer's {length // facts.extent} items"
-        )
-    return items * facts.extent
-
-
-cdef int64_t infer_count(Facts facts, int64_t length) except -1:
-    if length == 0:
-        return 0
-    require_extent(facts, "infer the count")
-    cdef int64_t count = length // facts.extent
-    if count * facts.extent != length:
-        raise BufferValueError(
-            f"cannot infer the count: the buffer's {length} bytes are not a multiple of the "
-            f"datatype's extent, {facts.extent}"
-        )
-    return count
-
-
-cdef inline bint lies_within(Facts facts, int64_t count, int64_t length) noexcept:
-    cdef int64_t last = 0
-    if facts.true_low < 0 or facts.extent < 0 or multiply_overflows(count - 1, facts.extent, &last):
-        return False
-    return last <= length - facts.true_high
 
 
 cdef int check_reach(Message message, Facts facts, int64_t length, bint ordered) except -1:
@@ -100,19 +49,6 @@ cdef int check_reach(Message message, Facts facts, int64_t length, bint ordered)
     if on_device and facts.layout != LAYOUT_BYTES:
         lay_out_on_device(message, facts, ordered)
     return 0
-
-
-cdef int check_view_form(Description array, Facts facts, object displacement) except -1:
-    if facts.layout != LAYOUT_BYTES:
-        problem, cure = "a derived datatype, or one with gaps,", "use it on the whole array"
-    elif displacement is not None and read_number(displacement, "displacement"):
-        problem, cure = "a displacement", "slice the view"
-    else:
-        return 0
-    raise BufferAccessError(
-        f"{problem} cannot apply to a view that is not contiguous (shape {array.shape}, "
-        f"strides {array.strides}): {cure} instead"
-    )
 
 
 cdef Message build(
@@ -178,33 +114,10 @@ cdef Message build(
 
 cdef Message parse_message(object spec, bint writable, bint ordered):
     cdef int purpose = (FOR_WRITING if writable else 0) | (WITH_STREAM if ordered else 0)
-    if not isinstance(spec, (list, tuple)):
-        if spec is None:
-            raise BufferTypeError("a message is an array, or a list that starts with one, not None")
+    if spec is not None and not isinstance(spec, (list, tuple)):
         return build(spec, None, None, None, purpose)
-
-    count = displacement = datatype = None
-    cdef Py_ssize_t items = len(spec)
-    if items == 2:
-        source, count = spec
-        if isinstance(count, Datatype) or isinstance(count, str):
-            count, datatype = None, count
-    elif items == 3:
-        source, count, datatype = spec
-    elif items == 4:
-        source, count, displacement, datatype = spec
-    else:
-        raise BufferValueError(f"a message list has 2 to 4 items, not {items}")
-    if items < 4 and isinstance(count, (list, tuple)):
-        if len(count) != 2:
-            raise BufferValueError(f"expected (count, displacement), not {count!r}")
-        count, displacement = count
+    source, count, displacement, datatype = split_list(spec, False)
     return build(source, count, displacement, datatype, purpose)
-
-
-cdef object own_copy(object datatype):
-    # Unlike Dup, this runs none of the program's attribute callbacks.
-    return OwnedDatatype(datatype.Create_contiguous(1).Commit())
 
 
 cdef object lasting_spec(object spec):

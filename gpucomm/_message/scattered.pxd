@@ -1,7 +1,10 @@
+from gpucomm._kernels.layout cimport Layout
 from gpucomm._memory.description cimport Description
 from gpucomm._message.datatypes cimport Facts
 from gpucomm._message.message cimport Message
 
+
+cdef Layout layout_of_view(Description array, bint writable)
 
 # Each finishes a message that has bytes, and whose count and size are set.
 cdef int lay_out_view(Message message, Description array, bint writable) except -1

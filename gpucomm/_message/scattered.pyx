@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from gpucomm._driver.pointer cimport Memory, is_on_device
 from gpucomm._driver.table cimport GC_STREAM_LEGACY
-from gpucomm._kernels.layout cimport Layout
 from gpucomm._message.message cimport LAYOUT_BYTES, LAYOUT_UNIFORM, Buffer
 
 from mpi4py import MPI
@@ -49,8 +48,7 @@ cdef Geometry geometry_of(Description array):
     return geometry
 
 
-cdef int lay_out_view(Message message, Description array, bint writable) except -1:
-    cdef Buffer *buffer = &message.buffer
+cdef Geometry usable_geometry(Description array, bint writable):
     cdef Geometry geometry = geometry_of(array)
     if writable and not geometry.can_receive:
         if may_overlap(geometry.layout):
@@ -59,6 +57,16 @@ cdef int lay_out_view(Message message, Description array, bint writable) except 
                 f"{array.strides}): receive into a contiguous array, and assign from that"
             )
         geometry.can_receive = True
+    return geometry
+
+
+cdef Layout layout_of_view(Description array, bint writable):
+    return usable_geometry(array, writable).layout
+
+
+cdef int lay_out_view(Message message, Description array, bint writable) except -1:
+    cdef Buffer *buffer = &message.buffer
+    cdef Geometry geometry = usable_geometry(array, writable)
     if is_on_device(&buffer.memory):
         message.layout = geometry.layout
         buffer.scattered = &geometry.layout.data

@@ -47,7 +47,9 @@ cdef struct Table:
     int (*grequest_start)(
         QueryCallback, FreeCallback, CancelCallback, void *state, Handle *request) noexcept nogil
     int (*grequest_complete)(Handle request) noexcept nogil
-    int (*ibarrier)(Handle comm, Handle *request) noexcept nogil
+    int (*reduce_local)(
+        const void *left, void *right, int count, Handle datatype, Handle op) noexcept nogil
+    int (*comm_idup)(Handle comm, Handle *duplicate, Handle *request) noexcept nogil
     int (*comm_free)(Handle *comm) noexcept nogil
     int (*create_keyval)(void *copy, DeleteCallback, int *key, void *state) noexcept nogil
     int (*set_attribute)(Handle comm, int key, void *value) noexcept nogil
@@ -65,10 +67,13 @@ cdef struct Table:
     int any_tag
     int proc_null
     int err_arg
+    int err_no_memory
     int err_other
     int err_truncate
     size_t request_size
     size_t message_size
+    size_t datatype_size
+    size_t op_size
     size_t status_size
     int source_index
     int tag_index
@@ -83,6 +88,9 @@ cdef Table mpi
 cdef void *request_slot(object request) except NULL
 cdef void *message_slot(object message) except NULL
 cdef Status *status_slot(object status) except NULL
+cdef void *op_slot(object op) except NULL
+# Stores the first of the symbols that this MPI has.
+cdef int bind(void *field, tuple symbols) except -1
 
 # These return MPI's error code. Counts above 2**31 - 1 need MPI 4, as they do in mpi4py.
 cdef int send_now(

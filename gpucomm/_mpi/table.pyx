@@ -24,9 +24,9 @@ cdef void *isends[3][2]
 cdef void *irecvs[2]
 cdef void *imrecvs[2]
 
-cdef object Request = MPI.Request, Message = MPI.Message, StatusClass = MPI.Status
+cdef object Request = MPI.Request, Message = MPI.Message, Op = MPI.Op, StatusClass = MPI.Status
 cdef void *library = NULL
-cdef SlotGetter get_comm, get_request, get_message, get_status
+cdef SlotGetter get_comm, get_request, get_message, get_op, get_status
 
 
 cdef void *optional(str symbol) except? NULL:
@@ -66,7 +66,8 @@ cdef int bind_functions() except -1:
     bind(&mpi.set_elements, ("MPI_Status_set_elements_x", "MPI_Status_set_elements_c"))
     bind(&mpi.grequest_start, ("MPI_Grequest_start",))
     bind(&mpi.grequest_complete, ("MPI_Grequest_complete",))
-    bind(&mpi.ibarrier, ("MPI_Ibarrier",))
+    bind(&mpi.reduce_local, ("MPI_Reduce_local",))
+    bind(&mpi.comm_idup, ("MPI_Comm_idup",))
     bind(&mpi.comm_free, ("MPI_Comm_free",))
     bind(&mpi.create_keyval, ("MPI_Comm_create_keyval",))
     bind(&mpi.set_attribute, ("MPI_Comm_set_attr",))
@@ -91,10 +92,13 @@ cdef int read_constants() except -1:
     mpi.any_tag = MPI.ANY_TAG
     mpi.proc_null = MPI.PROC_NULL
     mpi.err_arg = MPI.ERR_ARG
+    mpi.err_no_memory = MPI.ERR_NO_MEM
     mpi.err_other = MPI.ERR_OTHER
     mpi.err_truncate = MPI.ERR_TRUNCATE
     mpi.request_size = MPI._sizeof(MPI.Request)
     mpi.message_size = MPI._sizeof(MPI.Message)
+    mpi.datatype_size = MPI._sizeof(MPI.Datatype)
+    mpi.op_size = MPI._sizeof(MPI.Op)
     mpi.status_size = MPI._sizeof(MPI.Status)
     if mpi.status_size > sizeof(Status):
         raise GpucommError(f"this MPI's status of {mpi.status_size} bytes is too large")
@@ -119,6 +123,10 @@ cdef void *message_slot(object message) except NULL:
 
 cdef Status *status_slot(object status) except NULL:
     return <Status *>get_status(require(status, StatusClass))
+
+
+cdef void *op_slot(object op) except NULL:
+    return get_op(require(op, Op))
 
 
 cdef inline object require(object value, object kind):
@@ -185,6 +193,7 @@ if library == NULL:
 get_comm = slot_getter("PyMPIComm_Get")
 get_request = slot_getter("PyMPIRequest_Get")
 get_message = slot_getter("PyMPIMessage_Get")
+get_op = slot_getter("PyMPIOp_Get")
 get_status = slot_getter("PyMPIStatus_Get")
 read_constants()
 bind_functions()

@@ -1,5 +1,5 @@
 from gpucomm._mpi.table cimport Handle
-from gpucomm._transport.operation cimport Channel, Operation
+from gpucomm._transport.operation cimport Channel
 
 
 # With one reference, for the caller. `routes` has a bit mask for each rank.
@@ -12,7 +12,3 @@ cdef Channel *channel_of(Handle comm) noexcept nogil
 cdef void close_channel(Channel *channel) noexcept nogil
 # Blocks until every send so far has been handed to MPI.
 cdef void flush_held_sends(Channel *channel) noexcept nogil
-# Attaches the channel once both requests, which make the two communicators, are complete.
-cdef Operation *prepare_attaching(
-    Channel *channel, Handle comm, Handle request, Handle private_comm, Handle private_request
-) noexcept nogil

@@ -1,7 +1,8 @@
 """Opens and closes channels, and shuts the transport down when MPI finalises.
 
 A channel closes with a barrier on its private communicator. So a rank keeps serving its sends
-until every peer has finished receiving, though `Free` returns at once.
+until every peer has finished receiving, though `Free` returns at once. The barrier is made of
+messages, since MPI's own could match a collective that a leaving rank has left out.
 """
 
 from libc.stdint cimport int64_t
@@ -14,15 +15,15 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_exchange, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock, usleep,
 )
-from gpucomm._mpi.table cimport Status, mpi
+from gpucomm._mpi.table cimport STANDARD, mpi, post_receive, post_send
 from gpucomm._transport.engine cimport (
     FROM_CALL, FROM_INSIDE_MPI, current_caller, is_inside_engine, poll, spin, start_engine,
     stop_engine, stop_helper, submit_later, wake_helper,
 )
 from gpucomm._transport.notes cimport read_notes
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, WAITING, Peer, Progress, fail_mpi, has_failed, new_operation,
-    release_channel, release_operation, request_is_over,
+    FINISHED, MOVED, WAITING, Operation, Peer, Progress, new_operation, release_channel,
+    release_operation, request_is_over,
 )
 from gpucomm._transport.repack cimport prepare_repacking
 
@@ -42,19 +43,14 @@ cdef extern from "Python.h" nogil:
 
 cdef struct Closing:
     Operation operation
-    Handle request
-
-
-cdef struct Attaching:
-    Operation operation
-    Handle comms[2]
+    int64_t distance
     Handle requests[2]
-    bint is_over[2]
+    bint is_posted[2]
 
 
 cdef object start_lock = threading.Lock()
 cdef int starting_process = 0
-cdef int channel_key, shutdown_key
+cdef int channel_key, shutdown_key, closing_tag
 
 # Guards the list of open channels. Nothing that can block is called while it is held.
 cdef pthread_mutex_t lock
@@ -73,17 +69,37 @@ cdef Progress await_own_traffic(Operation *operation) noexcept nogil:
         # queued still needs its sender alive.
         if not atomic_load(&is_finalising) or channel.open_envelopes:
             return WAITING
-    if mpi.ibarrier(channel.private_comm, &(<Closing *>operation).request) != 0:
-        atomic_add(&unclosed, -1)
-        return FINISHED
+    (<Closing *>operation).distance = 1
     operation.advance = await_peers
     return MOVED
 
 
+cdef void post_round(Closing *closing) noexcept nogil:
+    """Each round reaches twice as far, so every rank hears of every other."""
+    cdef Channel *channel = closing.operation.channel
+    cdef int behind = (channel.rank - closing.distance + channel.size) % channel.size
+    cdef int ahead = (channel.rank + closing.distance) % channel.size
+    closing.is_posted[0] = 0 == post_receive(
+        NULL, 0, mpi.byte, behind, closing_tag, channel.private_comm, &closing.requests[0]
+    )
+    closing.is_posted[1] = 0 == post_send(
+        STANDARD, NULL, 0, mpi.byte, ahead, closing_tag, channel.private_comm, &closing.requests[1]
+    )
+    closing.distance *= 2
+
+
 cdef Progress await_peers(Operation *operation) noexcept nogil:
     cdef Channel *channel = operation.channel
-    if not request_is_over(operation, &(<Closing *>operation).request, &operation.status):
-        return WAITING
+    cdef Closing *closing = <Closing *>operation
+    cdef int index
+    for index in range(2):
+        if closing.is_posted[index]:
+            if not request_is_over(operation, &closing.requests[index], &operation.status):
+                return WAITING
+            closing.is_posted[index] = False
+    if closing.distance < channel.size:
+        post_round(closing)
+        return MOVED
     atomic_add(&unclosed, -1)
     operation.advance = free_private_comm
     # At exit, requests that the program left open may still be using the communicator.
@@ -173,12 +189,13 @@ cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcep
 
 
 cdef int start_transport() except -1:
-    global starting_process
+    global closing_tag, starting_process
     cdef int code
     with start_lock:
         if starting_process:
             return 0
         prepare_repacking()
+        closing_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) & ~1
         code = (
             mpi.create_keyval(<void *>not_copied, on_comm_freed, &channel_key, NULL)
             or mpi.create_keyval(<void *>not_copied, on_finalize, &shutdown_key, NULL)
@@ -236,35 +253,6 @@ cdef Channel *channel_of(Handle comm) noexcept nogil:
         return NULL
     atomic_add(&(<Channel *>value).references, 1)
     return <Channel *>value
-
-
-cdef Progress await_comms(Operation *operation) noexcept nogil:
-    cdef Attaching *attaching = <Attaching *>operation
-    cdef Status status
-    cdef int index, code
-    for index in range(2):
-        if not attaching.is_over[index]:
-            attaching.is_over[index] = request_is_over(
-                operation, &attaching.requests[index], &status
-            )
-    if not (attaching.is_over[0] and attaching.is_over[1]):
-        return WAITING
-    if not has_failed(operation):
-        code = attach_channel(operation.channel, attaching.comms[0], attaching.comms[1])
-        if code != 0:
-            fail_mpi(operation, code)
-    return FINISHED
-
-
-cdef Operation *prepare_attaching(
-    Channel *channel, Handle comm, Handle request, Handle private_comm, Handle private_request,
-) noexcept nogil:
-    cdef Attaching *attaching = <Attaching *>new_operation(sizeof(Attaching), await_comms, channel)
-    if attaching != NULL:
-        attaching.comms[0], attaching.requests[0] = comm, request
-        attaching.comms[1], attaching.requests[1] = private_comm, private_request
-        attaching.is_over[1] = not channel.has_devices
-    return <Operation *>attaching
 
 
 def _report() -> dict[str, int]:

@@ -17,14 +17,13 @@ from gpucomm._mpi.table cimport (
 )
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.channel cimport (
-    attach_channel, channel_of, close_channel, flush_held_sends, new_channel, prepare_attaching,
+    attach_channel, channel_of, close_channel, flush_held_sends, new_channel,
 )
-from gpucomm._transport.engine cimport FROM_CALL, submit, wait_for, wake_helper
+from gpucomm._transport.engine cimport FROM_CALL, wait_for
 from gpucomm._transport.exchange cimport (
     may_hold_envelope, run_blocking, start_nonblocking, start_persistent,
 )
 from gpucomm._transport.failed_send cimport announce_error
-from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.operation cimport (
     MPI_FAILURE, failure_error, has_failed, release_channel, release_operation,
 )
@@ -256,26 +255,6 @@ cdef class Endpoint:
         cdef int code = attach_channel(self.channel, comm.handle, private_comm.handle)
         if code != 0:
             raise MPI.Exception(code)
-
-    def attach_later(
-        self, request: MPI.Request, comm: MPI.Comm, making: MPI.Request,
-        private_comm: MPI.Comm, making_private: MPI.Request,
-    ) -> Pending:
-        """Make `request` stand for the two others, which are making the communicators."""
-        cdef Pending pending = Pending.__new__(Pending)
-        pending.operation = prepare_attaching(
-            self.channel, comm.handle, making.handle, private_comm.handle, making_private.handle
-        )
-        if pending.operation == NULL:
-            raise MemoryError
-        cdef int code = attach_grequest(pending.operation)
-        if code != 0:
-            raise MPI.Exception(code)
-        memcpy(request_slot(request), &pending.operation.grequest, mpi.request_size)
-        with nogil:
-            submit(pending.operation)
-            wake_helper()
-        return pending
 
     def flush(self) -> None:
         """Wait until every send so far has been handed to MPI."""

@@ -9,6 +9,9 @@ cdef Handle mebibyte_type
 
 cdef int prepare_repacking() except -1
 # These need the engine's lock, and return MPI's error code.
+cdef int send_to_self(
+    const char *source, int64_t source_count, Handle source_type,
+    char *target, int64_t target_count, Handle target_type) noexcept nogil
 cdef int unpack(const Buffer *target, const char *source, int64_t size) noexcept nogil
 # Copies out the first `size` bytes of the message that the buffer holds.
 cdef int peek(const Buffer *source, char *target, int64_t size) noexcept nogil

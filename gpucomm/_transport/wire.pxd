@@ -32,7 +32,7 @@ cdef enum:
     # Keeps a note within the 256 bytes that Open MPI sends without the receiver's help.
     TEXT_SIZE = 208
     # Chunks use the odd tags of the private communicator. Of the other even ones, attachments
-    # use the lower half and collectives the upper.
+    # use the lower half and collectives the upper. The very last closes the channel.
     NOTE_TAG = 0
 
 

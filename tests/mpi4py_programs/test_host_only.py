@@ -74,15 +74,15 @@ def outcome(comm, name, method):
 
 def test_this_file_covers_every_host_only_method():
     listed = {n for n, policy in methods.COMMUNICATOR.items() if policy is methods.Policy.HOST_ONLY}
-    covered = {method for name in COLLECTIVES for method in forms(name)}
-    assert listed - covered == {"Psend_init", "Precv_init", "Iagree"}
+    assert listed == {"Psend_init", "Precv_init", "Iagree"}
 
 
 @pytest.mark.mpi
-def test_collectives(comm):
+def test_collectives_on_a_communicator_that_is_not_wrapped(comm):
     from mpi4py import MPI
 
-    ours, plain = (world.Create_cart([2], periods=[True]) for world in (comm, MPI.COMM_WORLD))
+    plain = MPI.COMM_WORLD.Create_cart([2], periods=[True])
+    ours = gpucomm.Cartcomm(plain)
     for name in COLLECTIVES:
         for method in forms(name):
             for position, array in enumerate(host_arrays(name, 0)):
@@ -96,13 +96,13 @@ def test_collectives(comm):
             assert outcome(ours, name, method) == outcome(plain, name, method), method
 
     for call in (
-        lambda: comm.Allreduce(MPI.IN_PLACE, recvbuf=on_device),
-        lambda: comm.Gather(sendbuf=(on_device, 1, "i"), recvbuf=None, root=1),
+        lambda: ours.Allreduce(MPI.IN_PLACE, recvbuf=on_device),
+        lambda: ours.Gather(sendbuf=(on_device, 1, "i"), recvbuf=None, root=1),
         lambda: comm.Iagree(on_device),
     ):
         with pytest.raises(gpucomm.UnsupportedError):
             call()
-    pass_round(ours)
+    pass_round(gpucomm.wrap(ours))
 
 
 @pytest.mark.mpi

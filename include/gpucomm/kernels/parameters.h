@@ -46,11 +46,12 @@ enum { GC_SIGNED_MAX = GC_BXOR + 1, GC_SIGNED_MIN, GC_COMPLEX_PROD, GC_STEP_COUN
 enum { GC_VECTOR_BYTES = 16 };
 
 /* Combines `count` operands of `nbytes` each, in order. Operand i lies at `first + i * stride`,
- * except that number `own_index` lies at `own`. */
+ * except that number `own_index` lies at `own`. Wide data is 16-bit floats on their way through a
+ * reduction in two stages: a gc_operand for every vector, whole even at the tail. */
 typedef struct {
     gc_u64 target, first, stride, own, nbytes;
     int count, own_index;
-    unsigned step;
+    unsigned step, operands_are_wide, target_is_wide;
 } gc_reduction;
 
 /* X(number, entry name, parameter type) */

@@ -94,10 +94,15 @@ COMBINE_FLOATS(combine_float64, f64, u64)
 MULTIPLY_COMPLEX(multiply_complex64, f32, unfused_product32)
 MULTIPLY_COMPLEX(multiply_complex128, f64, unfused_product64)
 
+HELPER int is_half(gc_kernel kernel)
+{
+    return kernel == GC_REDUCE_FLOAT16 || kernel == GC_REDUCE_BFLOAT16;
+}
+
 HELPER gc_operand to_operand(gc_kernel kernel, gc_vector stored)
 {
     gc_operand operand = {stored, stored};
-    if (kernel == GC_REDUCE_FLOAT16 || kernel == GC_REDUCE_BFLOAT16) {
+    if (is_half(kernel)) {
         EACH_LANE(stored.u32) {
             operand.first.f32[i] = widen(kernel == GC_REDUCE_BFLOAT16, stored.u32[i] & 0xFFFF);
             operand.second.f32[i] = widen(kernel == GC_REDUCE_BFLOAT16, stored.u32[i] >> 16);
@@ -136,7 +141,7 @@ HELPER gc_vector to_stored(gc_kernel kernel, gc_operand total)
         EACH_LANE(a.u32) a.u32[i] = a.f32[i] != a.f32[i] ? FLOAT32_NAN : a.u32[i];
     } else if (kernel == GC_REDUCE_FLOAT64) {
         EACH_LANE(a.u64) a.u64[i] = a.f64[i] != a.f64[i] ? FLOAT64_NAN : a.u64[i];
-    } else if (kernel == GC_REDUCE_FLOAT16 || kernel == GC_REDUCE_BFLOAT16) {
+    } else if (is_half(kernel)) {
         EACH_LANE(a.u32) {
             a.u32[i] = narrow(kernel == GC_REDUCE_BFLOAT16, total.first.f32[i]) |
                        narrow(kernel == GC_REDUCE_BFLOAT16, total.second.f32[i]) << 16;
@@ -150,15 +155,30 @@ HELPER gc_u64 address_of_operand(gc_reduction job, int index)
     return index == job.own_index ? job.own : job.first + index * job.stride;
 }
 
+HELPER gc_operand load_operand(
+    gc_kernel kernel, gc_reduction job, int index, gc_u64 offset, unsigned nbytes)
+{
+    gc_u64 address = address_of_operand(job, index) + offset;
+    if (is_half(kernel) && job.operands_are_wide) {
+        gc_operand wide = {load_vector(address + offset, GC_VECTOR_BYTES),
+                           load_vector(address + offset + GC_VECTOR_BYTES, GC_VECTOR_BYTES)};
+        return wide;
+    }
+    return to_operand(kernel, load_vector(address, nbytes));
+}
+
 /* Every load comes before the store, so the target may be one of the operands. */
 HELPER void reduce_vector(gc_kernel kernel, gc_reduction job, gc_u64 offset, unsigned nbytes)
 {
-    gc_operand total = to_operand(kernel, load_vector(address_of_operand(job, 0) + offset, nbytes));
-    ROLLED for (int index = 1; index < job.count; index++) {
-        gc_vector next = load_vector(address_of_operand(job, index) + offset, nbytes);
-        total = combine(kernel, job.step, total, to_operand(kernel, next));
+    gc_operand total = load_operand(kernel, job, 0, offset, nbytes);
+    ROLLED for (int index = 1; index < job.count; index++)
+        total = combine(kernel, job.step, total, load_operand(kernel, job, index, offset, nbytes));
+    if (is_half(kernel) && job.target_is_wide) {
+        store_vector(job.target + 2 * offset, GC_VECTOR_BYTES, total.first);
+        store_vector(job.target + 2 * offset + GC_VECTOR_BYTES, GC_VECTOR_BYTES, total.second);
+    } else {
+        store_vector(job.target + offset, nbytes, to_stored(kernel, total));
     }
-    store_vector(job.target + offset, nbytes, to_stored(kernel, total));
 }
 
 #endif

@@ -1,0 +1,1 @@
+"""Each collective once, as a schedule that the engine advances."""

@@ -1,0 +1,35 @@
+from libc.stdint cimport int64_t
+
+from gpucomm._collectives.plan cimport Plan
+from gpucomm._collectives.schedule cimport Needs, Schedule
+from gpucomm._mpi.table cimport Handle
+from gpucomm._transport.engine cimport Caller
+from gpucomm._transport.gpu cimport Marker
+from gpucomm._transport.operation cimport Operation
+
+
+cdef struct Collective:
+    Operation operation
+    Plan *plan  # kept by the operation's owner, or by a caller that blocks
+    Marker gates[2]  # the work queued on the buffers' streams
+    Schedule *schedule
+    Handle request
+    double alarm_ends
+    # A blocking call has no ticket, since nothing is called after it. MPI matches a blocking
+    # collective only with another, so its caller's thread makes that call.
+    bint is_blocking
+    int64_t ticket
+    int64_t needs_caller  # atomic
+    int callers_code
+
+
+# NULL if memory ran out.
+cdef Collective *new_collective(Plan *plan) noexcept nogil
+# The scratch that it takes. On the devices that does not depend on the other ranks' flags.
+cdef Needs needs_of(const Plan *plan) noexcept nogil
+# Submits it, and takes a ticket if it needs one.
+cdef void start_collective(Collective *collective) noexcept nogil
+# Submits it, and returns when it has finished. The ranks must have agreed, and no ticket be out.
+cdef void run_collective(Collective *collective, Caller caller) noexcept nogil
+# MPI's own collective on the plan's arguments, which does not block if there is a request.
+cdef int make_call(Plan *plan, Handle *request) noexcept nogil

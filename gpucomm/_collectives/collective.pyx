@@ -1,0 +1,235 @@
+"""A collective as an operation of the engine, from the ranks' agreement to its end.
+
+Ranks cannot see each other's buffers. A small collective is MPI's own on every rank. Before a
+larger one they agree: MPI's own if it can take all the buffers, and otherwise a schedule.
+"""
+
+from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
+from gpucomm._collectives.alarms cimport heed_alarms, raise_alarm
+from gpucomm._collectives.host_memory cimport close_mirrors, open_mirrors
+from gpucomm._collectives.movements cimport count_movement_segments, write_movement
+from gpucomm._collectives.plan cimport (
+    PLACE_COUNT, is_reduction, is_staged, op_handle, uses_mpis_own,
+)
+from gpucomm._collectives.reductions cimport count_reduction_segments, write_reduction
+from gpucomm._collectives.schedule cimport Writer, advance_schedule, new_schedule, rehearse
+from gpucomm._collectives.staging cimport (
+    close_staging, convert_input, convert_output, write_download, write_upload,
+)
+from gpucomm._collectives.team cimport (
+    collective_comm, give_up_ticket, is_served, take_ticket, team_of,
+)
+from gpucomm._mpi.collectives cimport (
+    REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective, unite_flags,
+)
+from gpucomm._mpi.table cimport Status, mpi
+from gpucomm._transport.engine cimport spin, submit, wake_helper
+from gpucomm._transport.gpu cimport has_passed
+from gpucomm._transport.operation cimport (
+    FINISHED, MOVED, WAITING, Progress, fail_mpi, has_failed, new_operation, request_is_over,
+)
+
+# An alarm gets this start on data that may reach its receiver by way of other ranks.
+cdef double ALARM_SECONDS = 0.05
+
+ctypedef Progress (*State)(Operation *) noexcept nogil
+
+
+cdef Progress go_to(Operation *operation, State state) noexcept nogil:
+    operation.advance = state
+    return FINISHED if state(operation) == FINISHED else MOVED
+
+
+cdef inline void check(Operation *operation, int code) noexcept nogil:
+    if code != 0:
+        fail_mpi(operation, code)
+
+
+cdef inline bint is_my_turn(Collective *collective) noexcept nogil:
+    return collective.is_blocking or is_served(team_of(collective.plan.channel), collective.ticket)
+
+
+cdef inline Writer writer_of(const Plan *plan) noexcept nogil:
+    return write_reduction if is_reduction(plan.kind) else write_movement
+
+
+cdef inline int64_t count_segments(const Plan *plan) noexcept nogil:
+    if is_reduction(plan.kind):
+        return count_reduction_segments(plan)
+    return count_movement_segments(plan)
+
+
+cdef Needs needs_of(const Plan *plan) noexcept nogil:
+    if not plan.is_small:
+        return rehearse(plan, writer_of(plan), count_segments(plan))
+    cdef Needs needs = rehearse(plan, write_download, 1), later = rehearse(plan, write_upload, 1)
+    cdef int place
+    for place in range(<int>PLACE_COUNT):
+        needs.per_track[place] = max(needs.per_track[place], later.per_track[place])
+    return needs
+
+
+cdef void open_schedule(
+    Collective *collective, Writer write, int64_t segment_count, bint is_serial,
+) noexcept nogil:
+    collective.schedule = new_schedule(collective.plan, write, segment_count, is_serial)
+    if collective.schedule == NULL:
+        fail_mpi(&collective.operation, mpi.err_no_memory)
+
+
+cdef Progress advance_any_schedule(Collective *collective) noexcept nogil:
+    cdef Progress progress = FINISHED
+    if collective.schedule != NULL:
+        progress = advance_schedule(&collective.operation, collective.schedule)
+    if progress == FINISHED:
+        collective.schedule = NULL
+    return progress
+
+
+cdef Progress begin_agreement(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    if not is_my_turn(collective):
+        return WAITING
+    cdef int code = unite_flags(&plan.flags, collective_comm(plan.channel), &collective.request)
+    if code != 0:
+        fail_mpi(operation, code)
+        return go_to(operation, end_agreement)
+    return go_to(operation, await_agreement)
+
+
+cdef Progress await_agreement(Operation *operation) noexcept nogil:
+    cdef Status status
+    if not request_is_over(operation, &(<Collective *>operation).request, &status):
+        return WAITING
+    return go_to(operation, end_agreement)
+
+
+cdef Progress end_agreement(Operation *operation) noexcept nogil:
+    cdef Plan *plan = (<Collective *>operation).plan
+    if not uses_mpis_own(plan):
+        give_up_ticket(team_of(plan.channel))
+    return go_to(operation, await_streams)
+
+
+cdef Progress await_streams(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    if not has_passed(operation, &collective.gates[0]):
+        return WAITING
+    if not has_passed(operation, &collective.gates[1]):
+        return WAITING
+    if operation.is_abandoned:
+        return finish(operation)
+    if uses_mpis_own(plan):
+        if is_staged(plan, plan.send):
+            open_schedule(collective, write_download, 1, False)
+        return go_to(operation, await_download)
+    check(operation, open_mirrors(plan.send) or open_mirrors(plan.receive))
+    open_schedule(
+        collective, writer_of(plan), count_segments(plan),
+        plan.is_in_place and plan.kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK),
+    )
+    return go_to(operation, await_schedule)
+
+
+cdef Progress await_schedule(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Progress progress = advance_any_schedule(collective)
+    if progress != FINISHED:
+        return progress
+    check(operation, close_mirrors(collective.plan.receive, not has_failed(operation)))
+    close_mirrors(collective.plan.send, False)
+    return finish(operation)
+
+
+cdef Progress await_download(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    cdef Progress progress = advance_any_schedule(collective)
+    if progress != FINISHED:
+        return progress
+    if not has_failed(operation):
+        check(operation, convert_input(plan))
+    if has_failed(operation) and plan.send != NULL and plan.channel.has_devices:
+        raise_alarm(operation, plan)
+        collective.alarm_ends = monotonic_seconds() + ALARM_SECONDS
+    return go_to(operation, call_mpi)
+
+
+cdef int make_call(Plan *plan, Handle *request) noexcept nogil:
+    if is_reduction(plan.kind):
+        plan.arguments.op = op_handle(&plan.reduction)
+    return call_collective(plan.kind, &plan.arguments, collective_comm(plan.channel), request)
+
+
+cdef Progress call_mpi(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    if collective.alarm_ends and monotonic_seconds() < collective.alarm_ends:
+        return WAITING
+    if not is_my_turn(collective):
+        return WAITING
+    if collective.is_blocking:
+        atomic_store(&collective.needs_caller, 1)
+        return go_to(operation, await_caller)
+    cdef int code = make_call(collective.plan, &collective.request)
+    give_up_ticket(team_of(operation.channel))
+    check(operation, code)
+    return go_to(operation, await_mpi if code == 0 else begin_upload)
+
+
+cdef Progress await_caller(Operation *operation) noexcept nogil:
+    if atomic_load(&(<Collective *>operation).needs_caller):
+        return WAITING
+    check(operation, (<Collective *>operation).callers_code)
+    return go_to(operation, begin_upload)
+
+
+cdef Progress await_mpi(Operation *operation) noexcept nogil:
+    cdef Status status
+    if not request_is_over(operation, &(<Collective *>operation).request, &status):
+        return WAITING
+    return go_to(operation, begin_upload)
+
+
+cdef Progress begin_upload(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    heed_alarms(operation, plan)
+    if is_staged(plan, plan.receive) and not has_failed(operation):
+        check(operation, convert_output(plan))
+        open_schedule(collective, write_upload, 1, False)
+    return go_to(operation, await_schedule)
+
+
+cdef Progress finish(Operation *operation) noexcept nogil:
+    close_staging((<Collective *>operation).plan)
+    return FINISHED
+
+
+cdef Collective *new_collective(Plan *plan) noexcept nogil:
+    cdef Operation *operation = new_operation(sizeof(Collective), await_streams, plan.channel)
+    if operation != NULL:
+        (<Collective *>operation).plan = plan
+    return <Collective *>operation
+
+
+cdef void start_collective(Collective *collective) noexcept nogil:
+    cdef Plan *plan = collective.plan
+    if plan.is_small or plan.must_agree:
+        collective.ticket = take_ticket(team_of(plan.channel))
+    if plan.must_agree:
+        collective.operation.advance = begin_agreement
+    submit(&collective.operation)
+
+
+cdef void run_collective(Collective *collective, Caller caller) noexcept nogil:
+    cdef int idle_turns = 0
+    collective.is_blocking = True
+    submit(&collective.operation)
+    while not atomic_load(&collective.operation.finished):
+        if atomic_load(&collective.needs_caller):
+            wake_helper()
+            collective.callers_code = make_call(collective.plan, NULL)
+            atomic_store(&collective.needs_caller, 0)
+        spin(caller, &idle_turns)

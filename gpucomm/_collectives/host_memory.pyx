@@ -1,0 +1,162 @@
+"""What a collective does to host memory: packing it, and MPI's own arithmetic."""
+
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memmove
+
+from gpucomm._collectives.plan cimport op_handle
+from gpucomm._kernels.layout cimport Dimension, LayoutData
+from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
+from gpucomm._message.blocks cimport FORM_EQUAL, Block
+from gpucomm._mpi.table cimport mpi
+from gpucomm._transport.repack cimport send_to_self
+
+
+cdef char *item_address(const Piece *view, int64_t item) noexcept nogil:
+    cdef int64_t offset = view.layout.offset
+    cdef int axis
+    for axis in reversed(range(view.layout.rank)):
+        offset += item % view.layout.dims[axis].count * view.layout.dims[axis].stride
+        item //= view.layout.dims[axis].count
+    return view.address + offset
+
+
+cdef void move_view(const Piece *view, char *packed, bint is_unpacking) noexcept nogil:
+    """A host view's items are single runs, since only datatypes have irregular ones."""
+    cdef const LayoutData *layout = view.layout
+    cdef Dimension inner = layout.dims[layout.rank - 1] if layout.rank else Dimension(1, 0)
+    cdef int64_t item = view.offset // layout.item_size, skipped = view.offset % layout.item_size
+    cdef int64_t left = view.size, left_in_row = 0, size
+    cdef char *address = NULL
+    while left > 0:
+        if left_in_row == 0:
+            address, left_in_row = item_address(view, item), inner.count - item % inner.count
+        else:
+            address += inner.stride
+        size = min(left, layout.item_size - skipped)
+        if is_unpacking:
+            memcpy(address + skipped, packed, size)
+        else:
+            memcpy(packed, address + skipped, size)
+        packed, left, skipped = packed + size, left - size, 0
+        item, left_in_row = item + 1, left_in_row - 1
+
+
+cdef void copy_on_host(const Piece *target, const Piece *source) noexcept nogil:
+    if target.layout != NULL:
+        move_view(target, source.address, True)
+    elif source.layout != NULL:
+        move_view(source, target.address, False)
+    else:
+        memmove(target.address, source.address, source.size)
+
+
+cdef inline int stored_blocks(const Side *side) noexcept nogil:
+    if side == NULL:
+        return 0
+    return 1 if side.form == FORM_EQUAL else side.block_count
+
+
+cdef int open_mirrors(Side *side) noexcept nogil:
+    # A receive buffer is copied too, because a collective may leave parts of it as they are.
+    cdef Block *block
+    cdef char *mirror
+    cdef int index, code
+    for index in range(stored_blocks(side)):
+        block = &side.blocks[index]
+        if block.count == 0 or block.is_mirrored:
+            continue
+        mirror = <char *>malloc(block.size)
+        if mirror == NULL:
+            return mpi.err_no_memory
+        block.origin, block.address, block.is_mirrored = block.address, mirror, True
+        code = send_to_self(block.origin, block.count, block.datatype, mirror, block.size, mpi.byte)
+        if code != 0:
+            return code
+    return 0
+
+
+cdef int close_mirrors(Side *side, bint write_back) noexcept nogil:
+    cdef Block *block
+    cdef int index, code = 0
+    for index in range(stored_blocks(side)):
+        block = &side.blocks[index]
+        if not block.is_mirrored:
+            continue
+        if write_back and code == 0:
+            code = send_to_self(
+                block.address, block.size, mpi.byte, block.origin, block.count, block.datatype
+            )
+        free(block.address)
+        block.address, block.is_mirrored = block.origin, False
+    return code
+
+
+cdef int allocate_expanded(
+    const Reduction *reduction, Expanded *expanded, int64_t items,
+) noexcept nogil:
+    cdef int64_t low = 0, high = items * sizeof(float), last = (items - 1) * reduction.extent
+    if not reduction.is_half:
+        low = reduction.true_low + min(last, 0)
+        high = reduction.true_high + max(last, 0)
+        # mpi4py shows a user-defined operation whole extents, from the address on.
+        if low < reduction.extent:
+            low, high = min(low, 0), max(high, items * reduction.extent)
+        low &= ~15
+    expanded.allocation = calloc(1, max(high - low, 1))
+    expanded.address = <char *>(<uintptr_t>expanded.allocation - low)
+    return mpi.err_no_memory if expanded.allocation == NULL else 0
+
+
+cdef int expand(
+    const Reduction *reduction, char *expanded, const char *packed, int64_t items,
+) noexcept nogil:
+    cdef int64_t size = items * reduction.item_size
+    if reduction.is_half:
+        widen_on_host(reduction.element, <float *>expanded, packed, items)
+    elif reduction.is_packed:
+        memcpy(expanded, packed, size)
+    else:
+        return send_to_self(packed, size, mpi.byte, expanded, items, reduction.datatype)
+    return 0
+
+
+cdef int contract(
+    const Reduction *reduction, char *packed, const char *expanded, int64_t items,
+) noexcept nogil:
+    cdef int64_t size = items * reduction.item_size
+    if reduction.is_half:
+        narrow_on_host(reduction.element, packed, <const float *>expanded, items)
+    elif reduction.is_packed:
+        memcpy(packed, expanded, size)
+    else:
+        return send_to_self(expanded, items, reduction.datatype, packed, size, mpi.byte)
+    return 0
+
+
+cdef inline const char *operand_at(const Sources *operands, int index) noexcept nogil:
+    if index == operands.own_index:
+        return <const char *><uintptr_t>operands.own
+    return <const char *><uintptr_t>(operands.first + index * operands.stride)
+
+
+cdef int reduce_by_mpi(
+    const Reduction *reduction, char *target, const Sources *operands, int64_t items,
+) noexcept nogil:
+    # MPI's operations write into their right operand, so this folds from the right.
+    cdef Expanded left = Expanded(NULL, NULL), right = left
+    cdef int index = operands.count - 1
+    cdef int code = (
+        allocate_expanded(reduction, &left, items) or allocate_expanded(reduction, &right, items)
+        or expand(reduction, right.address, operand_at(operands, index), items)
+    )
+    while code == 0 and index > 0:
+        index -= 1
+        code = expand(reduction, left.address, operand_at(operands, index), items)
+        code = code or mpi.reduce_local(
+            left.address, right.address, items, reduction.datatype, op_handle(reduction)
+        )
+    code = code or contract(reduction, target, right.address, items)
+    free(left.allocation)
+    free(right.allocation)
+    return code

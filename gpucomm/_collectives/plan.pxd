@@ -1,0 +1,108 @@
+# One rank's part in one collective. Declarations only.
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from gpucomm._collectives.team cimport Nodes
+from gpucomm._driver.context cimport Context
+from gpucomm._driver.pointer cimport Memory
+from gpucomm._driver.table cimport gc_address
+from gpucomm._kernels.reduce cimport gc_element, gc_operator
+from gpucomm._memory.pinned cimport Slot
+from gpucomm._message.blocks cimport Side
+from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, Arguments, Kind
+from gpucomm._mpi.table cimport Handle, mpi
+from gpucomm._transport.operation cimport Channel
+
+
+# Where bytes are. The two buffers may be on different devices.
+cdef enum Place:
+    SEND_DEVICE
+    RECEIVE_DEVICE
+    HOST
+    PLACE_COUNT
+
+
+# What ranks learn of each other before a large collective. Any rank's flag holds for all.
+cdef enum:
+    NEEDS_SCHEDULE = 1  # MPI's own cannot take some buffer
+    NEEDS_SLICES = 2  # some buffer goes through scratch, so a block cannot move in one piece
+
+
+cdef struct Reduction:
+    const void *op  # inside mpi4py's object, so a freed operation reads as null
+    Handle datatype
+    int64_t item_size
+    bint is_packed  # the datatype's items lie in memory as they travel
+    int64_t extent, true_low, true_high
+    bint commutes
+    # If our own arithmetic serves. Otherwise MPI's does, on the host.
+    bint is_ours
+    gc_operator operator
+    gc_element element
+    bint is_half  # float16 or bfloat16, which are combined as float32
+    const int64_t *starts  # Reduce_scatter: each rank's first item, and then the end
+
+
+cdef struct Neighbours:
+    int source_count, destination_count
+    const int *sources
+    const int *destinations
+    bint is_grid
+
+
+# Device memory that stands ready for one place.
+cdef struct Workspace:
+    Context *context  # NULL unless this place has a device buffer
+    gc_address address
+    Memory memory
+
+
+# The host memory that MPI's own collective gets in the place of a buffer.
+cdef struct Staging:
+    char *packed
+    Slot *slot  # that holds it, unless it is pageable
+    char *expanded  # the same items, if MPI's arithmetic needs them in another shape
+    void *allocation  # that holds those
+
+
+cdef struct Plan:
+    Kind kind
+    Channel *channel
+    const Nodes *nodes
+    int root
+    # Either is NULL where this rank has none. In place, both are the receive buffer.
+    Side *send
+    Side *receive
+    bint is_in_place
+    Arguments arguments  # for MPI's own
+    Reduction reduction
+    Neighbours neighbours
+
+    int64_t number  # among the channel's calls
+    int tag
+    bint is_small  # every rank calls MPI's own without asking the others
+    bint must_agree
+    int flags  # this rank's, and once they have agreed every rank's
+    Place reducing_place
+    Workspace workspaces[<int>HOST]
+    Staging staging[2]  # for the send buffer and the receive buffer
+
+
+cdef inline bint is_reduction(Kind kind) noexcept nogil:
+    return REDUCE <= kind <= EXSCAN
+
+
+cdef inline bint uses_mpis_own(const Plan *plan) noexcept nogil:
+    """Once the ranks have agreed, if they must."""
+    return plan.is_small or not plan.flags & NEEDS_SCHEDULE
+
+
+cdef inline bint is_staged(const Plan *plan, const Side *side) noexcept nogil:
+    """Whether MPI's own collective would need a copy of the buffer."""
+    return side != NULL and (plan.reduction.is_half or not side.suits_mpi)
+
+
+cdef inline Handle op_handle(const Reduction *reduction) noexcept nogil:
+    cdef Handle handle = 0
+    memcpy(&handle, reduction.op, mpi.op_size)
+    return handle

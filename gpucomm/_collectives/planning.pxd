@@ -1,0 +1,34 @@
+cimport cython
+
+from gpucomm._collectives.plan cimport Plan
+from gpucomm._message.blocks cimport Argument
+from gpucomm._mpi.collectives cimport Kind
+from gpucomm._transport.endpoint cimport Endpoint
+
+
+# A topology's edges at this rank. Constant.
+@cython.final
+cdef class Edges:
+    cdef int *ranks  # the sources, and then the destinations
+    cdef int source_count, destination_count
+    cdef bint is_grid
+
+
+# A plan, and everything that it points to.
+@cython.final
+@cython.no_gc
+cdef class Call:
+    cdef Plan plan
+    cdef Endpoint endpoint
+    cdef Argument sent, received
+    cdef object op
+    cdef Edges edges
+    cdef void *counts
+    cdef list loans
+
+
+# Raises for bad arguments, before anything has been said to another rank. `extra` is the
+# counts of a Reduce_scatter, and the Edges of a neighbour collective. A persistent request's
+# plan is made with its number, and any other with -1.
+cdef Call plan_call(
+    Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent)

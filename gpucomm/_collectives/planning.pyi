@@ -1,0 +1,5 @@
+from typing import final
+
+@final
+class Edges:
+    def __new__(cls, sources: list[int], destinations: list[int], is_grid: bool) -> Edges: ...

@@ -1,0 +1,283 @@
+"""Turns the arguments of a call into a plan: what each buffer is for, and which way to go."""
+
+cimport cython
+from libc.limits cimport INT_MAX
+from libc.stdint cimport int64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+
+from gpucomm._collectives.arithmetic cimport choose_arithmetic, read_reduction
+from gpucomm._collectives.plan cimport (
+    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, is_reduction, is_staged,
+)
+from gpucomm._collectives.team cimport Team, tag_of_persistent_request, team_of
+from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM
+from gpucomm._message.blocks cimport (
+    FORM_EQUAL, FORM_V, FORM_W, Form, Side, parse_blocks, read_integers,
+)
+from gpucomm._message.message cimport LAYOUT_BYTES
+from gpucomm._mpi.collectives cimport (
+    ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, KIND_COUNT, NEIGHBOR_ALLGATHER, REDUCE_SCATTER,
+    REDUCE_SCATTER_BLOCK, SCATTER, SCATTERV, Operand, in_place_address,
+)
+from gpucomm._mpi.table cimport Handle, mpi
+
+from mpi4py import MPI
+
+from gpucomm._base import settings
+from gpucomm._base.errors import BufferValueError
+from gpucomm._mpi.collectives import KINDS
+
+
+cdef enum Holder:
+    EVERY_RANK
+    THE_ROOT
+    THE_OTHERS
+
+
+cdef enum Blocks:
+    ONE
+    PER_RANK
+    PER_NEIGHBOUR
+
+
+cdef struct Role:
+    Holder holder
+    Form form
+    Blocks blocks
+
+
+# Each collective's send buffer and receive buffer.
+cdef dict ROLES = {
+    "Bcast": ("root one", "others one"),
+    "Gather": ("one", "root ranks"),
+    "Gatherv": ("one", "root ranks v"),
+    "Scatter": ("root ranks", "one"),
+    "Scatterv": ("root ranks v", "one"),
+    "Allgather": ("one", "ranks"),
+    "Allgatherv": ("one", "ranks v"),
+    "Alltoall": ("ranks", "ranks"),
+    "Alltoallv": ("ranks v", "ranks v"),
+    "Alltoallw": ("ranks w", "ranks w"),
+    "Reduce": ("one", "root one"),
+    "Allreduce": ("one", "one"),
+    "Reduce_scatter": ("one", "one"),
+    "Reduce_scatter_block": ("ranks", "one"),
+    "Scan": ("one", "one"),
+    "Exscan": ("one", "one"),
+    "Neighbor_allgather": ("one", "neighbours"),
+    "Neighbor_allgatherv": ("one", "neighbours v"),
+    "Neighbor_alltoall": ("neighbours", "neighbours"),
+    "Neighbor_alltoallv": ("neighbours v", "neighbours v"),
+    "Neighbor_alltoallw": ("neighbours w", "neighbours w"),
+}
+cdef Role send_roles[<int>KIND_COUNT]
+cdef Role receive_roles[<int>KIND_COUNT]
+
+cdef int64_t small_limit = settings.COLLECTIVE_LIMIT
+cdef object IN_PLACE = MPI.IN_PLACE
+cdef Handle FLOAT = MPI.FLOAT.handle
+
+
+cdef Role read_role(str text):
+    words = text.split()
+    return Role(
+        THE_ROOT if "root" in words else THE_OTHERS if "others" in words else EVERY_RANK,
+        FORM_V if "v" in words else FORM_W if "w" in words else FORM_EQUAL,
+        PER_RANK if "ranks" in words else PER_NEIGHBOUR if "neighbours" in words else ONE,
+    )
+
+
+for _name, (_send, _receive) in ROLES.items():
+    send_roles[<int>KINDS[_name]] = read_role(_send)
+    receive_roles[<int>KINDS[_name]] = read_role(_receive)
+
+
+@cython.final
+cdef class Edges:
+    def __cinit__(self, sources: list[int], destinations: list[int], bint is_grid):
+        self.ranks = <int *>calloc(len(sources) + len(destinations) + 1, sizeof(int))
+        if self.ranks == NULL:
+            raise MemoryError
+        for index, rank in enumerate([*sources, *destinations]):
+            self.ranks[<int>index] = rank
+        self.source_count, self.destination_count = len(sources), len(destinations)
+        self.is_grid = is_grid
+
+    def __dealloc__(self):
+        free(self.ranks)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Call:
+    def __dealloc__(self):
+        free(self.counts)
+
+
+cdef inline bint holds(const Plan *plan, const Role *role) noexcept:
+    cdef bint is_root = plan.channel.rank == plan.root
+    return role.holder == EVERY_RANK or (role.holder == THE_ROOT) == is_root
+
+
+cdef Argument parse(Call call, spec, const Role *role, int neighbours, int purpose):
+    cdef int blocks = 1
+    if role.blocks != ONE:
+        blocks = call.plan.channel.size if role.blocks == PER_RANK else neighbours
+    if call.endpoint.is_ordered:
+        purpose |= WITH_STREAM
+    return parse_blocks(spec, role.form, blocks, purpose)
+
+
+cdef int read_buffers(Call call, sendbuf, recvbuf) except -1:
+    cdef Plan *plan = &call.plan
+    cdef Role sending = send_roles[<int>plan.kind], receiving = receive_roles[<int>plan.kind]
+    cdef bint sends = holds(plan, &sending), receives = holds(plan, &receiving)
+    plan.arguments.send.datatype = plan.arguments.receive.datatype = mpi.byte
+    if sends and receives and plan.kind < NEIGHBOR_ALLGATHER:
+        if plan.kind in (SCATTER, SCATTERV):
+            if recvbuf is None or recvbuf is IN_PLACE:
+                receives, plan.arguments.receive.address = False, in_place_address
+        elif sendbuf is None or sendbuf is IN_PLACE:
+            sends, plan.is_in_place, plan.arguments.send.address = False, True, in_place_address
+            if plan.kind == REDUCE_SCATTER_BLOCK:
+                receiving.blocks = PER_RANK
+    if receives:
+        call.received = parse(call, recvbuf, &receiving, plan.neighbours.source_count, FOR_WRITING)
+        plan.receive = &call.received.side
+        plan.arguments.receive = plan.receive.operand
+    if sends:
+        call.sent = parse(call, sendbuf, &sending, plan.neighbours.destination_count, 0)
+        plan.send = &call.sent.side
+        plan.arguments.send = plan.send.operand
+    if plan.is_in_place:
+        plan.send = plan.receive
+    if not receives and plan.kind == BCAST:
+        plan.arguments.receive = plan.send.operand
+    return 0
+
+
+cdef int check_count(str what, int64_t count, str other, int64_t expected) except -1:
+    if count != expected:
+        raise BufferValueError(f"the {what} is {count}, but {other} is {expected}")
+    return 0
+
+
+cdef int read_shares(Call call, counts) except -1:
+    """Reduce_scatter's counts."""
+    cdef Plan *plan = &call.plan
+    cdef int size = plan.channel.size, rank
+    call.counts = calloc(size + 1, sizeof(int64_t) + sizeof(int))
+    if call.counts == NULL:
+        raise MemoryError
+    cdef int64_t *starts = <int64_t *>call.counts
+    cdef int *narrow = <int *>(starts + size + 1)
+    read_integers(counts, size, starts + 1)
+    for rank in range(size):
+        if not 0 <= starts[rank + 1] <= (1LL << 62) - starts[rank]:
+            raise MPI.Exception(MPI.ERR_COUNT)
+        narrow[rank] = starts[rank + 1]
+        starts[rank + 1] += starts[rank]
+    rank = plan.channel.rank
+    check_count("count to reduce", plan.send.operand.count, "the counts' sum", starts[size])
+    if not plan.is_in_place:
+        check_count(
+            "receive count", plan.receive.operand.count, f"counts[{rank}]",
+            starts[rank + 1] - starts[rank],
+        )
+    plan.reduction.starts, plan.arguments.receive.count = starts, <uintptr_t>narrow
+    return 0
+
+
+cdef int read_operation(Call call, op, counts) except -1:
+    cdef Plan *plan = &call.plan
+    call.op = op
+    read_reduction(&plan.reduction, op, call.sent, call.received)
+    plan.arguments.receive.count = plan.send.operand.count
+    plan.arguments.receive.datatype = plan.reduction.datatype
+    if plan.kind == REDUCE_SCATTER:
+        read_shares(call, counts)
+    elif plan.receive != NULL:
+        check_count("send count", plan.send.operand.count, "the other", plan.receive.operand.count)
+    return 0
+
+
+cdef inline bint is_small(const Plan *plan) noexcept:
+    """The same on every rank, since MPI has their blocks' sizes match."""
+    cdef int kind = plan.kind
+    if send_roles[kind].form != FORM_EQUAL or receive_roles[kind].form != FORM_EQUAL:
+        return False
+    cdef Side *side = plan.receive if plan.send == NULL else plan.send
+    cdef int64_t shares = plan.channel.size if plan.kind == REDUCE_SCATTER else 1
+    return side.block_size <= min(small_limit * shares, <int64_t>INT_MAX)
+
+
+cdef int flags_of(const Plan *plan, const Side *side) noexcept:
+    if not is_staged(plan, side):
+        return 0
+    return NEEDS_SCHEDULE | (NEEDS_SLICES if side.is_scattered else 0)
+
+
+cdef void describe_staged(Plan *plan, Argument argument, Operand *operand) noexcept:
+    """How MPI's own collective is to see the packed copy of a buffer."""
+    if argument is not None and is_staged(plan, &argument.side):
+        if argument.side.form == FORM_EQUAL and argument.facts.layout != LAYOUT_BYTES:
+            operand.count, operand.datatype = argument.side.block_size, mpi.byte
+
+
+cdef int choose_way(Call call, long long persistent) except -1:
+    cdef Plan *plan = &call.plan
+    cdef Team *team = team_of(plan.channel)
+    plan.flags = flags_of(plan, plan.send) | flags_of(plan, plan.receive)
+    if plan.is_in_place and plan.kind in (ALLTOALL, ALLTOALLV, ALLTOALLW):
+        plan.flags |= NEEDS_SLICES
+    plan.nodes, plan.reducing_place = &team.nodes, HOST
+    if not plan.channel.has_devices:
+        plan.is_small = True
+    elif persistent >= 0 or plan.kind >= NEIGHBOR_ALLGATHER:
+        # Persistent requests may start in any order, and neighbours must not wait for strangers.
+        plan.flags = NEEDS_SCHEDULE | NEEDS_SLICES
+        if persistent >= 0:
+            plan.tag = tag_of_persistent_request(persistent)
+    else:
+        plan.is_small = is_small(plan)
+        plan.must_agree = not plan.is_small
+
+    if not is_reduction(plan.kind):
+        if plan.is_small and plan.flags & NEEDS_SCHEDULE:
+            describe_staged(plan, call.received, &plan.arguments.receive)
+            describe_staged(
+                plan, call.sent,
+                &plan.arguments.receive if plan.kind == BCAST else &plan.arguments.send,
+            )
+    elif not plan.is_small:
+        choose_arithmetic(&plan.reduction, call.op)
+        if not (plan.reduction.commutes or team.nodes_keep_order):
+            plan.nodes = &team.one_node
+    elif plan.reduction.is_half:
+        plan.arguments.receive.datatype = FLOAT
+    return 0
+
+
+cdef Call plan_call(
+    Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
+):
+    cdef Call call = Call.__new__(Call)
+    cdef Plan *plan = &call.plan
+    cdef Edges edges
+    endpoint.check_open()
+    if not 0 <= root < endpoint.channel.size:
+        raise MPI.Exception(MPI.ERR_ROOT)
+    call.endpoint, plan.channel, plan.kind = endpoint, endpoint.channel, kind
+    plan.arguments.root = plan.root = root
+    if kind >= NEIGHBOR_ALLGATHER:
+        edges = call.edges = extra
+        plan.neighbours = Neighbours(
+            edges.source_count, edges.destination_count, edges.ranks,
+            edges.ranks + edges.source_count, edges.is_grid,
+        )
+    read_buffers(call, sendbuf, recvbuf)
+    if is_reduction(kind):
+        read_operation(call, op, extra)
+    choose_way(call, persistent)
+    return call

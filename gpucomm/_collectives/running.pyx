@@ -1,0 +1,176 @@
+"""Runs a planned collective, without the engine where MPI can do it all."""
+
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from libc.string cimport memcpy, memset
+
+from gpucomm._base.threads cimport acquire, atomic_add, release
+from gpucomm._collectives.alarms cimport heed_alarms, may_have_alarms
+from gpucomm._collectives.collective cimport (
+    Collective, make_call, new_collective, run_collective, start_collective,
+)
+from gpucomm._collectives.equipment cimport equip, involves_gpu, needs_equipment
+from gpucomm._collectives.plan cimport Plan, is_staged, uses_mpis_own
+from gpucomm._collectives.team cimport await_tickets, collective_comm, tag_of_call, team_of
+from gpucomm._driver.context cimport relax_capture, restore_capture
+from gpucomm._mpi.collectives cimport unite_flags
+from gpucomm._mpi.table cimport Handle, mpi, request_slot
+from gpucomm._transport.endpoint cimport Pending
+from gpucomm._transport.engine cimport (
+    FROM_CALL, FROM_RELAXED_CALL, engine_lock, submit_later, wake_helper,
+)
+from gpucomm._transport.grequest cimport attach_grequest
+from gpucomm._transport.operation cimport (
+    UNSUPPORTED_FAILURE, Operation, fail_mpi, failure_error, has_failed,
+)
+from gpucomm._transport.owners cimport drop_finished_owners
+
+from mpi4py import MPI
+
+
+cdef inline void give_number(Plan *plan) noexcept nogil:
+    if plan.tag == 0:  # a persistent request has its own
+        plan.number = atomic_add(&team_of(plan.channel).calls, 1)
+        plan.tag = tag_of_call(plan.number)
+
+
+cdef void lend(Operation *operation, Call call) noexcept:
+    Py_INCREF(call)
+    operation.owner = <PyObject *>call
+
+
+cdef int abandon(Operation *operation, Call call) except -1:
+    """Raises its failure. The other ranks have heard nothing, so the call may be made again."""
+    error = failure_error(&operation.failure)
+    operation.is_abandoned = True
+    lend(operation, call)
+    with nogil:
+        submit_later(operation)
+        wake_helper()
+    raise error
+
+
+cdef Pending prepare(Call call):
+    cdef Pending pending = Pending.__new__(Pending)
+    cdef Operation *operation = <Operation *>new_collective(&call.plan)
+    if operation == NULL:
+        raise MemoryError
+    pending.operation = operation
+    if needs_equipment(call):
+        equip(<Collective *>operation, call)
+        if operation.is_abandoned or operation.failure.kind == UNSUPPORTED_FAILURE:
+            abandon(operation, call)
+    return pending
+
+
+cdef int agree(Plan *plan) noexcept nogil:
+    if plan.is_small or plan.must_agree:
+        await_tickets(team_of(plan.channel))
+    return unite_flags(&plan.flags, collective_comm(plan.channel), NULL) if plan.must_agree else 0
+
+
+cdef int check_alarms(Plan *plan) except -1:
+    cdef Operation outcome
+    memset(&outcome, 0, sizeof(Operation))
+    with nogil:
+        acquire(&engine_lock)
+        heed_alarms(&outcome, plan)
+        release(&engine_lock)
+    if has_failed(&outcome):
+        raise failure_error(&outcome.failure)
+    return 0
+
+
+cdef int run(Call call) except -1:
+    cdef Plan *plan = &call.plan
+    cdef Pending pending = prepare(call) if needs_equipment(call) else None
+    cdef bint is_plain = pending is None, is_doubtful = False, uses_gpu
+    cdef int code, capture_mode = 0
+    with nogil:
+        give_number(plan)
+        code = agree(plan)
+        is_plain = is_plain and (code != 0 or uses_mpis_own(plan))
+        if is_plain and code == 0:
+            code = make_call(plan, NULL)
+            is_doubtful = may_have_alarms(plan)
+    if is_plain:
+        if code != 0:
+            raise MPI.Exception(code)
+        return check_alarms(plan) if is_doubtful else 0
+
+    if pending is None:
+        pending = prepare(call)
+    cdef Operation *operation = pending.operation
+    if code != 0:
+        fail_mpi(operation, code)
+        abandon(operation, call)
+    with nogil:
+        uses_gpu = operation.context != NULL
+        if uses_gpu:
+            capture_mode = relax_capture()
+        run_collective(<Collective *>operation, FROM_RELAXED_CALL if uses_gpu else FROM_CALL)
+        if uses_gpu:
+            restore_capture(capture_mode)
+        wake_helper()
+    drop_finished_owners()
+    if has_failed(operation):
+        raise failure_error(&operation.failure)
+    return 0
+
+
+cdef object start_plain(Call call, void *slot):
+    cdef Handle handle = 0
+    cdef int code
+    with nogil:
+        code = make_call(&call.plan, &handle)
+    if code != 0:
+        raise MPI.Exception(code)
+    memcpy(slot, &handle, mpi.request_size)
+    return call
+
+
+cdef object start(Call call, object request):
+    cdef void *slot = request_slot(request)
+    cdef int capture_mode = 0
+    # With a device in the job, even a host rank must look for alarms before it completes.
+    if not call.plan.channel.has_devices and not needs_equipment(call):
+        return start_plain(call, slot)
+    if call.sent is not None:
+        call.sent.hold_datatypes()
+    if call.received is not None:
+        call.received.hold_datatypes()
+    drop_finished_owners()
+    cdef Pending pending = prepare(call)
+    cdef Operation *operation = pending.operation
+    cdef int code = attach_grequest(operation)
+    if code != 0:
+        fail_mpi(operation, code)
+        abandon(operation, call)
+    memcpy(slot, &operation.grequest, mpi.request_size)
+    lend(operation, call)
+    cdef Plan *plan = &call.plan
+    cdef bint uses_gpu = operation.context != NULL
+    with nogil:
+        give_number(plan)
+        if uses_gpu:
+            capture_mode = relax_capture()
+        start_collective(<Collective *>operation)
+        if uses_gpu:
+            restore_capture(capture_mode)
+        wake_helper()
+    return pending
+
+
+cdef bint all_suit_mpi(Call call) except -1:
+    cdef Plan *plan = &call.plan
+    cdef int code, flags = (
+        is_staged(plan, plan.send) or is_staged(plan, plan.receive)
+        or involves_gpu(plan.send, call.endpoint.stream)
+        or involves_gpu(plan.receive, call.endpoint.stream)
+    )
+    with nogil:
+        await_tickets(team_of(plan.channel))
+        code = unite_flags(&flags, collective_comm(plan.channel), NULL)
+    if code != 0:
+        raise MPI.Exception(code)
+    return flags == 0

@@ -1,0 +1,128 @@
+"""The words in which the algorithms are written: pieces, steps and rounds."""
+
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport realloc
+from libc.string cimport memset
+
+from gpucomm._collectives.plan cimport HOST, RECEIVE_DEVICE, SEND_DEVICE
+from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._message.blocks cimport FORM_EQUAL, Block
+
+
+cdef void begin_segment(Segment *segment, int64_t index) noexcept nogil:
+    segment.index, segment.step_count = index, 0
+    memset(segment.scratch_used, 0, sizeof(segment.scratch_used))
+    memset(segment.last_sends, 0, sizeof(segment.last_sends))
+
+
+cdef Step *add_step(Segment *segment, StepKind kind, Round round, int64_t size) noexcept nogil:
+    """NULL if there is nothing to add."""
+    cdef Step *step
+    if size == 0 or segment.is_rehearsal or segment.is_out_of_memory:
+        return NULL
+    if segment.step_count == segment.capacity:
+        step = <Step *>realloc(segment.steps, (2 * segment.capacity + 4) * sizeof(Step))
+        if step == NULL:
+            segment.is_out_of_memory = True
+            return NULL
+        segment.steps, segment.capacity = step, 2 * segment.capacity + 4
+    step = &segment.steps[segment.step_count]
+    segment.step_count += 1
+    memset(step, 0, sizeof(Step))
+    step.kind, step.round, step.earlier_send = kind, round, -1
+    return step
+
+
+cdef void send(Segment *segment, Round round, int peer, Piece source) noexcept nogil:
+    cdef Step *step = add_step(segment, SEND, round, source.size)
+    # Peers that share a bucket wait for each other's sends needlessly, but not for long.
+    cdef int *last = &segment.last_sends[<int>round][peer % PEER_BUCKETS]
+    if step != NULL:
+        step.peer, step.source = peer, source
+        step.earlier_send, last[0] = last[0] - 1, segment.step_count
+
+
+cdef void receive(Segment *segment, Round round, int peer, Piece target) noexcept nogil:
+    cdef Step *step = add_step(segment, RECEIVE, round, target.size)
+    if step != NULL:
+        step.peer, step.target = peer, target
+
+
+cdef void copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil:
+    cdef Step *step = add_step(segment, COPY, round, max(source.size, target.size))
+    if step != NULL:
+        step.target, step.source = target, source
+
+
+cdef void combine(
+    Segment *segment, Round round, Piece target, Sources operands, int64_t items,
+) noexcept nogil:
+    cdef Step *step = add_step(segment, REDUCTION, round, items)
+    if step != NULL:
+        step.target, step.operands, step.items = target, operands, items
+
+
+cdef Piece take_scratch(Segment *segment, Place place, int64_t size) noexcept nogil:
+    cdef uintptr_t address = <uintptr_t>segment.scratch[<int>place]
+    address += segment.scratch_used[<int>place]
+    segment.scratch_used[<int>place] += padded(size)
+    cdef const Memory *memory = NULL
+    if place != HOST:
+        memory = &segment.plan.workspaces[<int>place].memory
+    return Piece(place, <char *>address, size, memory, NULL, 0)
+
+
+cdef Piece snapshot(Segment *segment, Piece piece) noexcept nogil:
+    cdef Piece packed = take_scratch(segment, piece.place, piece.size)
+    copy(segment, PACK, packed, piece)
+    return packed
+
+
+cdef Piece readable(Segment *segment, Piece piece) noexcept nogil:
+    return piece if piece.layout == NULL else snapshot(segment, piece)
+
+
+cdef Piece writable(Segment *segment, Piece piece) noexcept nogil:
+    if piece.layout == NULL:
+        return piece
+    cdef Piece packed = take_scratch(segment, piece.place, piece.size)
+    copy(segment, UNPACK, piece, packed)
+    return packed
+
+
+cdef Piece piece_of(const Plan *plan, const Side *side, const Block *block) noexcept nogil:
+    cdef Piece piece = Piece(HOST, block.address, block.size, NULL, block.layout, block.offset)
+    if is_on_device(&block.memory):
+        piece.place = RECEIVE_DEVICE if side == plan.receive else SEND_DEVICE
+        piece.memory = &block.memory
+    return piece
+
+
+cdef Piece whole_of(const Plan *plan, const Side *side) noexcept nogil:
+    if side == NULL:
+        return Piece(HOST, NULL, 0, NULL, NULL, 0)
+    return piece_of(plan, side, side.blocks)
+
+
+cdef Piece block_of(const Plan *plan, const Side *side, int index) noexcept nogil:
+    if side == NULL:
+        return whole_of(plan, side)
+    if side.form == FORM_EQUAL:
+        return part_of(whole_of(plan, side), index * side.block_size, side.block_size)
+    return piece_of(plan, side, &side.blocks[index])
+
+
+cdef Piece part_of(Piece piece, int64_t start, int64_t size) noexcept nogil:
+    start = min(start, piece.size)
+    piece.size = min(size, piece.size - start)
+    if piece.layout != NULL:
+        piece.offset += start
+    else:
+        piece.address = <char *>(<uintptr_t>piece.address + start)
+    return piece
+
+
+cdef bint is_same_place(const Plan *plan, Place first, Place second) noexcept nogil:
+    if first == HOST or second == HOST:
+        return first == second
+    return plan.workspaces[<int>first].context == plan.workspaces[<int>second].context

@@ -1,0 +1,216 @@
+"""The collectives on buffers, with mpi4py's signatures: each in its three forms, from one table."""
+
+from gpucomm._base.threads cimport atomic_add
+from gpucomm._collectives.plan cimport Plan
+from gpucomm._collectives.planning cimport Call, plan_call
+from gpucomm._collectives.running cimport all_suit_mpi, run, start
+from gpucomm._collectives.team cimport team_of
+from gpucomm._comm.point_to_point cimport endpoint_of
+from gpucomm._comm.request cimport new_request
+from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
+from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
+from gpucomm._transport.endpoint cimport Endpoint
+
+import array
+import functools
+
+from mpi4py import MPI
+
+from gpucomm._collectives.planning import Edges
+from gpucomm._comm.persistent import Prequest, lasting_blocks, persistent_collective
+from gpucomm._mpi.collectives import KINDS
+
+cdef extern from "<limits.h>":
+    int INT_MAX
+
+cdef object SUM = MPI.SUM, INFO_NULL = MPI.INFO_NULL
+
+
+cdef enum Mode:
+    BLOCKING
+    NONBLOCKING
+    PERSISTENT
+
+
+cdef object edges_of(comm, Endpoint endpoint):
+    if endpoint.family.edges is None:
+        sources, destinations = MPI.Topocomm(comm).inoutedges
+        endpoint.family.edges = Edges(sources, destinations, comm.Get_topology() == MPI.CART)
+    return endpoint.family.edges
+
+
+cdef object gather_counts(Endpoint endpoint, recvbuf):
+    """Reduce_scatter without counts blocks to learn them, as in mpi4py."""
+    count = parse_blocks(recvbuf, FORM_EQUAL, 1, 0).side.operand.count
+    counts = array.array("q", [count]) * endpoint.channel.size
+    run(plan_call(endpoint, ALLGATHER, None, counts, None, 0, None, -1))
+    return counts
+
+
+cdef inline bint is_beyond_staging(const Side *side) noexcept:
+    if side == NULL or side.suits_mpi:
+        return False
+    return side.form != FORM_EQUAL or side.operand.count > <size_t>INT_MAX
+
+
+cdef inline bint is_mpi4pys(const Plan *plan) noexcept:
+    """A job with no driver has no private communicator, and so no schedules."""
+    return not plan.channel.has_devices and (
+        plan.kind >= NEIGHBOR_ALLGATHER
+        or is_beyond_staging(plan.send) or is_beyond_staging(plan.receive)
+    )
+
+
+cdef class Method:
+    """One form of one collective."""
+
+    cdef Kind kind
+    cdef Mode mode
+    cdef object plain
+    cdef tuple parameters
+
+    cdef object call(self, comm, sendbuf, recvbuf, op, int root, extra, info):
+        cdef Endpoint endpoint = endpoint_of(comm)
+        if self.kind >= NEIGHBOR_ALLGATHER:
+            endpoint.check_open()
+            extra = edges_of(comm, endpoint)
+        elif self.kind == REDUCE_SCATTER and extra is None:
+            if sendbuf is not None and sendbuf is not MPI.IN_PLACE:
+                extra = gather_counts(endpoint, recvbuf)
+        cdef Call call = plan_call(endpoint, self.kind, sendbuf, recvbuf, op, root, extra, -1)
+        if self.mode == PERSISTENT:
+            return self.init(comm, call, (sendbuf, recvbuf, op, root, extra, info))
+        if is_mpi4pys(&call.plan):
+            return self.call_plain(comm, (sendbuf, recvbuf, op, root, extra, info))
+        if self.mode == BLOCKING:
+            run(call)
+            return None
+        request = new_request()
+        request._pending = start(call, request)
+        return request
+
+    cdef object call_plain(self, comm, tuple values):
+        named = dict(zip(("sendbuf", "recvbuf", "op", "root", "recvcounts", "info"), values))
+        named["buf"] = named["sendbuf"]
+        return self.plain(comm, *[named[name] for name in self.parameters])
+
+    cdef object init(self, comm, Call call, tuple values):
+        cdef Endpoint endpoint = call.endpoint
+        cdef Kind kind = self.kind
+        cdef long long number = atomic_add(&team_of(endpoint.channel).persistent_requests, 1)
+        # MPI's own request is the better one where it serves: mpi4py's Startall works on it.
+        if all_suit_mpi(call) or is_mpi4pys(&call.plan):
+            try:
+                return Prequest(self.call_plain(comm, values))
+            except NotImplementedError:
+                if is_mpi4pys(&call.plan):
+                    raise
+        sendbuf, recvbuf, op, root, extra, _ = values
+        held = []
+        sendbuf = lasting_blocks(sendbuf, held)
+        recvbuf = sendbuf if kind == BCAST else lasting_blocks(recvbuf, held)
+        extra = tuple(extra) if kind == REDUCE_SCATTER else extra
+
+        def start_anew(request):
+            # Parsed anew each time, because an array's current stream may change.
+            planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number)
+            return start(planned, request)
+
+        return persistent_collective(start_anew, held)
+
+
+# One function for each of mpi4py's signatures.
+
+def _on_one_buffer(Method method):
+    def function(self, buf, int root=0):
+        return method.call(self, buf, buf, None, root, None, None)
+
+    def init(self, buf, int root=0, info=INFO_NULL):
+        return method.call(self, buf, buf, None, root, None, info)
+
+    return function, init, ("buf", "root")
+
+
+def _rooted(Method method):
+    def function(self, sendbuf, recvbuf, int root=0):
+        return method.call(self, sendbuf, recvbuf, None, root, None, None)
+
+    def init(self, sendbuf, recvbuf, int root=0, info=INFO_NULL):
+        return method.call(self, sendbuf, recvbuf, None, root, None, info)
+
+    return function, init, ("sendbuf", "recvbuf", "root")
+
+
+def _symmetric(Method method):
+    def function(self, sendbuf, recvbuf):
+        return method.call(self, sendbuf, recvbuf, None, 0, None, None)
+
+    def init(self, sendbuf, recvbuf, info=INFO_NULL):
+        return method.call(self, sendbuf, recvbuf, None, 0, None, info)
+
+    return function, init, ("sendbuf", "recvbuf")
+
+
+def _reducing(Method method):
+    def function(self, sendbuf, recvbuf, op=SUM):
+        return method.call(self, sendbuf, recvbuf, op, 0, None, None)
+
+    def init(self, sendbuf, recvbuf, op=SUM, info=INFO_NULL):
+        return method.call(self, sendbuf, recvbuf, op, 0, None, info)
+
+    return function, init, ("sendbuf", "recvbuf", "op")
+
+
+def _reducing_to_root(Method method):
+    def function(self, sendbuf, recvbuf, op=SUM, int root=0):
+        return method.call(self, sendbuf, recvbuf, op, root, None, None)
+
+    def init(self, sendbuf, recvbuf, op=SUM, int root=0, info=INFO_NULL):
+        return method.call(self, sendbuf, recvbuf, op, root, None, info)
+
+    return function, init, ("sendbuf", "recvbuf", "op", "root")
+
+
+def _reducing_in_shares(Method method):
+    def function(self, sendbuf, recvbuf, recvcounts=None, op=SUM):
+        return method.call(self, sendbuf, recvbuf, op, 0, recvcounts, None)
+
+    def init(self, sendbuf, recvbuf, recvcounts=None, op=SUM, info=INFO_NULL):
+        return method.call(self, sendbuf, recvbuf, op, 0, recvcounts, info)
+
+    return function, init, ("sendbuf", "recvbuf", "recvcounts", "op")
+
+
+cdef dict SIGNATURES = {
+    "Bcast": _on_one_buffer,
+    **dict.fromkeys(["Gather", "Gatherv", "Scatter", "Scatterv"], _rooted),
+    **dict.fromkeys(["Allreduce", "Reduce_scatter_block", "Scan", "Exscan"], _reducing),
+    "Reduce": _reducing_to_root,
+    "Reduce_scatter": _reducing_in_shares,
+}
+
+
+class Collectives:
+    __slots__ = ()
+
+
+class NeighborCollectives:
+    __slots__ = ()
+
+
+cdef int add_methods() except -1:
+    cdef Method method
+    for blocking, kind in KINDS.items():
+        names = blocking, f"I{blocking.lower()}", f"{blocking}_init"
+        for mode, name in zip((BLOCKING, NONBLOCKING, PERSISTENT), names):
+            method = Method.__new__(Method)
+            method.kind, method.mode, method.plain = kind, mode, getattr(MPI.Topocomm, name)
+            function, init, method.parameters = SIGNATURES.get(blocking, _symmetric)(method)
+            if mode == PERSISTENT:
+                function, method.parameters = init, (*method.parameters, "info")
+            owner = NeighborCollectives if kind >= NEIGHBOR_ALLGATHER else Collectives
+            setattr(owner, name, functools.wraps(method.plain)(function))
+    return 0
+
+
+add_methods()
