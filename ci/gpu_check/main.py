@@ -7,11 +7,12 @@ import traceback
 from pathlib import Path
 
 from gpu_check import report, wheels
-from gpu_check.stages import DEFAULT_JOBS, STAGES, Result, Stage
+from gpu_check.stages import DEFAULT_JOBS, PARTS, STAGES, Result, Stage
 from gpu_check.workspace import Workspace
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _LOG_LINES_SHOWN = 20
+_SECONDS_FOR_A_PART = 530
 
 
 def pick_stages(text: str) -> list[Stage]:
@@ -30,6 +31,7 @@ def parse_options() -> argparse.Namespace:
     add("--fetch", action="store_true", help="download the wheels to carry, and stop")
     add("--python", default="3.12", help="the GPU machine's Python, for --fetch (%(default)s)")
     add("--wheels", type=Path, default=CHECKOUT / ".wheels", help="where the wheels are (.wheels)")
+    add("--part", choices=PARTS, help="only this part, which takes under nine minutes")
     add(
         "--stages",
         type=pick_stages,
@@ -46,10 +48,21 @@ def parse_options() -> argparse.Namespace:
     add("--jobs", type=int, default=DEFAULT_JOBS, help="tests to run at once (%(default)s)")
     add("--bench-options", default="", help="for every benchmark, as in --bench-options='--time 5'")
     add("--stage-limit", type=float, help="seconds for each picked stage, instead of its own limit")
-    add("--total-limit", type=float, default=570, help="seconds for the whole run (%(default)s)")
+    add(
+        "--total-limit",
+        type=float,
+        help=f"seconds for the whole run ({_SECONDS_FOR_A_PART} for each part that it touches)",
+    )
     options = parser.parse_args()
     if options.fetch == (options.outdir is not None):
         parser.error("give either an output folder or --fetch")
+    if options.part is not None:
+        options.stages = [s for s in options.stages if s.always or s in PARTS[options.part]]
+        if all(stage.always for stage in options.stages):
+            parser.error(f"none of those stages is in the part {options.part!r}")
+    if options.total_limit is None:
+        touched = sum(any(stage in options.stages for stage in part) for part in PARTS.values())
+        options.total_limit = _SECONDS_FOR_A_PART * max(touched, 1)
     return options
 
 

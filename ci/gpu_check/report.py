@@ -73,13 +73,13 @@ def remarks(result: Result) -> str:
 
 
 def status_line(result: Result) -> str:
-    return f"{result.name:<19}{result.status:<9}{result.seconds:4.0f} s  {remarks(result)}".strip()
+    return f"{result.name:<25}{result.status:<9}{result.seconds:4.0f} s  {remarks(result)}".strip()
 
 
 def summary(machine: dict[str, str], results: list[Result]) -> Iterator[str]:
     """What matters most comes last, for readers who see only the end of the output."""
     for result in results:
-        if result.name.startswith("bench") and result.output:
+        if result.name.startswith(("bench", "doctor")) and result.output:
             yield from ("", result.output.rstrip())
     failures = list(_failures(results))
     if failures:

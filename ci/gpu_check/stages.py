@@ -1,6 +1,7 @@
-"""The stages, most valuable first. A new suite or benchmark is one more row of `STAGES`."""
+"""The stages, in parts that each fit nine minutes. A new suite or benchmark is one more row."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -121,7 +122,7 @@ def command(line: str, *, needs: str | None = None) -> Action:
             arguments = ["-m", "gpucomm", *words, "--json", figures.name]
             status, result.output = space.python_output(arguments, deadline)
             result.conclude(status)
-            if status == 0:
+            with contextlib.suppress(ValueError):  # a command that fails may write none
                 result.data = json.load(figures)
 
     return run
@@ -171,29 +172,50 @@ _NO_TESTS_COLLECTED = 5
 # A test's job has two to four ranks, which spin while they wait.
 DEFAULT_JOBS = max(len(os.sched_getaffinity(0)) // 3, 1)
 
-STAGES = (
+
+def _bench_on(framework: str, name: str, line: str) -> Stage:
+    return Stage(name, 60, command(f"bench {line} --array {framework}", needs=framework))
+
+
+ALWAYS = (
     Stage("build", 300, build, always=True),
     Stage("mpi", 45, choose_mpi, always=True),
     Stage("info", 30, command("info"), always=True),
-    Stage("contract", 180, tests("tests/contract", "tests/driver", parallel=False)),
-    Stage("kernels", 120, tests("tests/kernels", parallel=True)),
-    Stage("frameworks", 180, tests("tests/frameworks", "tests/test_examples.py", parallel=True)),
-    Stage("messages", 240, tests("tests/messages", "tests/buffers", parallel=True)),
-    Stage("bench", 90, command("bench p2p --time 8")),
-    Stage("programs", 180, tests("tests/mpi4py_programs", parallel=True)),
-    Stage("objects", 90, tests("tests/objects", parallel=True)),
-    Stage("layouts", 180, tests("tests/layouts", parallel=True)),
-    Stage("sharing", 180, tests("tests/sharing", parallel=True)),
-    Stage("bench-staged", 60, command("bench staged --time 4")),
-    Stage("bench-halo", 60, command("bench halo --time 2")),
-    Stage("bench-halo-cupy", 60, command("bench halo --array cupy --time 2", needs="cupy")),
-    Stage("bench-halo-torch", 60, command("bench halo --array torch --time 2", needs="torch")),
-    Stage("bench-share", 60, command("bench share --time 3")),
-    Stage("bench-share-torch", 60, command("bench share --array torch --time 3", needs="torch")),
-    Stage(
-        "bench-cupy", 60, command("bench p2p --array cupy --max-size 16M --time 4", needs="cupy")
-    ),
-    Stage(
-        "bench-torch", 60, command("bench p2p --array torch --max-size 16M --time 4", needs="torch")
-    ),
 )
+# What has had the least time on hardware comes first.
+PARTS = {
+    "collectives": (
+        Stage("doctor", 60, command("doctor --timeout 25")),
+        Stage("kernels", 120, tests("tests/kernels", parallel=True)),
+        Stage("bench-collectives", 120, command("bench collectives --time 12")),
+        Stage("collectives", 240, tests("tests/collectives", parallel=True)),
+        Stage("bench-sweep", 150, command("bench sweep --time 12")),
+        _bench_on("torch", "bench-collectives-torch", "collectives --only Allreduce --time 3"),
+    ),
+    "features": (
+        Stage("layouts", 180, tests("tests/layouts", parallel=True)),
+        Stage("bench-halo", 60, command("bench halo --time 2")),
+        _bench_on("cupy", "bench-halo-cupy", "halo --time 2"),
+        _bench_on("torch", "bench-halo-torch", "halo --time 2"),
+        Stage("objects", 90, tests("tests/objects", parallel=True)),
+        Stage("programs", 180, tests("tests/mpi4py_programs", parallel=True)),
+        Stage("sharing", 180, tests("tests/sharing", parallel=True)),
+        Stage("bench-share", 60, command("bench share --time 3")),
+        _bench_on("torch", "bench-share-torch", "share --time 3"),
+    ),
+    "core": (
+        Stage("bench-host", 90, command("bench host --time 8")),
+        Stage("contract", 180, tests("tests/contract", "tests/driver", parallel=False)),
+        Stage(
+            "frameworks", 180, tests("tests/frameworks", "tests/test_examples.py", parallel=True)
+        ),
+        Stage(
+            "messages", 240, tests("tests/messages", "tests/buffers", "tests/faults", parallel=True)
+        ),
+        Stage("bench", 90, command("bench p2p --time 8")),
+        Stage("bench-staged", 60, command("bench staged --time 4")),
+        _bench_on("cupy", "bench-cupy", "p2p --time 5"),
+        _bench_on("torch", "bench-torch", "p2p --time 5"),
+    ),
+}
+STAGES = (*ALWAYS, *(stage for part in PARTS.values() for stage in part))
