@@ -1,0 +1,127 @@
+"""What a collective costs, by the emulator's counters and by `stats()`."""
+
+import numpy as np
+import pytest
+
+import gpucomm
+from tests.collectives import jobs
+from tests.support import cuda
+from tests.support.messages import KIB, MIB
+
+pytestmark = pytest.mark.emulator
+
+
+def counted(comm, call):
+    """The emulator's counters and gpucomm's, for a call that has been made before."""
+    call()
+    comm.Barrier()
+    cuda.reset_counters()
+    gpucomm.reset_stats()
+    call()
+    comm.Barrier()
+    return cuda.counters(), gpucomm.stats()
+
+
+def ones(size):
+    return gpucomm.to_device(np.ones(size // 4, np.float32))
+
+
+@pytest.mark.mpi(ranks=3)
+def test_large_collectives_on_a_node_move_no_host_bytes_and_allocate_nothing(comm):
+    from mpi4py import MPI
+
+    sent, received = ones(16 * MIB), ones(16 * MIB)
+    part, whole, results = sent[: 64 * KIB], sent[: 192 * KIB], received[: 192 * KIB]
+    calls = {
+        "Allreduce": lambda: comm.Allreduce(sent, received),
+        "Bcast": lambda: comm.Bcast(sent, root=1),
+        "Iallreduce": lambda: comm.Iallreduce(MPI.IN_PLACE, whole, MPI.MAX).Wait(),
+        "Allgather": lambda: comm.Allgather(part, results),
+        "Alltoall": lambda: comm.Alltoall(whole, results),
+        "Alltoallv": lambda: comm.Alltoallv(MPI.IN_PLACE, results),
+        "Gather": lambda: comm.Gather(part, results),
+        "Scatterv": lambda: comm.Scatterv(whole, received[: 64 * KIB]),
+        "Reduce": lambda: comm.Reduce(whole, results),
+        "Reduce_scatter_block": lambda: comm.Reduce_scatter_block(whole, received[: 64 * KIB]),
+        "Scan": lambda: comm.Scan(whole, results),
+        "Exscan": lambda: comm.Exscan(whole, results),
+    }
+    for name, call in calls.items():
+        counters, _ = counted(comm, call)
+        for counter in ("bytes_d2h", "bytes_h2d", "allocations", "registrations", "ipc_opens"):
+            assert counters[counter] == 0, (name, counter)
+        assert counters["device_syncs"] == 0, name
+        if name == "Allreduce":
+            assert (received.to_numpy() == 3).all()
+
+
+@pytest.mark.mpi
+def test_a_small_allreduce_is_one_copy_down_and_one_up(comm):
+    sent, received = ones(4), ones(4)
+    counters, _ = counted(comm, lambda: comm.Allreduce(sent, received))
+    copies = [counters[f"copies_{way}"] for way in ("d2h", "h2d", "d2d")]
+    assert copies == [1, 1, 0] and counters["cuLaunchKernel"] == counters["allocations"] == 0
+    assert received.to_numpy() == [2]
+
+    on_host = np.ones(MIB, np.float32)
+    counters, _ = counted(comm, lambda: comm.Allreduce(on_host, on_host.copy()))
+    assert counters["calls"] == counters["cuPointerGetAttributes"]
+
+
+@pytest.mark.mpi(ranks=5)
+def test_an_allreduces_rounds_do_not_grow_with_the_ranks(comm):
+    from mpi4py import MPI
+
+    sent, received, costs = ones(MIB), ones(MIB), {}
+    for part in jobs.every_size(comm):
+        counters, stats = counted(part, lambda part=part: part.Allreduce(sent, received))
+        assert (received.to_numpy() == part.size).all()
+        costs[part.size] = (counters["cuLaunchKernel"], stats["collectives"]["rounds"])
+    everyones = MPI.COMM_WORLD.allgather(costs)
+    worst = {n: np.max([it[n] for it in everyones if n in it], 0) for n in range(2, 6)}
+    assert (worst[2] > 0).all() and all((worst[n] <= worst[2]).all() for n in worst), worst
+
+
+@pytest.mark.parametrize("env", [{}, jobs.TWO_NODES], ids=["one node", "two nodes"])
+@pytest.mark.mpi(ranks=3, env={"GPUCOMM_SEGMENT_SIZE": "256KiB", "GPUCOMM_BOUNCE_SIZE": "4M"})
+def test_scratch_does_not_grow_with_the_message(comm, env):
+    """Nothing here frees scratch, so what is held at the end is the most that was held."""
+    from mpi4py import MPI
+
+    if env and not jobs.has_two_nodes(comm):
+        return
+    sent, received = ones(12 * MIB), ones(12 * MIB)
+    cuda.reset_counters()
+    comm.Allreduce(sent, received)
+    assert (received.to_numpy() == 3).all()
+    comm.Allreduce(MPI.IN_PLACE, sent[::2], MPI.MAX)
+    comm.Scan(sent, received)
+    comm.Reduce_scatter_block(MPI.IN_PLACE, received)
+    comm.Alltoall(MPI.IN_PLACE, received)
+    comm.Bcast(sent[::2])
+    assert cuda.counters()["frees"] == 0
+    assert 0 < gpucomm.stats()["scratch"]["bytes"] <= 4 * MIB
+
+
+@pytest.mark.mpi(ranks=5, env=jobs.TWO_NODES)
+def test_a_broadcast_crosses_the_network_once(comm):
+    from mpi4py import MPI
+
+    if not jobs.has_two_nodes(comm):
+        return
+    size = 2 * MIB
+    array, other = ones(size), ones(size)
+    calls = {
+        "Bcast": (1, lambda: comm.Bcast(array, root=0)),
+        "Bcast from the smaller node": (1, lambda: comm.Bcast(array, root=3)),
+        "bcast": (1, lambda: comm.bcast({"weights": array}, root=2)),
+        "Reduce": (1, lambda: comm.Reduce(array, other, root=1)),
+        "Allreduce": (2, lambda: comm.Allreduce(array, other)),
+    }
+    for name, (crossings, call) in calls.items():
+        counters, stats = counted(comm, call)
+        # Both ends count a message.
+        staged = MPI.COMM_WORLD.allreduce(stats["routes"]["staged"]["bytes"])
+        assert staged == 2 * crossings * size, name
+        for way in ("bytes_d2h", "bytes_h2d"):
+            assert MPI.COMM_WORLD.allreduce(counters[way]) == crossings * size, name
