@@ -14,7 +14,7 @@ class Mailbox:
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint.private()
+        self.public, self.endpoint = endpoint, endpoint.private()
         self.was_open = not endpoint.is_closed  # one from Idup opens later
         # As in mpi4py, threads that call the same collective on objects take turns.
         self.turns: dict[str, threading.RLock] = {}

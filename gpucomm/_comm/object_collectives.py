@@ -38,8 +38,9 @@ def _begin(comm: MPI.Comm, name: str, root: int = 0) -> Shipment | None:
 
 
 def _bcast(shipment: Shipment, comm: MPI.Comm, obj: Any, root: int) -> Any:
-    message = shipment.pack(obj, range(shipment.size)) if shipment.rank == root else None
-    return shipment.open(byte_collectives.bcast(comm, message, root))
+    if shipment.rank == root:
+        return shipment.open_own(byte_collectives.bcast(comm, shipment.pack_for_all(obj), root))
+    return shipment.open(byte_collectives.bcast(comm, None, root))
 
 
 def _gather(shipment: Shipment, comm: MPI.Comm, obj: Any, root: int) -> list[Any]:
@@ -53,8 +54,10 @@ def _scatter(shipment: Shipment, comm: MPI.Comm, objects: Any, root: int) -> Any
 
 
 def _allgather(shipment: Shipment, comm: MPI.Comm, obj: Any) -> list[Any]:
-    message = shipment.pack(obj, range(shipment.size))
-    return shipment.open_each(byte_collectives.allgather(comm, message, shipment.size))
+    rank = shipment.rank
+    messages = byte_collectives.allgather(comm, shipment.pack_for_all(obj), shipment.size)
+    before, own = shipment.open_each(messages[:rank]), shipment.open_own(messages[rank])
+    return [*before, own, *shipment.open_each(messages[rank + 1 :])]
 
 
 def _scan(

@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from gpucomm._base.errors import TransferError
 from gpucomm._comm.attachments import scrap, send_attachment
+from gpucomm._comm.broadcasts import announce, broadcast
 from gpucomm._comm.mailbox import find_mailbox
 from gpucomm._comm.parcels import Call, Parcel
 from gpucomm._comm.pickles import serialise
@@ -46,6 +47,7 @@ cdef class Shipment:
     cdef str name
     cdef object turn
     cdef object error
+    cdef object announced  # the parcel from `pack_for_all`
     cdef list sending  # what to wait for at the end
 
     def __init__(self, Endpoint endpoint not None, str name not None):
@@ -124,6 +126,18 @@ cdef class Shipment:
         """One message, which must be opened once for each time that a rank is in `dests`."""
         return self.post(self.prepare(obj), dests)
 
+    def pack_for_all(self, obj: object) -> bytes:
+        """A message for every rank. This one must open it with `open_own`, as the others do."""
+        prepared = self.prepare(obj)
+        if type(prepared) is Parcel:
+            try:
+                message = announce(self.mailbox, prepared)
+                self.announced = prepared
+                return message
+            except Exception as error:
+                self.note(error)
+        return self.post(prepared, ())
+
     def pack_each(self, objects: object, dests) -> list[bytes]:
         try:
             items = [None] * len(dests) if objects is None else list(objects)
@@ -141,6 +155,14 @@ cdef class Shipment:
             return loads(message) if len(message) else None
         except Exception as error:
             self.note(error)
+
+    def open_own(self, message) -> object:
+        parcel, self.announced = self.announced, None
+        if parcel is not None:
+            if (error := broadcast(self.mailbox, parcel)) is not None:
+                self.note(error)
+            message = buffer_of(self.post(parcel, (self.rank,)))
+        return self.open(message)
 
     def open_each(self, list messages) -> list:
         return [self.open(message) for message in messages]
