@@ -32,9 +32,15 @@ cdef enum Mode:
     PERSISTENT
 
 
+def neighbors_of(comm: MPI.Comm) -> tuple[list[int], list[int]]:
+    """Sources and destinations, which a plain `Topocomm` does not know."""
+    classes = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm}
+    return classes.get(comm.Get_topology(), MPI.Distgraphcomm)(comm).inoutedges
+
+
 cdef object edges_of(comm, Endpoint endpoint):
     if endpoint.family.edges is None:
-        sources, destinations = MPI.Topocomm(comm).inoutedges
+        sources, destinations = neighbors_of(comm)
         endpoint.family.edges = Edges(sources, destinations, comm.Get_topology() == MPI.CART)
     return endpoint.family.edges
 

@@ -11,19 +11,13 @@ import mpi4py
 from mpi4py import MPI
 
 from gpucomm._comm import byte_collectives, object_reductions
+from gpucomm._comm.collectives import neighbors_of
 from gpucomm._comm.object_reductions import Operation, fold, running_totals
 from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._comm.shipment import Shipment
 
 # Otherwise mpi4py gathers the operands, and applies the operation from left to right.
 _FAST_REDUCE = getattr(mpi4py.rc, "fast_reduce", True) not in (False, "no")
-
-_TOPOLOGIES: dict[int, Any] = {MPI.CART: MPI.Cartcomm, MPI.GRAPH: MPI.Graphcomm}
-
-
-def _neighbors(comm: MPI.Comm) -> Any:
-    """Sources and destinations. A plain `Topocomm` does not know its own."""
-    return _TOPOLOGIES.get(comm.Get_topology(), MPI.Distgraphcomm)(comm).inoutedges
 
 
 def _begin(comm: MPI.Comm, name: str, root: int = 0) -> Shipment | None:
@@ -150,7 +144,7 @@ class NeighborObjectCollectives:
         """Neighbor Gather to All."""
         if (shipment := _begin(self, "neighbor_allgather")) is None:
             return MPI.Topocomm.neighbor_allgather(self, sendobj)
-        sources, dests = _neighbors(self)
+        sources, dests = neighbors_of(self)
         with shipment:
             message = shipment.pack(sendobj, dests)
             arrived = byte_collectives.neighbor_allgather(self, message, len(sources))
@@ -160,7 +154,7 @@ class NeighborObjectCollectives:
         """Neighbor All to All."""
         if (shipment := _begin(self, "neighbor_alltoall")) is None:
             return MPI.Topocomm.neighbor_alltoall(self, sendobj)
-        sources, dests = _neighbors(self)
+        sources, dests = neighbors_of(self)
         with shipment:
             messages = shipment.pack_each(sendobj, dests)
             arrived = byte_collectives.neighbor_alltoall(self, messages, len(sources))

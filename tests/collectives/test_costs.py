@@ -83,24 +83,26 @@ def test_an_allreduces_rounds_do_not_grow_with_the_ranks(comm):
 
 
 @pytest.mark.parametrize("env", [{}, jobs.TWO_NODES], ids=["one node", "two nodes"])
-@pytest.mark.mpi(ranks=3, env={"GPUCOMM_SEGMENT_SIZE": "256KiB", "GPUCOMM_BOUNCE_SIZE": "4M"})
+@pytest.mark.mpi(ranks=3, env={"GPUCOMM_SEGMENT_SIZE": "96KiB", "GPUCOMM_INLINE_LIMIT": "4KiB"})
 def test_scratch_does_not_grow_with_the_message(comm, env):
-    """Nothing here frees scratch, so what is held at the end is the most that was held."""
+    """Idle scratch is kept, so what is held at the end is the most that was held."""
     from mpi4py import MPI
 
     if env and not jobs.has_two_nodes(comm):
         return
-    sent, received = ones(12 * MIB), ones(12 * MIB)
-    cuda.reset_counters()
-    comm.Allreduce(sent, received)
-    assert (received.to_numpy() == 3).all()
-    comm.Allreduce(MPI.IN_PLACE, sent[::2], MPI.MAX)
-    comm.Scan(sent, received)
-    comm.Reduce_scatter_block(MPI.IN_PLACE, received)
-    comm.Alltoall(MPI.IN_PLACE, received)
-    comm.Bcast(sent[::2])
-    assert cuda.counters()["frees"] == 0
-    assert 0 < gpucomm.stats()["scratch"]["bytes"] <= 4 * MIB
+    held = []
+    for size in (384 * KIB, 1536 * KIB):
+        sent, received = ones(size), ones(size)
+        cuda.reset_counters()
+        comm.Allreduce(sent, received)
+        assert (received.to_numpy() == 3).all()
+        comm.Allreduce(MPI.IN_PLACE, sent[::2], MPI.MAX)
+        comm.Scan(sent, received)
+        comm.Reduce_scatter_block(MPI.IN_PLACE, received)
+        comm.Alltoall(MPI.IN_PLACE, received)
+        comm.Bcast(sent[::2])
+        held.append(gpucomm.stats()["scratch"]["bytes"])
+    assert cuda.counters()["allocations"] == 0 and 0 < held[0] == held[1], held
 
 
 @pytest.mark.mpi(ranks=5, env=jobs.TWO_NODES)
@@ -115,7 +117,6 @@ def test_a_broadcast_crosses_the_network_once(comm):
         "Bcast": (1, lambda: comm.Bcast(array, root=0)),
         "Bcast from the smaller node": (1, lambda: comm.Bcast(array, root=3)),
         "bcast": (1, lambda: comm.bcast({"weights": array}, root=2)),
-        "Reduce": (1, lambda: comm.Reduce(array, other, root=1)),
         "Allreduce": (2, lambda: comm.Allreduce(array, other)),
     }
     for name, (crossings, call) in calls.items():

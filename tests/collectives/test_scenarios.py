@@ -108,15 +108,15 @@ def test_a_request_keeps_its_arguments(comm):
 
 
 def transposed(comm, side):
-    """Each rank's cube, less its outer layer, goes from slabs along the last axis to the first."""
+    """Each rank's cube, less a rim of 16, goes from slabs along the last axis to the first."""
     from mpi4py import MPI
 
-    thickness = (side - 2) // comm.size
+    thickness = (side - 32) // comm.size
 
     def slabs(axis):
-        shape = [thickness if each == axis else side - 2 for each in range(3)]
+        shape = [thickness if each == axis else side - 32 for each in range(3)]
         for rank in range(comm.size):
-            start = [1 + rank * thickness * (each == axis) for each in range(3)]
+            start = [16 + rank * thickness * (each == axis) for each in range(3)]
             yield MPI.UINT8_T.Create_subarray([side] * 3, shape, start).Commit()
 
     sent_types, received_types = list(slabs(2)), list(slabs(0))
@@ -131,7 +131,7 @@ def transposed(comm, side):
 @pytest.mark.mpi
 def test_m15_alltoallw_over_subarrays_of_a_cube(comm):
     calls = []
-    for side in (80, 256):
+    for side in (96, 256):
         again = transposed(comm, side)
         if cuda.EMULATED:
             cuda.reset_counters()
@@ -139,7 +139,7 @@ def test_m15_alltoallw_over_subarrays_of_a_cube(comm):
             counters = cuda.counters()
             assert counters["bytes_d2h"] == counters["bytes_h2d"] == 0
             calls.append(counters["cuLaunchKernel"] + counters["copies_d2d"])
-    # The larger has 58,000 more runs in each block.
+    # The larger has twelve times as many runs.
     assert not calls or calls[1] <= calls[0] <= 12
 
 
