@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from gpucomm._base import settings
+from gpucomm._base import log, settings
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling, snapshots
 from gpucomm._comm.array_kinds import KINDS, Kind, Room, Snapshot
@@ -93,8 +93,15 @@ def dispatch(
     assert mailbox is not None
     parcel = Parcel(data, arrays, view_stream)
     message, attachments = parcel.address(mailbox, [dest])
-    for attachment in attachments:
-        send_attachment(mailbox.endpoint, *attachment)
+    for number, attachment in enumerate(attachments):
+        try:
+            send_attachment(mailbox.endpoint, *attachment)
+        except GpucommError as error:
+            if number == 0:
+                raise
+            # The earlier ones are released only if the receiver gets the message.
+            log.warning(f"an array of an object cannot be sent to rank {dest}: {error}")
+            send_attachment(mailbox.endpoint, scrap(0), dest, attachment.tag)
     return message, parcel.is_large
 
 

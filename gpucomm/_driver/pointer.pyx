@@ -6,8 +6,8 @@ from gpucomm._driver.table cimport (
     GC_DEINITIALIZED, GC_INVALID_VALUE, GC_MEMORY_TYPE_DEVICE, GC_MEMORY_TYPE_HOST, GC_NO_DEVICE,
     GC_NOT_INITIALIZED, GC_POINTER_BUFFER_ID, GC_POINTER_CONTEXT, GC_POINTER_DEVICE_ORDINAL,
     GC_POINTER_IS_MANAGED, GC_POINTER_MEMORY_TYPE, GC_POINTER_MEMPOOL_HANDLE,
-    GC_POINTER_RANGE_SIZE, GC_POINTER_RANGE_START, GC_STUB_LIBRARY, GC_SYSTEM_DRIVER_MISMATCH, cu,
-    driver_loaded, failed, gc_result,
+    GC_POINTER_RANGE_SIZE, GC_POINTER_RANGE_START, GC_STUB_LIBRARY, GC_SUCCESS,
+    GC_SYSTEM_DRIVER_MISMATCH, cu, driver_loaded, failed, gc_result,
 )
 
 cdef enum:
@@ -55,6 +55,9 @@ cdef int query_memory(gc_address address, Memory *memory, Fault *fault) noexcept
         values[index] = 0
         slots[index] = &values[index]
     cdef gc_result code = cu.pointer_attributes(ATTRIBUTE_COUNT, attributes, slots, address)
+    # A collective that cannot tell what its buffers are cannot take part, and its peers wait.
+    if code != GC_SUCCESS and not means_host(code):
+        code = cu.pointer_attributes(ATTRIBUTE_COUNT, attributes, slots, address)
     if means_host(code):
         return 0
     if failed(code, "cuPointerGetAttributes", fault):

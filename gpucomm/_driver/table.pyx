@@ -5,6 +5,7 @@ Import must not call cuInit: a child forked after it cannot use CUDA.
 
 from libc.string cimport memset
 from posix.dlfcn cimport RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, dlsym
+from posix.unistd cimport getpid
 
 import os
 
@@ -20,6 +21,7 @@ EMULATOR_LIBRARY = os.path.join(
 cdef str library_name = None
 cdef str why_unavailable = None
 cdef dict optional_features = {}
+cdef int started_in = 0  # a forked child must ask again, and is refused
 
 
 cdef void *open_library(str name) except NULL:
@@ -103,7 +105,10 @@ cdef int check(gc_result code, const char *call) except -1 nogil:
 
 
 cdef int require_driver() except -1:
+    global started_in
     cdef gc_result code
+    if started_in == getpid():
+        return 0
     if not driver_loaded:
         raise DriverUnavailableError(
             f"no CUDA driver: {why_unavailable}. To run without a GPU, set GPUCOMM_DRIVER=emulated"
@@ -113,6 +118,7 @@ cdef int require_driver() except -1:
     if code != GC_SUCCESS:
         error = driver_error(Fault("cuInit", code))
         raise DriverUnavailableError(f"{library_name} has no usable device: {error}") from error
+    started_in = getpid()
     return 0
 
 

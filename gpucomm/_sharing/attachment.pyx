@@ -70,12 +70,17 @@ cdef class Attachment:
         if self.context == NULL:
             return True
         with nogil:
-            entered = enter(self.context, &fault) if is_alive(self.context) else -1
-            if entered >= 0:
+            # One failure need not mean that the work has ended.
+            for _ in range(2 if is_alive(self.context) else 0):
+                entered = enter(self.context, &fault)
+                if entered < 0:
+                    continue
                 capture_mode = relax_capture()
                 code = cu.context_synchronize()
                 restore_capture(capture_mode)
                 leave(entered)
+                if code == GC_SUCCESS or FIRST_CAPTURE_ERROR <= code <= LAST_CAPTURE_ERROR:
+                    break
         # After any other error the context runs nothing more.
         return not FIRST_CAPTURE_ERROR <= code <= LAST_CAPTURE_ERROR
 

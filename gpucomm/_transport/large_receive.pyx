@@ -267,8 +267,10 @@ cdef Progress await_copy(Operation *operation) noexcept nogil:
         return WAITING
     operation.tail = NULL
     read_notes(operation.channel)
-    sender_is_gone(reception)
-    return conclude(reception)
+    # A signal may fire though the sender's work has failed. Only READY says that it has not.
+    if sender_is_gone(reception) or reception.envelope.ready or has_failed(operation):
+        return conclude(reception)
+    return WAITING
 
 
 cdef Progress start_pulling(Reception *reception) noexcept nogil:
