@@ -44,11 +44,12 @@ def test_every_kind_of_receive_fails_and_the_order_holds(comm):
     received.check_seed(2)
 
 
-def test_a_send_with_no_memory_to_pack_into(comm):
+def test_a_send_that_fails_while_its_buffer_is_read(comm):
     buffer = Buffer(2000)
     view = export("cai", buffer.address, 1000, "u1", strides=(2,))
-    if comm.rank == 0:
-        cuda.inject_fault("cuMemAlloc", 2)
     expected = gpucomm.TransferError if comm.rank else gpucomm.DriverError
-    with pytest.raises(expected, match="cuMemAlloc failed with CUDA_ERROR_OUT_OF_MEMORY"):
-        (comm.Recv if comm.rank else comm.Send)(view, 1 - comm.rank)
+    for symbol in ("cuMemAlloc", "cuPointerGetAttributes"):
+        if comm.rank == 0:
+            cuda.inject_fault(symbol, 2)
+        with pytest.raises(expected, match=f"{symbol} failed with CUDA_ERROR_OUT_OF_MEMORY"):
+            (comm.Recv if comm.rank else comm.Send)(view, 1 - comm.rank)

@@ -15,15 +15,19 @@ class Fault(ctypes.Structure):
     _fields_ = (("call", c_char_p), ("code", c_int))
 
 
-def _function(module, name, result, *parameters):
+def address_of(module, name):
+    """Of a function or variable that the module's .pxd declares."""
     capsule = ctypes.py_object(module.__pyx_capi__[name])
     signature = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
         ("PyCapsule_GetName", ctypes.pythonapi)
     )(capsule)
-    address = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    return ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )(capsule, signature)
-    return ctypes.CFUNCTYPE(result, *parameters)(address)
+
+
+def _function(module, name, result, *parameters):
+    return ctypes.CFUNCTYPE(result, *parameters)(address_of(module, name))
 
 
 _query = _function(pointer, "query_memory", c_int, c_uint64, c_void_p, c_void_p)

@@ -1,0 +1,365 @@
+"""What the sweep fails: each is one operation between two ranks, with a check of its result."""
+
+from typing import ClassVar
+
+import numpy as np
+import pytest
+
+import gpucomm
+from tests.support import cuda
+from tests.support.exporters import export
+from tests.support.messages import BLANK_BYTE, KIB, Buffer, filled, pattern
+
+SMALL, LARGE = 1000, 100 * KIB
+# So that a large message has more chunks than can be under way at once.
+ENVIRONMENT = {
+    "GPUCOMM_CHUNK_SIZE": "20K",
+    "GPUCOMM_BOUNCE_SIZE": "80K",
+    "GPUCOMM_COLLECTIVE_LIMIT": "16K",
+    "GPUCOMM_EMULATOR_DELAY_US": "20",
+}
+DATA_TAG, END_TAG = 0, 1
+
+
+def world():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+class Scenario:
+    """Only `act` and `await_peer` run with a fault armed."""
+
+    needs_context = False
+    may_span_gpus = True
+    leaves_work = False  # in a stream, when `act` returns
+    usual_fallbacks = ()
+
+    def __init__(self, rank):
+        self.rank, self.buffers = rank, []
+
+    def buffer(self, size, kind="device", stream=None):
+        self.buffers.append(Buffer(size, kind, stream=stream))
+        return self.buffers[-1]
+
+    def await_peer(self, comm, has_failed):
+        world().Barrier()
+
+    def finish(self, comm, has_failed):
+        """Checks the data unless there was an error. Returns the text of any later error."""
+        if not has_failed:
+            self.check()
+        return ""
+
+    def judge(self, errors):
+        """Given each rank's error."""
+
+    def close(self):
+        for buffer in self.buffers:
+            buffer.free()
+
+
+class Message(Scenario):
+    """Rank 0 sends, and then marks the end, so that rank 1 can tell what it has left unreceived."""
+
+    size = LARGE
+    kinds = ("device", "device")
+    waitall = None  # the name of the request class that completes it, if it does not block
+    is_busy = False
+    sender_hears = True  # of a failure in the receive that has matched it
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.stream = cuda.Stream()
+        self.data = self.buffer(self.size, self.kinds[rank], self.stream)
+        self.array = self.data.array
+
+    def prepare(self, seed):
+        self.expected = pattern(self.size, seed)
+        self.data.write(filled(self.size, BLANK_BYTE) if self.rank else self.expected)
+        if self.is_busy:
+            self.stream.delay(0.002)
+
+    def act(self, comm):
+        from mpi4py import MPI
+
+        peer = 1 - self.rank
+        if self.waitall is None:
+            (comm.Recv if self.rank else comm.Send)(self.array, peer, DATA_TAG)
+        else:
+            requests = {"gpucomm": gpucomm.Request, "mpi4py": MPI.Request}[self.waitall]
+            requests.Waitall(
+                [(comm.Irecv if self.rank else comm.Isend)(self.array, peer, DATA_TAG)]
+            )
+
+    def await_peer(self, comm, has_failed):
+        from mpi4py import MPI
+
+        plain, status = MPI.Intracomm(comm), MPI.Status()
+        if self.rank == 0:
+            plain.Send(b"", 1, END_TAG)
+            self.was_unmatched = world().recv(source=1)
+            return
+        plain.Probe(0, MPI.ANY_TAG, status)
+        self.was_unmatched = status.tag == DATA_TAG
+        assert has_failed or not self.was_unmatched, "one send made two messages"
+
+    def finish(self, comm, has_failed):
+        from mpi4py import MPI
+
+        if self.rank == 0:
+            self.check()
+            return ""
+        if self.was_unmatched:
+            self.act(comm)
+            cuda.synchronize()
+        if self.was_unmatched or not has_failed:
+            self.check()
+        MPI.Intracomm(comm).Recv(bytearray(), 0, END_TAG)
+        world().send(self.was_unmatched, 0)
+        return ""
+
+    def check(self):
+        self.data.check(self.expected)
+
+    def judge(self, errors):
+        if errors[1] and self.sender_hears and not self.was_unmatched:
+            assert errors[0], "the receive failed, and the send did not"
+
+
+class Inline(Message):
+    size, sender_hears = SMALL, False
+
+
+class InlineBehindWork(Inline):
+    is_busy, waitall = True, "mpi4py"
+
+
+class InlineUnordered(Inline):
+    """Its download starts only after the call has been accepted."""
+
+    waitall = "gpucomm"
+
+    def act(self, comm):
+        super().act(comm.nosync())
+
+
+class Ipc(Message):
+    pass
+
+
+class IpcBehindWork(Message):
+    is_busy, waitall = True, "mpi4py"
+
+
+class Bounce(Message):
+    kinds = ("pool", "device")
+    usual_fallbacks = ("ipc: pool memory cannot be exported",)
+
+
+class BounceThroughWaitall(Bounce):
+    waitall = "mpi4py"
+
+
+class Staged(Message):
+    """In a job whose GPUCOMM_ROUTES leaves no other route."""
+
+
+class StagedThroughWaitall(Staged):
+    is_busy, waitall = True, "mpi4py"
+
+
+class ToHost(Staged):
+    kinds = ("device", "host")
+
+
+class FromHost(Message):
+    kinds, sender_hears = ("host", "device"), False
+
+
+class OnStream(Message):
+    is_busy, leaves_work, sender_hears = True, True, False
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.view_stream = cuda.Stream()
+
+    def act(self, comm):
+        super().act(comm.on_stream(self.view_stream.handle))
+
+
+class Strided(Message):
+    """Every other byte, at both ends."""
+
+    size = 2 * LARGE
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.array = export(
+            "cai", self.data.address, self.size // 2, "u1", strides=(2,), stream=self.stream.handle
+        )
+
+    def check(self):
+        expected = self.expected.copy()
+        if self.rank == 1:
+            expected[1::2] = BLANK_BYTE
+        self.data.check(expected)
+
+
+class StridedInline(Strided):
+    size, sender_hears, waitall = 2 * SMALL, False, "mpi4py"
+
+
+class StridedOnStream(Strided, OnStream):
+    pass
+
+
+class StridedFromStream(StridedOnStream):
+    """The receiver is in no stream, so it must never return with what a failed pack has left."""
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.leaves_work = rank == 0
+
+    def act(self, comm):
+        (Message if self.rank else OnStream).act(self, comm)
+
+
+class Objects(Message):
+    needs_context, sender_hears = True, False
+
+    def prepare(self, seed):
+        self.expected = [pattern(size, seed) for size in (SMALL, LARGE)]
+        self.arrays = [] if self.rank else [gpucomm.to_device(data) for data in self.expected]
+
+    def act(self, comm):
+        if self.rank == 0:
+            comm.send(self.arrays, 1, DATA_TAG)
+        else:
+            self.arrays = comm.recv(source=0, tag=DATA_TAG)
+
+    def check(self):
+        for array, expected in zip(self.arrays, self.expected, strict=True):
+            assert np.array_equal(array.to_numpy(), expected)
+
+    def close(self):
+        self.arrays = []
+        super().close()
+
+
+class Local(Scenario):
+    """Each rank sends to itself, on a communicator of its own so that nothing stale is left."""
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.sent = self.buffer(LARGE)
+        self.received = self.buffer(LARGE)
+
+    def prepare(self, seed):
+        from mpi4py import MPI
+
+        self.alone, self.expected = gpucomm.wrap(MPI.COMM_SELF).Dup(), pattern(LARGE, seed)
+        self.sent.write(self.expected)
+
+    def act(self, comm):
+        self.alone.Sendrecv(self.sent.array, 0, recvbuf=self.received.array)
+
+    def await_peer(self, comm, has_failed):
+        from mpi4py import MPI
+
+        if has_failed and MPI.Intracomm(self.alone).Iprobe():
+            with pytest.raises(gpucomm.TransferError, match="could not send"):
+                self.alone.Recv(self.received.array)
+        self.alone.Free()
+
+    def check(self):
+        self.received.check(self.expected)
+
+
+class SmallAllreduce(Scenario):
+    size = SMALL
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.own, self.result = self.buffer(self.size), self.buffer(self.size)
+
+    def prepare(self, seed):
+        parts = [pattern(self.size, 2 * seed + rank) // 2 for rank in range(2)]
+        self.own.write(parts[self.rank])
+        self.expected = sum(parts)
+
+    def act(self, comm):
+        comm.Allreduce(self.own.array, self.result.array)
+
+    def check(self):
+        self.result.check(self.expected)
+
+
+class LargeAllreduce(SmallAllreduce):
+    size = 2 * LARGE
+
+
+class AllreduceThroughWaitall(LargeAllreduce):
+    def act(self, comm):
+        from mpi4py import MPI
+
+        MPI.Request.Waitall([comm.Iallreduce(self.own.array, self.result.array)])
+
+
+class SmallBcast(SmallAllreduce):
+    def prepare(self, seed):
+        self.expected = pattern(self.size, seed)
+        if self.rank == 0:
+            self.result.write(self.expected)
+
+    def act(self, comm):
+        comm.Bcast(self.result.array)
+
+
+class LargeBcast(SmallBcast):
+    size = LARGE
+
+
+class Sharing(Scenario):
+    """Rank 1 reads the first half of rank 0's array, and writes the second."""
+
+    options: ClassVar = {}
+    needs_context, may_span_gpus = True, False
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.data = self.buffer(2 * SMALL)
+
+    def prepare(self, seed):
+        self.expected, self.export, self.seen = pattern(2 * SMALL, seed), None, None
+        self.data.write(np.concatenate([self.expected[:SMALL], filled(SMALL, BLANK_BYTE)]))
+
+    def act(self, comm):
+        if self.rank == 0:
+            try:
+                self.export = gpucomm.share(self.data.array, **self.options)
+            finally:
+                world().send(self.export and self.export.handle, 1)
+        elif handle := world().recv(source=0):
+            with handle.open() as view:
+                self.seen = view[:SMALL].to_numpy()
+                view[SMALL:] = self.expected[SMALL:]
+
+    def check(self):
+        assert self.seen is None or np.array_equal(self.seen, self.expected[:SMALL])
+
+    def finish(self, comm, has_failed):
+        if self.export is not None:
+            self.export.revoke()
+            assert self.export.wait_closed(10), "the view was never closed"
+        self.export = None
+        return super().finish(comm, has_failed)
+
+    def judge(self, errors):
+        if self.rank == 0 and not any(errors) and not self.options:
+            self.data.check(self.expected)
+        assert self.rank == 0 or any(errors) or self.seen is not None
+
+
+class SharingACopy(Sharing):
+    options: ClassVar = {"copy": True}
