@@ -112,3 +112,17 @@ def pytest_runtest_teardown(item, nextitem):
     if job is not None and shared_job_name(nextitem) != shared_job_name(item):
         item.config.stash[RUNNING_JOB] = None
         job.finish()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Here and not in tests/fuzz, whose conftest.py only xdist's workers load."""
+    counts = {
+        report.nodeid.partition("[")[0]: dict(report.user_properties)["inputs"]
+        for report in terminalreporter.getreports("passed")
+        if report.nodeid.startswith("tests/fuzz/") and "inputs" in dict(report.user_properties)
+    }
+    if counts:
+        seed = os.environ.get("FUZZ_SEED", "0")
+        terminalreporter.section(f"{sum(counts.values())} inputs fuzzed, with FUZZ_SEED={seed}")
+        for name, count in counts.items():
+            terminalreporter.line(f"{count:>9} {name}")

@@ -10,7 +10,7 @@ EDGES = (0, 1, -1, 2, 255, 4096, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, -(2*
 
 
 def inputs(count):
-    """Gives the test its `count`, which conftest.py reports."""
+    """Gives the test its `count`, which the summary reports."""
     return pytest.mark.parametrize("count", [count * SCALE])
 
 

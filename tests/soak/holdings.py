@@ -11,7 +11,7 @@ import gpucomm
 from tests.support import cuda
 from tests.support.messages import eventually
 
-# How far each may rise above the warm-up's peak. Pools keep their high-water mark, which an unusual
+# How far each may rise after the warm-up. Pools keep their high-water mark, which an unusual
 # burst still lifts; a leak of one item per round goes far past these.
 SLACK = {
     "private KiB": 4096,
@@ -41,6 +41,7 @@ def heap_bytes():
 def at_rest():
     """Without `trim`, which would hide a cache that has no bound."""
     gc.collect()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     eventually(lambda: cuda.counters()["open_mappings"] == 0)
     eventually(lambda: gpucomm.stats()["communicators"]["closing"] == 0)
     ctypes.CDLL(None).malloc_trim(0)
@@ -61,7 +62,7 @@ def at_rest():
     }
 
 
-def check_flat(history, warm_up):
+def check_flat(history):
     for name, slack in SLACK.items():
         values = [sample[name] for sample in history]
-        assert min(values[-2:]) <= max(values[:warm_up]) + slack, f"{name} grew: {values}"
+        assert min(values[-2:]) <= values[0] + slack, f"{name} grew: {values}"

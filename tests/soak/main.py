@@ -13,7 +13,9 @@ from collections import Counter
 from tests.support.environment import EMULATOR_JOB
 
 RANKS, THREADS = 4, 2
-EPOCHS, WARM_UP_EPOCHS = 10, 3
+# Enough to meet every peer in every kind of round, and to bring the pools near their peaks.
+WARM_UP_OPERATIONS = 150_000
+EPOCHS = 10
 SECONDS_FOR_A_ROUND = 120
 ENVIRONMENT = {
     **EMULATOR_JOB,
@@ -23,6 +25,7 @@ ENVIRONMENT = {
     "GPUCOMM_BOUNCE_SIZE": "1M",
     "GPUCOMM_PINNED_LIMIT": "8M",
     "GPUCOMM_CHUNK_SIZE": "64K",
+    "GPUCOMM_SEGMENT_SIZE": "128K",
     "GPUCOMM_SCRATCH_LIMIT": "4M",
     "GPUCOMM_IPC_IDLE_TIMEOUT": "0.5",
 }
@@ -51,8 +54,8 @@ def soak(world, options):
     comm = gpucomm.wrap(world)
     workers = [Worker(comm.Dup(), [options.seed, thread]) for thread in range(THREADS)]
     history, started = [], time.monotonic()
-    for epoch in range(1, EPOCHS + 1):
-        total = options.operations * epoch / (EPOCHS * RANKS * THREADS)
+    for epoch in range(EPOCHS + 1):
+        total = (WARM_UP_OPERATIONS + options.operations * epoch / EPOCHS) / (RANKS * THREADS)
         threads = [threading.Thread(target=work, args=(worker, total)) for worker in workers]
         for thread in threads:
             thread.start()
@@ -67,7 +70,7 @@ def soak(world, options):
     if world.rank == 0:
         print("operations:", dict(counts), "\nrank 0's messages:", routes)
     assert all(routes[name] for name in ("host", "inline", "local", "ipc", "bounce", "staged"))
-    holdings.check_flat(history, WARM_UP_EPOCHS)
+    holdings.check_flat(history)
     world.Barrier()
     faulthandler.cancel_dump_traceback_later()
     if world.rank == 0:
@@ -76,12 +79,10 @@ def soak(world, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--operations", type=int, default=1_000_000, help="over all threads")
+    parser.add_argument("--operations", type=int, default=1_000_000, help="after the warm-up")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.operations < 100_000:
-        parser.error("with fewer than 100000 operations, the warm-up misses some kinds")
     if not options.as_rank:
         from gpucomm._cli.launch import run_ranks
 

@@ -173,6 +173,29 @@ class Worker:
             assert offered.wait_closed(60)
         return len(exports) + len(views)
 
+    def collectives(self):
+        comm, size = self.comm, self._pick((8, 1000, 1000, 4 * self._pick(LARGE_SIZES)))
+        root, part = self._pick(range(comm.size)), size // comm.size
+        everyone = np.stack([self._content(rank, size) for rank in range(comm.size)])
+        # In every fourth round, one rank has host buffers.
+        on_host = self._pick(range(4 * comm.size)) == comm.rank
+        make = np.copy if on_host else gpucomm.to_device
+        mine, spread, total, swapped, kept = (make(everyone[comm.rank]) for _ in range(5))
+        gathered = make(np.zeros_like(everyone))
+        persistent = comm.Allreduce_init(mine, kept, MPI.MAX)
+        gpucomm.Prequest.Startall([persistent])
+        requests = [comm.Ibcast(spread, root), comm.Ialltoall(mine, swapped)]
+        requests += [comm.Iallgatherv(mine, [gathered, [size] * comm.size]), persistent]
+        comm.Allreduce(MPI.IN_PLACE, total, MPI.BXOR)
+        gpucomm.Request.Waitall(requests)
+        persistent.Free()
+        check(spread, everyone[root])
+        check(swapped, everyone[:, comm.rank * part : (comm.rank + 1) * part].ravel())
+        check(gathered, everyone)
+        check(total, np.bitwise_xor.reduce(everyone))
+        check(kept, everyone.max(axis=0))
+        return 5
+
     def communicators(self):
         make = self._pick((self.comm.Dup, lambda: self.comm.Split(0, self.comm.rank)))
         (to, of), size, made = self._neighbours(), self._pick(LARGE_SIZES), make()
@@ -187,6 +210,7 @@ SHARES = {
     Worker.nonblocking: 14,
     Worker.persistent: 2,
     Worker.probed: 2,
+    Worker.collectives: 3,
     Worker.in_stream: 1,
     Worker.strided: 1,
     Worker.objects: 1,
