@@ -8,6 +8,7 @@ import pytest
 from tests.collectives import jobs
 from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS, TWO_NODES
 from tests.collectives.memory import Memory
+from tests.support import cuda
 from tests.support.messages import KIB, Buffer
 
 SEEDS = [
@@ -59,6 +60,7 @@ def test_two_nodes_interleaved_and_in_blocks(comm, seeds):
 )
 @pytest.mark.mpi(ranks=3, timeout=170)
 def test_other_settings(comm, env, seeds):
+    cuda.use_device(comm.rank % cuda.device_count())
     run_all([comm], [f"{seed} {sorted(env)}" for seed in seeds])
 
 

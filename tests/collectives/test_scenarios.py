@@ -153,3 +153,16 @@ def test_m13_a_read_only_array_can_only_be_sent(comm):
     received.check(np.concatenate([pattern(8, 0), pattern(8, 1)]))
     comm.Bcast(frozen if comm.rank == 0 else sent.array)
     sent.check_seed(0)
+
+
+@pytest.mark.emulator
+@pytest.mark.mpi
+def test_the_two_buffers_may_be_on_different_devices(comm):
+    for length in (2, 100 * KIB):
+        values = np.arange(2 * length, dtype=np.int32)
+        sent = gpucomm.to_device(values * (comm.rank + 1), device=comm.rank)
+        received = gpucomm.to_device(np.zeros_like(values), device=1 - comm.rank)
+        comm.Allreduce(sent, received[::-1])
+        assert np.array_equal(received.to_numpy(), 3 * values[::-1])
+        comm.Iallgather(sent[::2], received).Wait()
+        assert np.array_equal(received.to_numpy(), np.concatenate([values[::2], 2 * values[::2]]))
