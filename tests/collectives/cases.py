@@ -98,6 +98,10 @@ class Case:
         self.root, self.in_place = shared.randrange(comm.size), shared.random() < 0.35
         self.mix = shared.choice(["device", "device", "any device", "by rank", "by buffer", "host"])
         self.rank_is_on_host = local.random() < 0.4
+        if name.startswith("Neighbor_alltoall") and form == "persistent" and comm.rank == 0:
+            # With host buffers alone it is MPI's own, and Open MPI 5.0.11's swaps the two blocks
+            # of a periodic dimension of size 1 or 2.
+            self.mix = "device"
         self.view = local.choice(["plain", "plain", "nosync", "on_stream"])
         self.stream = memory.view_stream if self.view == "on_stream" else memory.own_stream
         self.arguments, self.request = self._arguments(), None
@@ -137,12 +141,8 @@ class Case:
         return self._buffer(self.messages.equal(self.local, count, blocks, self.unit))
 
     def _blocks(self, counts):
-        if self.name == "Allgatherv":
-            # MPICH 5.0.2 aborts if the ranks' receive types differ in size.
-            unit = self.messages.any_unit(Random(self.seed))
-            return self._buffer(self.messages.varying(self.local, counts, unit))
         if self.name.endswith("v"):
-            return self._buffer(self.messages.varying(self.local, counts))
+            return self._buffer(self.messages.varying(self.local, counts, self.unit))
         if self.name == "Neighbor_alltoallw" and self.local.random() < 0.3:
             return self._buffer(self.messages.absolute(self.local, counts))
         if self.name.endswith("w"):
@@ -155,6 +155,9 @@ class Case:
             return self._reducing()
         if name == "Bcast":
             return [self._equal(self._count()), self.root]
+        if name == "Allgatherv":
+            # If the ranks' types differ in size, MPICH 5.0.2 aborts and Open MPI 5.0.11 hangs.
+            self.unit = self.messages.any_unit(self.shared)
         self.is_uniform |= name[-1] not in "vw"
         sources, dests = self.comm.inoutedges if name in NEIGHBORLY else [range(size)] * 2
         in_place = self.in_place and name not in NEIGHBORLY
@@ -224,9 +227,11 @@ class Case:
                 stack.enter_context(it.plain_argument()) if isinstance(it, Buffer) else it
                 for it in self.arguments
             ]
-            getattr(MPI.Topocomm if self.name in NEIGHBORLY else MPI.Intracomm, self.name)(
-                self.comm, *arguments
-            )
+            if self.name == "Alltoallw" and self.comm.size == 1:
+                # Where Open MPI 5.0.11 misreads the displacements of the blocking call.
+                MPI.Comm.Ialltoallw(self.comm, *arguments).Wait()
+            else:
+                getattr(MPI.Topocomm, self.name)(self.comm, *arguments)
 
     def start(self):
         comm = self.comm
