@@ -25,7 +25,7 @@ def trials(spread=0.0, **seconds):
         (trials(old=9, a=12, b=8.5, old_=11), "old", "within the noise"),
         (trials(0.3, old=10, a=12, b=8, old_=10), "old", "within the noise"),
         (trials(old=10, a=9.9, old_=10), "old", "within the noise"),
-        (trials(old=10, a=10.1, old_=10), "old", "the fastest, though a is within the noise"),
+        (trials(old=10, a=10.1, old_=10), "old", "a took as long"),
         (trials(old=10, a=15, b=20, old_=10), "old", "a took 50% more time"),
     ],
 )
@@ -33,6 +33,11 @@ def test_a_value_replaces_the_one_in_force_only_when_it_beats_the_noise(tried, v
     choice = sweep.choose(tried)
     assert choice["value"] == value
     assert remark in choice["remark"]
+
+
+@pytest.mark.parametrize(("again", "value"), [(7.2, "b"), (9, "old"), (11, "old")])
+def test_a_lead_has_to_last_through_a_second_job(again, value):
+    assert sweep.choose(trials(old=10, a=12, b=7, old_=10), *trials(b=again))["value"] == value
 
 
 def test_every_threshold_is_a_setting_whose_default_is_among_the_values():
@@ -57,10 +62,11 @@ def test_settings_share_jobs_and_reach_ranks_through_a_launcher_that_drops_them(
     assert result.returncode == 0, result.stderr
     figures = json.loads((tmp_path / "sweep.json").read_text())
     tried = [[row["value"] for row in figures["rows"] if row["work"] == name] for name in names]
-    assert tried[0] == ["4", "2", "3", "6", "8", "4"]
-    on_each_rank = [" ".join(values) for values in zip(*tried, strict=True) for _ in range(2)]
+    assert tried[0][:6] == ["4", "2", "3", "6", "8", "4"]
+    jobs = zip(tried[0][:6], tried[1][:6], strict=True)  # a seventh may repeat a leader
+    on_each_rank = [" ".join(values) for values in jobs for _ in range(2)]
     seen = (tmp_path / "seen").read_text().splitlines()
-    assert [line for line in seen if "None" not in line] == on_each_rank
+    assert [line for line in seen if "None" not in line][:12] == on_each_rank
 
     assert "# For the emulator only" in result.stdout
     lines = [line for line in result.stdout.splitlines() if line.startswith("export ")]

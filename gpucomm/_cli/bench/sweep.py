@@ -93,12 +93,19 @@ def plan(threshold: Threshold) -> list[str]:
     return [setting.text, *others, setting.text]
 
 
-def choose(trials: list[Trial]) -> dict[str, Any]:
-    """The fastest value, unless its lead over the one in force is within the noise."""
+def choose(trials: list[Trial], repeat: Trial | None = None) -> dict[str, Any]:
+    """The fastest value, unless its lead over the one in force is within the noise.
+
+    The fastest of several jobs may just have been lucky, so it gets a `repeat`, and the slower
+    of its two runs counts.
+    """
     first, *others, last = trials
     in_force = statistics.geometric_mean([first.seconds, last.seconds])
     best = min(others, key=lambda trial: trial.seconds)
     between_jobs = abs(first.seconds - last.seconds) / in_force
+    if repeat is not None:
+        between_jobs = max(between_jobs, abs(best.seconds - repeat.seconds) / in_force)
+        best = max(best, repeat, key=lambda trial: trial.seconds)
     noise = max(between_jobs, best.noise + max(first.noise, last.noise), _LEAST_NOISE)
     gain = 1 - best.seconds / in_force
     if gain > noise:
@@ -106,7 +113,7 @@ def choose(trials: list[Trial]) -> dict[str, Any]:
     elif gain > 0:
         remark = f"kept: {best.value} took {gain:.0%} less time, which is within the noise"
     elif -gain <= noise:
-        remark = f"kept: the fastest, though {best.value} is within the noise"
+        remark = f"kept: {best.value} took as long, to within the noise"
     else:
         remark = f"kept: the fastest; {best.value} took {-gain:.0%} more time"
     return {
@@ -137,8 +144,8 @@ class _Sweep:
         emulated = self._setting["emulated"]
         legend = [
             "A time is the geometric mean of the medians of the setting's work, whose data was",
-            "checked. The value in force runs first and last; the noise is how much those two jobs",
-            "differ, or the uncertainty of the medians if that is more.",
+            "checked. The value in force runs twice, as does one that seems better. The noise is",
+            "how much two such jobs differ, or the uncertainty of the medians if that is more.",
             *(
                 f"  {each.name:<26}{each.work} at "
                 + ", ".join(map(size_text, each.sizes(self._options.sizes)))
@@ -156,17 +163,25 @@ class _Sweep:
     def _run_pass(self, thresholds: list[Threshold]) -> None:
         settled = {name: choice["value"] for name, choice in self._choices.items()}
         trials: dict[str, list[Trial]] = {each.name: [] for each in thresholds}
-        jobs = max(len(self._plans[name]) for name in trials)
-        for number in range(jobs):
+        for number in range(max(len(self._plans[name]) for name in trials)):
             values = {n: self._plans[n][number] for n in trials if number < len(self._plans[n])}
-            for name, timings in self._run_job(settled | values, list(values)).items():
-                cases = {case: Timing(**timing) for case, timing in timings.items()}
-                trials[name].append(Trial(values[name], cases))
-            self._report.say(f"Tried {' '.join(map('='.join, values.items()))}")
+            for name, trial in self._try(settled, values).items():
+                trials[name].append(trial)
+        leaders = {name: choose(tried)["value"] for name, tried in trials.items()}
+        rivals = {name: value for name, value in leaders.items() if value != trials[name][0].value}
+        repeats = self._try(settled, rivals) if rivals else {}
         for name, tried in trials.items():
-            self._choices[name] = choose(tried)
-            self._add_rows(name, tried)
+            self._choices[name] = choose(tried, repeats.get(name))
+            self._add_rows(name, [*tried, repeats[name]] if name in repeats else tried)
         self._report.say("")
+
+    def _try(self, settled: dict[str, str], values: dict[str, str]) -> dict[str, Trial]:
+        results = self._run_job(settled | values, list(values))
+        self._report.say(f"Tried {' '.join(map('='.join, values.items()))}")
+        return {
+            name: Trial(values[name], {case: Timing(**timing) for case, timing in cases.items()})
+            for name, cases in results.items()
+        }
 
     def _add_rows(self, name: str, trials: list[Trial]) -> None:
         self._report.say("", f"{name:<26}{'time':>10}{'over the best':>20}")
