@@ -45,6 +45,7 @@ def parse_options() -> argparse.Namespace:
         default="auto",
         help="a carried wheel, or the machine's own MPI (auto: the first that works)",
     )
+    add("--reuse-build", action="store_true", help="take the checkout's build, for a rehearsal")
     add("--jobs", type=int, default=DEFAULT_JOBS, help="tests to run at once (%(default)s)")
     add("--bench-options", default="", help="for every benchmark, as in --bench-options='--time 5'")
     add("--stage-limit", type=float, help="seconds for each picked stage, instead of its own limit")
@@ -123,4 +124,5 @@ def main() -> int:
     except OSError as error:
         raise SystemExit(f"ci/gpu: cannot write to {options.outdir}: {error.strerror}") from None
     with log_path.open("a") as log:
-        return run_stages(options, log_path, Workspace(CHECKOUT, options.wheels.resolve(), log))
+        space = Workspace(CHECKOUT, options.wheels.resolve(), log, options.reuse_build)
+        return run_stages(options, log_path, space)

@@ -48,6 +48,9 @@ def build(space: Workspace, options: argparse.Namespace, deadline: float, result
     space.copy_source()
     tools = space.with_path("PYTHONPATH", *map(space.unpack, wheels.BUILD_TOOLS))
     arguments = ["setup.py", "-q", "build_ext", "--inplace"]
+    if options.reuse_build:
+        result.note = f"{space.copy_build()} files from the checkout"
+        arguments = ["-c", "import Cython.Build, setuptools, gpucomm"]
     result.conclude(space.python(arguments, deadline, environment=tools))
     for module, distribution in wheels.TEST_TOOLS.items():
         if importlib.util.find_spec(module) is None:

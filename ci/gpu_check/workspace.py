@@ -6,6 +6,7 @@ checkout carried from another machine cannot say what needs rebuilding.
 
 import hashlib
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -19,8 +20,12 @@ _TOP_FILES = ("setup.py", "pyproject.toml", "README.md", "LICENSE")
 
 
 class Workspace:
-    def __init__(self, checkout: Path, wheel_folder: Path, log: IO[str]) -> None:
+    def __init__(
+        self, checkout: Path, wheel_folder: Path, log: IO[str], reuses_build: bool
+    ) -> None:
         build_inputs = f"{sys.version} {os.environ.get('CC')} {os.environ.get('CFLAGS')}"
+        if reuses_build:  # a copy of its own, so that those files never pass for a fresh build
+            build_inputs = "the checkout's"
         self._home = checkout / "build" / "gpu"
         self._checkout = checkout
         self._wheel_folder = wheel_folder
@@ -51,6 +56,15 @@ class Workspace:
             if not copy.exists() or copy.read_bytes() != contents:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(contents)
+
+    def copy_build(self) -> int:
+        """Take the checkout's compiled files in place of a build. Returns how many there are."""
+        libraries = list((self._checkout / "gpucomm").rglob("*.so"))
+        for library in libraries:
+            copy = self.tree / library.relative_to(self._checkout)
+            if copy.parent.exists():
+                shutil.copy(library, copy)
+        return len(libraries)
 
     def python(
         self,
