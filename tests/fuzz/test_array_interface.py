@@ -12,6 +12,8 @@ from tests.fuzz.inputs import EDGES, inputs
 
 SIZE = 4096
 NUMBERS = (*EDGES, 3, 8, -8, 64, 2**64, -(2**64))
+# Not 2**31 or 2**32, where AddressSanitizer keeps its shadow memory.
+UNMAPPED = (0, 1, -1, 255, 4096, 2**62, 2**63 - 1, 2**64 - 1, 2**64)
 ODDITIES = (None, True, 1.5, math.nan, "", "abc", b"|u1", (), [], {}, {1: 2}, {1}, ((),), object())
 TYPESTRS = ("|u1", "<f4", ">i8", "<c16", "<c4", "<V2", "|V0", "|V-1", "<U3", "|S0", "|O8", "<M8[s]")
 TYPESTRS += ("<f3", "<x9", "<f", "|V" + "9" * 10, "|V" + "9" * 30, "<f4,<f4", "<(2,)f4", "<\0\0")
@@ -27,7 +29,7 @@ def any_value(random, key, base):
     if random.random() < 0.25:
         return random.choice(ODDITIES + NUMBERS)
     if key == "data":
-        address = random.choice((base + random.randrange(SIZE), *NUMBERS, *ODDITIES))
+        address = random.choice((base + random.randrange(SIZE), *UNMAPPED, *ODDITIES))
         return (address, random.choice(ODDITIES), None)[: random.choice((1, 2, 2, 2, 2, 3))]
     if key in ("typestr", "descr"):
         return random.choice(TYPESTRS if key == "typestr" else DESCRS)
