@@ -1,4 +1,4 @@
-"""When the driver fails on one rank, each rank gets an error or the right result, and none hangs."""
+"""When one rank's driver fails, each rank gets an error or the right result, and none hangs."""
 
 import itertools
 from random import Random

@@ -70,6 +70,8 @@ def predefined_operations(comm, sizes):
                 values[field] = generator.integers(0, 3, values.size)  # with many ties
             if not dtype.names:
                 values[:] = operands(generator, values.size, dtype, op_name)
+            if name == "OFFSET":  # which Open MPI 5.0.11 compares as unsigned
+                values = abs(values)
             if op_name in LOGICAL:
                 values *= dtype.type(1 + comm.rank)
             expected = pair.allreduce(MPI.Intracomm(comm), values, op, datatype, on_host=True)

@@ -84,6 +84,9 @@ def cupy_arrays(comm):
     got = swapped(comm, views(cupy.asarray(HOST + comm.rank), cupy.asarray(LARGE + comm.rank)))
     check_values(got, views(HOST + peer, LARGE + peer), cupy.asnumpy)
     assert got[1].flags.f_contiguous and got[2].flags.c_contiguous
+    mine = cupy.asarray(LARGE + comm.rank)
+    got = [comm.allreduce(mine), comm.allreduce(mine, cupy.maximum), comm.bcast(mine.T, 1)]
+    check_values(got, [2 * LARGE + 1, LARGE + 1, LARGE.T + 1], cupy.asnumpy)
 
     stream = cupy.cuda.Stream(non_blocking=True)
     with stream:
@@ -143,6 +146,9 @@ def torch_tensors(comm):
         assert torch.equal(tensor.detach().cpu(), values.detach().resolve_conj())
     assert [got[index].stride() for index in (1, 7)] == [(1, 1024), expected[7].stride()]
     assert got[-1].label == 1 - comm.rank
+    mine = torch.from_numpy(LARGE + comm.rank).cuda()
+    got = [comm.allreduce(mine), *comm.allgather(mine)]
+    check_values(got, [2 * LARGE + 1, LARGE, LARGE + 1], lambda tensor: tensor.cpu().numpy())
     assert not comm.sendrecv(torch.ones(2), 1 - comm.rank).is_cuda
 
     stream = torch.cuda.Stream()
