@@ -1,5 +1,10 @@
 from typing import final
 
+from gpucomm._mpi.collectives import KINDS as KINDS
+
+@final
+class Call: ...
+
 @final
 class Edges:
     def __new__(cls, sources: list[int], destinations: list[int], is_grid: bool) -> Edges: ...

@@ -1,4 +1,11 @@
+from typing import final
+
 from mpi4py import MPI
+
+from gpucomm._mpi.collectives import KINDS as KINDS
+
+@final
+class Method: ...
 
 def neighbors_of(comm: MPI.Comm) -> tuple[list[int], list[int]]: ...
 

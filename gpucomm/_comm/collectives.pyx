@@ -1,5 +1,7 @@
 """The collectives on buffers, with mpi4py's signatures: each in its three forms, from one table."""
 
+cimport cython
+
 from gpucomm._base.threads cimport atomic_add
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._collectives.planning cimport Call, plan_call
@@ -67,6 +69,7 @@ cdef inline bint is_mpi4pys(const Plan *plan) noexcept:
     )
 
 
+@cython.final
 cdef class Method:
     """One form of one collective."""
 
