@@ -7,6 +7,7 @@ cdef enum Route:
     ROUTE_LOCAL
     ROUTE_IPC
     ROUTE_BOUNCE
+    ROUTE_PASSTHROUGH
     ROUTE_STAGED
     ROUTE_COUNT
 

@@ -12,7 +12,7 @@ cdef enum:
     MAX_REASONS = 1024
 
 cdef const char *names[<int>ROUTE_COUNT]
-names[:] = [b"host", b"inline", b"local", b"ipc", b"bounce", b"staged"]
+names[:] = [b"host", b"inline", b"local", b"ipc", b"bounce", b"passthrough", b"staged"]
 
 cdef int64_t messages[<int>ROUTE_COUNT]
 cdef int64_t sizes[<int>ROUTE_COUNT]

@@ -12,7 +12,7 @@ from gpucomm._base.errors import SettingError
 T = TypeVar("T")
 
 LOG_LEVELS = ("error", "warning", "info", "debug")
-DEVICE_ROUTES = ("inline", "local", "ipc", "bounce", "staged")
+DEVICE_ROUTES = ("inline", "local", "ipc", "bounce", "passthrough", "staged")
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
@@ -97,9 +97,9 @@ DRIVER = _declare(
 )
 ROUTES = _declare(
     "GPUCOMM_ROUTES",
-    ",".join(DEVICE_ROUTES),
+    "inline,local,ipc,bounce,staged",
     _parse_routes,
-    "The routes allowed for device messages over 3360 bytes.",
+    "The routes allowed for device messages over 3360 bytes. Also passthrough.",
 )
 PINNED_LIMIT = _declare(
     "GPUCOMM_PINNED_LIMIT", "64MiB", parse_size, "The most host memory that a process pins."

@@ -1,7 +1,6 @@
 """What gpucomm runs on: the driver, the devices and the MPI."""
 
 import contextlib
-import ctypes
 import dataclasses
 import importlib.metadata
 import os
@@ -65,17 +64,6 @@ def describe_software() -> dict[str, Any]:
         "mpi": mpi_name(),
         "mpi4py": mpi4py.__version__,
     }
-
-
-def mpi_takes_device_memory() -> bool:
-    """Whether the running MPI says that it is CUDA-aware."""
-    library = ctypes.CDLL(load_mpi().__file__)  # a look-up goes on to the MPI that it is linked to
-    if hasattr(library, "MPIX_Query_cuda_support"):
-        return bool(library.MPIX_Query_cuda_support())
-    if hasattr(library, "MPIX_GPU_query_support"):  # all that some kin of MPICH have
-        cuda_kind, answer = 0, ctypes.c_int()
-        return library.MPIX_GPU_query_support(cuda_kind, ctypes.byref(answer)) == 0 and bool(answer)
-    return False
 
 
 def processor() -> str:

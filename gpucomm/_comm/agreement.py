@@ -16,6 +16,7 @@ from gpucomm._collectives.team import await_turn, form_team, node_labels
 from gpucomm._comm.family import family_of
 from gpucomm._comm.request import Request
 from gpucomm._driver import table as driver
+from gpucomm._transport import passthrough
 from gpucomm._transport.endpoint import Endpoint, new_endpoint
 
 # Goes up with every change to _transport/wire.pxd, to what its messages mean, or to a
@@ -126,7 +127,7 @@ def _survey_nodes(private: MPI.Intracomm) -> list[int]:
 
 
 def _routes_to_each_rank(rank: int, nodes: list[int]) -> bytes:
-    near, far = _mask("ipc", "bounce", "staged"), _mask("staged")
+    near, far = _mask("ipc", "bounce", "passthrough", "staged"), _mask("passthrough", "staged")
     routes = bytearray(near if node == nodes[rank] else far for node in nodes)
     routes[rank] = _mask("local", "staged")
     return bytes(routes)
@@ -134,6 +135,7 @@ def _routes_to_each_rank(rank: int, nodes: list[int]) -> bytes:
 
 def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoint:
     """Collective. `only` narrows the routes that the settings allow."""
+    passthrough.check_support()
     plain = MPI.Intracomm(comm)
     # Split, unlike Dup, copies no attributes or matching hints. Create would need the group, which
     # MPICH 5.0.2 gets wrong for a Cartesian grid that leaves ranks out.

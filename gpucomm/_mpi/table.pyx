@@ -180,6 +180,18 @@ def forget_poll_hook() -> None:
     mpi.progress_register = mpi.progress_unregister = NULL
 
 
+def supports_cuda() -> bool:
+    """Whether the running MPI says that it is CUDA-aware."""
+    cdef int cuda_kind = 0, answer = 0
+    cdef void *query = optional("MPIX_Query_cuda_support")
+    if query != NULL:
+        return (<int (*)() noexcept>query)() != 0
+    query = optional("MPIX_GPU_query_support")  # all that some kin of MPICH have
+    if query == NULL or (<int (*)(int, int *) noexcept>query)(cuda_kind, &answer) != 0:
+        return False
+    return answer != 0
+
+
 def capabilities() -> dict[str, bool]:
     return {
         "large_counts": irecvs[1] != NULL,

@@ -3,11 +3,12 @@
 Each stage is a function, and `operation.advance` points at the current one.
 """
 
-from libc.stdint cimport INT32_MAX, int64_t
+from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 
 from gpucomm._base.counters cimport (
-    ROUTE_BOUNCE, ROUTE_IPC, ROUTE_LOCAL, ROUTE_STAGED, Route, count_fallback, route_name,
+    ROUTE_BOUNCE, ROUTE_IPC, ROUTE_LOCAL, ROUTE_PASSTHROUGH, ROUTE_STAGED, Route, count_fallback,
+    route_name,
 )
 from gpucomm._base.threads cimport atomic_load, atomic_store
 from gpucomm._driver.context cimport LANE_DEVICE
@@ -27,7 +28,8 @@ from gpucomm._transport.operation cimport (
     route_bit,
 )
 from gpucomm._transport.packing cimport has_moved, unpack_behind
-from gpucomm._transport.pipeline cimport Pipeline, announce_chunk, pull
+from gpucomm._transport.passthrough cimport why_not_passed
+from gpucomm._transport.pipeline cimport LARGEST_CHUNK, Pipeline, announce_chunk, pull
 from gpucomm._transport.reception cimport end_reception, expect_message, is_delivered
 from gpucomm._transport.relay cimport (
     open_signal, record_signal, return_relay, return_signal, take_relay,
@@ -177,7 +179,10 @@ cdef Progress consider_offer(Operation *operation) noexcept nogil:
         if reception.route != ROUTE_STAGED and not is_on_device(&reception.call.buffer.memory):
             return refuse(reception, "the receive buffer is host memory", 0)
         return refuse(reception, "the receiver does not use this route", route_bit(reception.route))
-    if reception.route != ROUTE_STAGED:
+    if reception.route == ROUTE_PASSTHROUGH:
+        if why_not_passed(&reception.call.buffer.memory) != NULL:
+            return refuse(reception, why_not_passed(&reception.call.buffer.memory), 0)
+    elif reception.route != ROUTE_STAGED:
         verdict = verdict_on(offer.exported.process, offer.gpu, operation.context)
     if verdict == UNCHECKED and not reception.has_sample:
         reception.has_offer = False
@@ -277,7 +282,8 @@ cdef Progress start_pulling(Reception *reception) noexcept nogil:
     cdef Pipeline *pipeline = &reception.pipeline
     pipeline.buffer = reception.call.buffer.address
     pipeline.size = reception.size
-    pipeline.to_device = is_on_device(&reception.call.buffer.memory)
+    pipeline.is_passed = reception.route == ROUTE_PASSTHROUGH
+    pipeline.to_device = is_on_device(&reception.call.buffer.memory) and not pipeline.is_passed
     if reception.mapping != NULL:
         pipeline.peer_ring = <char *><size_t>reception.mapping.base
     if reception.call.buffer.layout != LAYOUT_BYTES:
@@ -290,7 +296,7 @@ cdef Progress start_pulling(Reception *reception) noexcept nogil:
         reception.landed = max(reception.landed, reception.size)
     tell(
         &reception.operation, &reception.sender, NOTE_PULL, reception.size,
-        <int64_t>slot_size(POOL_UPLOAD) if pipeline.to_device else INT32_MAX,
+        <int64_t>slot_size(POOL_UPLOAD) if pipeline.to_device else LARGEST_CHUNK,
     )
     return go_to(reception, await_chunks)
 

@@ -5,8 +5,8 @@ from libc.stdio cimport snprintf
 from libc.string cimport memcpy
 
 from gpucomm._base.counters cimport (
-    ROUTE_BOUNCE, ROUTE_COUNT, ROUTE_IPC, ROUTE_LOCAL, ROUTE_STAGED, Route, count_fallback,
-    route_name,
+    ROUTE_BOUNCE, ROUTE_COUNT, ROUTE_IPC, ROUTE_LOCAL, ROUTE_PASSTHROUGH, ROUTE_STAGED, Route,
+    count_fallback, route_name,
 )
 from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, kind_name
@@ -26,6 +26,7 @@ from gpucomm._transport.operation cimport (
     new_operation, record_transfer, request_is_over, route_bit,
 )
 from gpucomm._transport.packing cimport Packing, end_pack, has_moved, prepare_pack
+from gpucomm._transport.passthrough cimport why_not_passed
 from gpucomm._transport.pipeline cimport Pipeline, is_empty, plan_push, push
 from gpucomm._transport.relay cimport (
     Relay, Signal, open_signal, record_signal, return_relay, return_signal, take_relay,
@@ -95,7 +96,10 @@ cdef bint can_offer(LargeSend *send, Route route) noexcept nogil:
     cdef char why[TEXT_SIZE]
     cdef Fault fault
     offer.gpu = send.operation.context.gpu
-    if route == ROUTE_LOCAL or route == ROUTE_STAGED:
+    if route == ROUTE_PASSTHROUGH and why_not_passed(&buffer.memory) != NULL:
+        pass_over(send, route, why_not_passed(&buffer.memory))
+        return False
+    if route in (ROUTE_LOCAL, ROUTE_PASSTHROUGH, ROUTE_STAGED):
         offer.exported.process = process_identity()
         offer.offset = <size_t>buffer.address if route == ROUTE_LOCAL else 0
         return True
@@ -186,6 +190,7 @@ cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
         pass_over(send, <Route>send.offer.route, note.body.text)
     elif note.kind == NOTE_PULL:
         send.was_pulled = True
+        send.pipeline.is_passed = send.offer.route == ROUTE_PASSTHROUGH
         plan_push(&send.pipeline, min(note.number, send.call.buffer.size), note.extra)
     elif note.kind == NOTE_TAKEN:
         send.pipeline.taken += 1

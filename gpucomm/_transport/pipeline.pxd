@@ -12,6 +12,7 @@ cdef enum:
     # The top of GPUCOMM_PIPELINE_DEPTH, and no less than RING_SLOTS: a receiver has room for
     # every chunk that a sender announces, whatever either has set.
     MAX_DEPTH = 8
+    LARGEST_CHUNK = 1 << 30  # an MPI before version 4 counts in ints
 
 
 cdef struct Chunk:
@@ -37,6 +38,7 @@ cdef struct Pipeline:
     int64_t handed
     int64_t retired
     Chunk chunks[MAX_DEPTH]
+    bint is_passed  # MPI is given the device buffer itself
 
     # Sending: a ring means the bounce route, and none the staged route.
     Ring *ring
@@ -45,7 +47,7 @@ cdef struct Pipeline:
     # Receiving: chunks come out of a peer's ring, out of a landing area, or else through MPI.
     char *peer_ring
     const char *landed
-    bint to_device
+    bint to_device  # by way of pinned memory
 
 
 # All need the engine's lock. `push` and `pull` return whether anything moved.

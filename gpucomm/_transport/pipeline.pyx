@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy, memset
 
-from gpucomm._driver.context cimport LANE_DEVICE, LANE_DOWNLOAD, LANE_UPLOAD, Lane
+from gpucomm._driver.context cimport LANE_DEVICE, LANE_DOWNLOAD, LANE_UPLOAD, Lane, enter, leave
 from gpucomm._driver.table cimport Fault
 from gpucomm._memory.pinned cimport (
     POOL_DOWNLOAD, POOL_SMALL, POOL_UPLOAD, PoolName, return_slot, slot_size, slot_will_return,
@@ -72,6 +72,12 @@ cdef void copy_chunk(
         fail_driver(operation, &fault)
 
 
+cdef int enter_for_mpi(Operation *operation, const Pipeline *pipeline) noexcept nogil:
+    """A CUDA-aware MPI expects the buffer's context. If that is lost, MPI reports it."""
+    cdef Fault fault
+    return enter(operation.context, &fault) if pipeline.is_passed else -1
+
+
 cdef void note_posting(Operation *operation, Chunk *chunk, int code) noexcept nogil:
     chunk.has_request = code == 0
     if code != 0:
@@ -89,6 +95,8 @@ cdef void plan_push(Pipeline *pipeline, int64_t size, int64_t largest_chunk) noe
     pipeline.size = size
     if pipeline.ring != NULL:
         pipeline.chunk_size = pipeline.ring.slot_size
+    elif pipeline.is_passed:
+        pipeline.chunk_size = largest_chunk
     else:
         pipeline.chunk_size = min(
             largest_chunk,
@@ -102,6 +110,9 @@ cdef bint start_pushing(Operation *operation, Pipeline *pipeline) noexcept nogil
     cdef Ring *ring = pipeline.ring
     cdef Chunk *chunk = NULL
     cdef int index
+    if pipeline.is_passed:
+        start_chunk(pipeline, pipeline.buffer + pipeline.bytes_started, size)
+        return True
     if ring == NULL:
         chunk = start_in_slot(operation, pipeline, POOL_DOWNLOAD, size)
     else:
@@ -138,6 +149,7 @@ cdef void hand_to_receiver(
 cdef bint push(Operation *operation, const Partner *receiver, Pipeline *pipeline) noexcept nogil:
     cdef int64_t before = pipeline.started + pipeline.handed + pipeline.retired
     cdef Chunk *chunk
+    cdef int entered = enter_for_mpi(operation, pipeline)
     while pipeline.handed < pipeline.started:
         chunk = chunk_at(pipeline, pipeline.handed)
         if not has_passed(operation, &chunk.copied):
@@ -151,14 +163,15 @@ cdef bint push(Operation *operation, const Partner *receiver, Pipeline *pipeline
             if chunk.was_handed and pipeline.taken <= pipeline.retired:
                 break
             return_ring_slot(pipeline.ring, chunk.ring_slot)
-        elif has_crossed(operation, chunk):
-            return_slot(chunk.slot)
-        else:
+        elif not has_crossed(operation, chunk):
             break
+        elif chunk.slot != NULL:
+            return_slot(chunk.slot)
         pipeline.retired += 1
     while can_start(pipeline) and not has_failed(operation):
         if not start_pushing(operation, pipeline):
             break
+    leave(entered)
     return pipeline.started + pipeline.handed + pipeline.retired != before
 
 
@@ -221,6 +234,7 @@ cdef void start_from_mpi(
 cdef bint pull(Operation *operation, const Partner *sender, Pipeline *pipeline) noexcept nogil:
     cdef int64_t before = pipeline.started + pipeline.handed + pipeline.retired
     cdef Chunk *chunk
+    cdef int entered = enter_for_mpi(operation, pipeline)
     # One at a time: filling a slot takes the CPU, and the upload before it should be running.
     if pipeline.peer_ring == NULL and can_start(pipeline):
         if pipeline.landed != NULL:
@@ -246,4 +260,5 @@ cdef bint pull(Operation *operation, const Partner *sender, Pipeline *pipeline) 
         if pipeline.peer_ring != NULL:
             tell(operation, sender, NOTE_TAKEN)
         pipeline.retired += 1
+    leave(entered)
     return pipeline.started + pipeline.handed + pipeline.retired != before

@@ -11,7 +11,7 @@
 #                                           <-      REFUSED, if it cannot take the offer
 #   OFFER, the next route                   ->
 #   READY, once its stream has caught up    ->      (ipc, local: the receiver copies)
-#                                           <-      PULL (bounce, staged)
+#                                           <-      PULL (bounce, passthrough, staged)
 #   CHUNK, or a chunk of bytes              ->
 #                                           <-      TAKEN (bounce)
 #                                           <-      DONE, with any failure

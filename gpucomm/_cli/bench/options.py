@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from gpucomm._base.errors import GpucommError
 from gpucomm._base.settings import parse_size
-from gpucomm._cli import job, machine, output
+from gpucomm._cli import job, output
 from gpucomm._cli.bench import arrays, plot
 
 
@@ -83,7 +83,9 @@ def add_mpi_device_option(parser: argparse.ArgumentParser) -> None:
 
 def require_mpi_device_path(team: job.Team) -> None:
     """Collective. An MPI can answer only once it runs, and one that cannot would crash."""
-    if not all(team.plain.allgather(machine.mpi_takes_device_memory())):
+    from gpucomm._mpi.table import supports_cuda  # which starts MPI
+
+    if not all(team.plain.allgather(supports_cuda())):
         raise job.RefusalError(
             f"--mpi-device: {team.setting['mpi']} does not report CUDA support: load a CUDA-aware "
             "build, or switch its support on, or leave the flag out"

@@ -43,5 +43,6 @@ ROUTES = (
     Route("local", "large", lambda source, dest: source.rank == dest.rank),
     Route("ipc", "large", _two_ranks, needs_one_node=True),
     Route("bounce", "large", _two_ranks, needs_one_node=True),
+    Route("passthrough", "large", _two_ranks, is_opt_in=True),
     Route("staged", "large"),
 )
