@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from gpucomm._collectives.alarms cimport Alarming
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._collectives.schedule cimport Needs, Schedule
 from gpucomm._mpi.table cimport Handle
@@ -12,9 +13,11 @@ cdef struct Collective:
     Operation operation
     Plan *plan  # kept by the operation's owner, or by a caller that blocks
     Marker gates[2]  # the work queued on the buffers' streams
+    Operation *predecessors[2]  # in its scratch; the plan's keeper keeps them
     Schedule *schedule
     Handle request
-    double alarm_ends
+    Alarming *alarming
+    unsigned polls
     # A blocking call has no ticket, since nothing is called after it. MPI matches a blocking
     # collective only with another, so its caller's thread makes that call.
     bint is_blocking

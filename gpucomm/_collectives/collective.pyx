@@ -4,8 +4,8 @@ Ranks cannot see each other's buffers. A small collective is MPI's own on every 
 larger one they agree: MPI's own if it can take all the buffers, and otherwise a schedule.
 """
 
-from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
-from gpucomm._collectives.alarms cimport heed_alarms, raise_alarm
+from gpucomm._base.threads cimport atomic_load, atomic_store
+from gpucomm._collectives.alarms cimport heed_alarms, is_heard, may_be_alarmed, raise_alarm
 from gpucomm._collectives.host_memory cimport close_mirrors, open_mirrors
 from gpucomm._collectives.movements cimport count_movement_segments, write_movement
 from gpucomm._collectives.plan cimport (
@@ -20,17 +20,19 @@ from gpucomm._collectives.team cimport (
     collective_comm, give_up_ticket, is_served, take_ticket, team_of,
 )
 from gpucomm._mpi.collectives cimport (
-    REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective, unite_flags,
+    EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective, unite_flags,
 )
 from gpucomm._mpi.table cimport Status, mpi
 from gpucomm._transport.engine cimport spin, submit, wake_helper
 from gpucomm._transport.gpu cimport has_passed
+from gpucomm._transport.notes cimport read_notes
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Progress, fail_mpi, has_failed, new_operation, request_is_over,
 )
+from gpucomm._transport.vigil cimport Vigil, begin_vigil, end_vigil
 
-# An alarm gets this start on data that may reach its receiver by way of other ranks.
-cdef double ALARM_SECONDS = 0.05
+cdef enum:
+    POLLS_BETWEEN_NOTES = 64
 
 ctypedef Progress (*State)(Operation *) noexcept nogil
 
@@ -115,17 +117,21 @@ cdef Progress end_agreement(Operation *operation) noexcept nogil:
 cdef Progress await_streams(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
-    if not has_passed(operation, &collective.gates[0]):
-        return WAITING
-    if not has_passed(operation, &collective.gates[1]):
-        return WAITING
+    cdef Operation *predecessor
+    cdef int index
+    for index in range(2):
+        predecessor = collective.predecessors[index]
+        if predecessor != NULL and not atomic_load(&predecessor.finished):
+            return WAITING
+        if not has_passed(operation, &collective.gates[index]):
+            return WAITING
     if operation.is_abandoned:
         return finish(operation)
     if uses_mpis_own(plan):
         if is_staged(plan, plan.send):
             open_schedule(collective, write_download, 1, False)
         return go_to(operation, await_download)
-    check(operation, open_mirrors(plan.send) or open_mirrors(plan.receive))
+    check(operation, open_mirrors(plan, plan.send) or open_mirrors(plan, plan.receive))
     open_schedule(
         collective, writer_of(plan), count_segments(plan),
         plan.is_in_place and plan.kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK),
@@ -138,8 +144,10 @@ cdef Progress await_schedule(Operation *operation) noexcept nogil:
     cdef Progress progress = advance_any_schedule(collective)
     if progress != FINISHED:
         return progress
-    check(operation, close_mirrors(collective.plan.receive, not has_failed(operation)))
-    close_mirrors(collective.plan.send, False)
+    cdef Plan *plan = collective.plan
+    cdef bint has_result = not (plan.kind == EXSCAN and plan.channel.rank == 0)
+    check(operation, close_mirrors(plan.receive, has_result and not has_failed(operation)))
+    close_mirrors(plan.send, False)
     return finish(operation)
 
 
@@ -151,22 +159,31 @@ cdef Progress await_download(Operation *operation) noexcept nogil:
         return progress
     if not has_failed(operation):
         check(operation, convert_input(plan))
-    if has_failed(operation) and plan.send != NULL and plan.channel.has_devices:
-        raise_alarm(operation, plan)
-        collective.alarm_ends = monotonic_seconds() + ALARM_SECONDS
+    if has_failed(operation) and plan.is_small:
+        collective.alarming = raise_alarm(operation, plan)
     return go_to(operation, call_mpi)
 
 
 cdef int make_call(Plan *plan, Handle *request) noexcept nogil:
+    cdef bint needs_vigil = request == NULL and may_be_alarmed(plan)
+    cdef Vigil vigil
     if is_reduction(plan.kind):
         plan.arguments.op = op_handle(&plan.reduction)
-    return call_collective(plan.kind, &plan.arguments, collective_comm(plan.channel), request)
+    if needs_vigil:
+        begin_vigil(&vigil, plan.channel)
+    cdef int code = call_collective(
+        plan.kind, &plan.arguments, collective_comm(plan.channel), request
+    )
+    if needs_vigil:
+        end_vigil(&vigil)
+    return code
 
 
 cdef Progress call_mpi(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
-    if collective.alarm_ends and monotonic_seconds() < collective.alarm_ends:
+    if collective.alarming != NULL and not is_heard(operation, collective.alarming):
         return WAITING
+    collective.alarming = NULL
     if not is_my_turn(collective):
         return WAITING
     if collective.is_blocking:
@@ -186,10 +203,14 @@ cdef Progress await_caller(Operation *operation) noexcept nogil:
 
 
 cdef Progress await_mpi(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
     cdef Status status
-    if not request_is_over(operation, &(<Collective *>operation).request, &status):
-        return WAITING
-    return go_to(operation, begin_upload)
+    if request_is_over(operation, &collective.request, &status):
+        return go_to(operation, begin_upload)
+    collective.polls += 1
+    if collective.polls % POLLS_BETWEEN_NOTES == 0 and may_be_alarmed(collective.plan):
+        read_notes(operation.channel)
+    return WAITING
 
 
 cdef Progress begin_upload(Operation *operation) noexcept nogil:

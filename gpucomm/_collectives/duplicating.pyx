@@ -13,7 +13,7 @@ from gpucomm._transport.engine cimport (
 )
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, WAITING, Channel, Operation, Progress, fail_mpi, has_failed, new_operation,
+    FINISHED, WAITING, Channel, Operation, Progress, fail_mpi, has_failed, new_operation,
     release_channel, request_is_over,
 )
 
@@ -45,9 +45,8 @@ cdef Progress await_turn(Operation *operation) noexcept nogil:
         duplicating.is_posted[1] = code == 0
         if code != 0:
             fail_mpi(operation, code)
-    give_up_ticket(team_of(parent))
     operation.advance = await_comms
-    return MOVED
+    return WAITING  # a test within the call could move Open MPI on at one rank and not another
 
 
 cdef Progress await_comms(Operation *operation) noexcept nogil:
@@ -63,6 +62,8 @@ cdef Progress await_comms(Operation *operation) noexcept nogil:
         code = attach_channel(duplicating.child, duplicating.comms[0], duplicating.comms[1])
         if code != 0:
             fail_mpi(operation, code)
+    # Only now, because Open MPI posts further collectives on the parent as it goes.
+    give_up_ticket(team_of(operation.channel))
     release_channel(duplicating.child)
     return FINISHED
 

@@ -4,30 +4,34 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from gpucomm._base.counters cimport count_fallback
-from gpucomm._collectives.collective cimport needs_of
+from gpucomm._collectives.collective cimport Collective, needs_of
+from gpucomm._collectives.loans cimport Loan, pass_on, take_loan
 from gpucomm._collectives.plan cimport (
     HOST, NEEDS_SCHEDULE, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, Place, Plan, Workspace,
-    is_reduction,
+    involves_gpu, is_reduction,
 )
 from gpucomm._collectives.schedule cimport Needs
 from gpucomm._collectives.staging cimport open_staging
 from gpucomm._driver.context cimport Context, relax_capture, restore_capture
 from gpucomm._driver.pointer cimport is_on_device, query_memory
-from gpucomm._driver.table cimport Fault, driver_error
+from gpucomm._driver.table cimport Fault, driver_error, gc_stream
 from gpucomm._kernels.module cimport why_no_kernels
-from gpucomm._memory.scratch cimport Scratch, borrow
+from gpucomm._message.blocks cimport Side
 from gpucomm._message.message cimport Buffer
 from gpucomm._transport.gpu cimport bind_to_stream, mark_stream
 from gpucomm._transport.operation cimport (
-    TRANSFER_FAILURE, Operation, fail, fail_mpi, has_failed,
+    Operation, fail_driver, fail_mpi, has_failed,
 )
 
 from gpucomm._base.errors import DriverError
 
+# The names of failed driver calls, since a failure points at its call's name.
+cdef dict call_names = {}
+
 
 cdef bint needs_equipment(Call call) noexcept:
     cdef gc_stream stream = call.endpoint.stream
-    if call.plan.is_small and call.plan.flags & NEEDS_SCHEDULE:
+    if call.plan.is_small and call.plan.flags & NEEDS_SCHEDULE or call.error is not None:
         return True
     return involves_gpu(call.plan.send, stream) or involves_gpu(call.plan.receive, stream)
 
@@ -80,46 +84,66 @@ cdef void load_kernels(Plan *plan) noexcept nogil:
             count_fallback(reason)
 
 
-cdef int borrow_scratch(Call call) except -1:
-    cdef Needs needs = needs_of(&call.plan)
-    cdef Workspace *workspace
-    cdef Scratch scratch
+cdef int fail_with(Operation *operation, error) except -1:
+    cdef bytes name = call_names.setdefault(error.call, error.call.encode())
     cdef Fault fault
-    cdef int64_t size
-    cdef int place
-    call.loans = []
-    for place in range(<int>HOST):
-        workspace, size = &call.plan.workspaces[place], needs.tracks * needs.per_track[place]
-        if size:
-            scratch = borrow(workspace.context, size)
-            call.loans.append(scratch)
-            workspace.address = scratch.address
-            if query_memory(scratch.address, &workspace.memory, &fault) < 0:
-                raise driver_error(fault)
+    fault.call, fault.code = name, error.code
+    fail_driver(operation, &fault)
     return 0
 
 
-cdef int take_device_memory(Operation *operation, Call call) except -1:
+cdef int borrow_scratch(Pending pending, Call call) except -1:
+    cdef Collective *collective = <Collective *>pending.operation
+    cdef Needs needs = needs_of(&call.plan)
+    cdef Workspace *workspace
+    cdef Loan loan
+    cdef Fault fault
+    cdef int64_t size
+    cdef int place
+    # Waiting for an earlier collective is safe only if every rank has called that one first.
+    earlier = call.endpoint.family.loans if call.plan.must_agree else None
+    loans = {}
+    for place in range(<int>HOST):
+        workspace, size = &call.plan.workspaces[place], needs.tracks * needs.per_track[place]
+        if size:
+            loan = loans[place] = take_loan(earlier, workspace.context, size)
+            if earlier is not None:
+                earlier.pop(id(loan), None)  # or the other place might get the same
+            workspace.address = loan.scratch.address
+            if query_memory(workspace.address, &workspace.memory, &fault) < 0:
+                raise driver_error(fault)
+    call.loans = []
+    for place, loan in loans.items():
+        call.loans += [loan, loan.last_user]
+        if loan.last_user is not None:
+            collective.predecessors[place] = loan.last_user.operation
+        if earlier is not None:
+            pass_on(earlier, loan, pending)
+    return 0
+
+
+cdef int take_device_memory(Pending pending, Call call) except -1:
     try:
-        return borrow_scratch(call)
+        return borrow_scratch(pending, call)
     except DriverError as error:
         if call.plan.reducing_place == HOST:
-            text = str(error).encode()
-            fail(operation, TRANSFER_FAILURE, "no scratch memory: %s", <const char *>text)
-            return 0
+            return fail_with(pending.operation, error)
     count_fallback("there was no scratch memory on the device, so the host reduced")
     call.plan.reducing_place = HOST
-    return take_device_memory(operation, call)
+    return take_device_memory(pending, call)
 
 
-cdef int equip(Collective *collective, Call call) except -1:
-    cdef Operation *operation = &collective.operation
+cdef int equip(Pending pending, Call call) except -1:
+    cdef Operation *operation = pending.operation
     cdef Plan *plan = &call.plan
     cdef gc_stream view_stream = call.endpoint.stream
     cdef int code = 0, capture_mode
+    if call.error is not None:
+        fail_with(operation, call.error)
     with nogil:
         capture_mode = relax_capture()
-        mark_streams(collective, view_stream)
+        if not has_failed(operation):
+            mark_streams(<Collective *>operation, view_stream)
         if not has_failed(operation):
             load_kernels(plan)
         if plan.is_small:
@@ -128,10 +152,6 @@ cdef int equip(Collective *collective, Call call) except -1:
     if code != 0:
         fail_mpi(operation, code)
         operation.is_abandoned = True
-    elif not has_failed(operation) and takes_scratch(plan):
-        take_device_memory(operation, call)
+    elif not has_failed(operation) and (not plan.is_small or plan.flags & NEEDS_SLICES):
+        take_device_memory(pending, call)
     return 0
-
-
-cdef inline bint takes_scratch(const Plan *plan) noexcept:
-    return not plan.is_small or plan.flags & NEEDS_SLICES

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from gpucomm._collectives.plan cimport Reduction
+from gpucomm._collectives.plan cimport Plan, Reduction
 from gpucomm._collectives.segment cimport Piece
 from gpucomm._kernels.reduce cimport Sources
 from gpucomm._message.blocks cimport Side
@@ -16,8 +16,8 @@ cdef void copy_on_host(const Piece *target, const Piece *source) noexcept nogil
 
 # The rest needs the engine's lock, and returns MPI's error code.
 
-# Puts packed copies in the place of the blocks that only MPI can pack.
-cdef int open_mirrors(Side *side) noexcept nogil
+# Puts packed copies in the place of the blocks that only MPI can pack, unless they travel whole.
+cdef int open_mirrors(const Plan *plan, Side *side) noexcept nogil
 cdef int close_mirrors(Side *side, bint write_back) noexcept nogil
 
 cdef int allocate_expanded(

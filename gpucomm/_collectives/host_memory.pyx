@@ -4,6 +4,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memmove
 
+from gpucomm._collectives.movements cimport travels_whole
 from gpucomm._collectives.plan cimport op_handle
 from gpucomm._kernels.layout cimport Dimension, LayoutData
 from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
@@ -57,19 +58,20 @@ cdef inline int stored_blocks(const Side *side) noexcept nogil:
     return 1 if side.form == FORM_EQUAL else side.block_count
 
 
-cdef int open_mirrors(Side *side) noexcept nogil:
-    # A receive buffer is copied too, because a collective may leave parts of it as they are.
+cdef int open_mirrors(const Plan *plan, Side *side) noexcept nogil:
     cdef Block *block
     cdef char *mirror
     cdef int index, code
     for index in range(stored_blocks(side)):
         block = &side.blocks[index]
-        if block.count == 0 or block.is_mirrored:
+        if block.count == 0 or block.is_mirrored or travels_whole(plan, block):
             continue
         mirror = <char *>malloc(block.size)
         if mirror == NULL:
             return mpi.err_no_memory
         block.origin, block.address, block.is_mirrored = block.address, mirror, True
+        if side != plan.send:
+            continue
         code = send_to_self(block.origin, block.count, block.datatype, mirror, block.size, mpi.byte)
         if code != 0:
             return code

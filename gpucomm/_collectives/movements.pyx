@@ -36,6 +36,10 @@ cdef int64_t slice_size(const Plan *plan) noexcept nogil:
     return segment_size // share // 16 * 16
 
 
+cdef bint travels_whole(const Plan *plan, const Block *block) noexcept nogil:
+    return plan.kind >= NEIGHBOR_ALLGATHER and block.size <= slice_size(plan) and not block.layout
+
+
 cdef int64_t largest_block(const Side *side) noexcept nogil:
     cdef int64_t size = 0
     cdef int index
@@ -141,6 +145,15 @@ cdef void alltoall(Segment *segment) noexcept nogil:
         copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, rank))
 
 
+cdef void note_if_whole(Segment *segment, const Side *side, int index) noexcept nogil:
+    """For the step that has just been added, if one was."""
+    cdef const Block *block = &side.blocks[index]
+    if segment.is_rehearsal or segment.is_out_of_memory or segment.index > 0:
+        return
+    if block.size and travels_whole(segment.plan, block):
+        segment.steps[segment.step_count - 1].whole_block = block
+
+
 cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
     cdef const Neighbours *neighbours = &segment.plan.neighbours
     cdef bint sends_one_block = segment.plan.kind in (NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV)
@@ -149,6 +162,7 @@ cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
     for block in range(neighbours.source_count):
         if neighbours.sources[block] != mpi.proc_null:
             receive(segment, DELIVER, neighbours.sources[block], incoming(segment, block))
+            note_if_whole(segment, segment.plan.receive, block)
     if sends_one_block:
         piece = outgoing(segment, 0)
     for index in range(neighbours.destination_count):
@@ -158,6 +172,7 @@ cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
             if not sends_one_block:
                 piece = outgoing(segment, block)
             send(segment, DELIVER, neighbours.destinations[block], piece)
+            note_if_whole(segment, segment.plan.send, 0 if sends_one_block else block)
 
 
 cdef void write_movement(Segment *segment) noexcept nogil:

@@ -25,8 +25,10 @@ cdef class Call:
     cdef Edges edges
     cdef void *counts
     cdef list loans
+    cdef object error  # the driver's, if it could not say what a buffer is
 
 
+cdef bint means_in_place(spec) except -1
 # Raises for bad arguments, before anything has been said to another rank. `extra` is the
 # counts of a Reduce_scatter, and the Edges of a neighbour collective. A persistent request's
 # plan is made with its number, and any other with -1.

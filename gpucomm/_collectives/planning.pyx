@@ -7,10 +7,10 @@ from libc.stdlib cimport calloc, free
 
 from gpucomm._collectives.arithmetic cimport choose_arithmetic, read_reduction
 from gpucomm._collectives.plan cimport (
-    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, is_reduction, is_staged,
+    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, involves_gpu, is_reduction, is_staged,
 )
 from gpucomm._collectives.team cimport Team, tag_of_persistent_request, team_of
-from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM
+from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER
 from gpucomm._message.blocks cimport (
     FORM_EQUAL, FORM_V, FORM_W, Form, Side, parse_blocks, read_integers,
 )
@@ -24,7 +24,7 @@ from gpucomm._mpi.table cimport Handle, mpi
 from mpi4py import MPI
 
 from gpucomm._base import settings
-from gpucomm._base.errors import BufferValueError
+from gpucomm._base.errors import BufferValueError, DriverError
 from gpucomm._mpi.collectives import KINDS
 
 
@@ -120,13 +120,28 @@ cdef inline bint holds(const Plan *plan, const Role *role) noexcept:
     return role.holder == EVERY_RANK or (role.holder == THE_ROOT) == is_root
 
 
-cdef Argument parse(Call call, spec, const Role *role, int neighbours, int purpose):
-    cdef int blocks = 1
-    if role.blocks != ONE:
-        blocks = call.plan.channel.size if role.blocks == PER_RANK else neighbours
-    if call.endpoint.is_ordered:
-        purpose |= WITH_STREAM
-    return parse_blocks(spec, role.form, blocks, purpose)
+cdef bint means_in_place(spec) except -1:
+    if isinstance(spec, (list, tuple)):
+        return len(spec) > 0 and spec[0] is IN_PLACE
+    return spec is None or spec is IN_PLACE
+
+
+cdef Argument parse(Call call, spec, const Role *role, int purpose):
+    cdef Neighbours *neighbours = &call.plan.neighbours
+    cdef int blocks = 1 if role.blocks == ONE else call.plan.channel.size
+    cdef const int *peers = NULL
+    if role.blocks == PER_NEIGHBOUR and purpose & FOR_WRITING:
+        blocks, peers = neighbours.source_count, neighbours.sources
+    elif role.blocks == PER_NEIGHBOUR:
+        blocks, peers = neighbours.destination_count, neighbours.destinations
+    try:
+        return parse_blocks(
+            spec, role.form, blocks, peers, purpose | WITH_STREAM * call.endpoint.is_ordered
+        )
+    except DriverError as error:
+        # The other ranks are waiting. This one takes part as failed, which needs only the sizes.
+        call.error = error.with_traceback(None)
+    return parse_blocks(spec, role.form, blocks, peers, purpose | WITHOUT_DRIVER)
 
 
 cdef int read_buffers(Call call, sendbuf, recvbuf) except -1:
@@ -136,18 +151,18 @@ cdef int read_buffers(Call call, sendbuf, recvbuf) except -1:
     plan.arguments.send.datatype = plan.arguments.receive.datatype = mpi.byte
     if sends and receives and plan.kind < NEIGHBOR_ALLGATHER:
         if plan.kind in (SCATTER, SCATTERV):
-            if recvbuf is None or recvbuf is IN_PLACE:
+            if means_in_place(recvbuf):
                 receives, plan.arguments.receive.address = False, in_place_address
-        elif sendbuf is None or sendbuf is IN_PLACE:
+        elif means_in_place(sendbuf):
             sends, plan.is_in_place, plan.arguments.send.address = False, True, in_place_address
             if plan.kind == REDUCE_SCATTER_BLOCK:
                 receiving.blocks = PER_RANK
     if receives:
-        call.received = parse(call, recvbuf, &receiving, plan.neighbours.source_count, FOR_WRITING)
+        call.received = parse(call, recvbuf, &receiving, FOR_WRITING)
         plan.receive = &call.received.side
         plan.arguments.receive = plan.receive.operand
     if sends:
-        call.sent = parse(call, sendbuf, &sending, plan.neighbours.destination_count, 0)
+        call.sent = parse(call, sendbuf, &sending, 0)
         plan.send = &call.sent.side
         plan.arguments.send = plan.send.operand
     if plan.is_in_place:
@@ -212,8 +227,8 @@ cdef inline bint is_small(const Plan *plan) noexcept:
     return side.block_size <= min(small_limit * shares, <int64_t>INT_MAX)
 
 
-cdef int flags_of(const Plan *plan, const Side *side) noexcept:
-    if not is_staged(plan, side):
+cdef int flags_of(Call call, const Side *side) noexcept:
+    if not is_staged(&call.plan, side) and not involves_gpu(side, call.endpoint.stream):
         return 0
     return NEEDS_SCHEDULE | (NEEDS_SLICES if side.is_scattered else 0)
 
@@ -228,7 +243,7 @@ cdef void describe_staged(Plan *plan, Argument argument, Operand *operand) noexc
 cdef int choose_way(Call call, long long persistent) except -1:
     cdef Plan *plan = &call.plan
     cdef Team *team = team_of(plan.channel)
-    plan.flags = flags_of(plan, plan.send) | flags_of(plan, plan.receive)
+    plan.flags = flags_of(call, plan.send) | flags_of(call, plan.receive)
     if plan.is_in_place and plan.kind in (ALLTOALL, ALLTOALLV, ALLTOALLW):
         plan.flags |= NEEDS_SLICES
     plan.nodes, plan.reducing_place = &team.nodes, HOST

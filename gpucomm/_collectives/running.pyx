@@ -5,14 +5,17 @@ from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.threads cimport acquire, atomic_add, release
-from gpucomm._collectives.alarms cimport heed_alarms, may_have_alarms
+from gpucomm._collectives.alarms cimport heed_alarms, may_be_alarmed, may_have_alarms
 from gpucomm._collectives.collective cimport (
     Collective, make_call, new_collective, run_collective, start_collective,
 )
-from gpucomm._collectives.equipment cimport equip, involves_gpu, needs_equipment
-from gpucomm._collectives.plan cimport Plan, is_staged, uses_mpis_own
-from gpucomm._collectives.team cimport await_tickets, collective_comm, tag_of_call, team_of
+from gpucomm._collectives.equipment cimport equip, needs_equipment
+from gpucomm._collectives.plan cimport Plan, involves_gpu, is_staged, uses_mpis_own
+from gpucomm._collectives.team cimport (
+    await_tickets, collective_comm, has_tickets_out, tag_of_call, team_of,
+)
 from gpucomm._driver.context cimport relax_capture, restore_capture
+from gpucomm._message.blocks cimport Argument, Side
 from gpucomm._mpi.collectives cimport unite_flags
 from gpucomm._mpi.table cimport Handle, mpi, request_slot
 from gpucomm._transport.endpoint cimport Pending
@@ -57,7 +60,7 @@ cdef Pending prepare(Call call):
         raise MemoryError
     pending.operation = operation
     if needs_equipment(call):
-        equip(<Collective *>operation, call)
+        equip(pending, call)
         if operation.is_abandoned or operation.failure.kind == UNSUPPORTED_FAILURE:
             abandon(operation, call)
     return pending
@@ -92,7 +95,7 @@ cdef int run(Call call) except -1:
         is_plain = is_plain and (code != 0 or uses_mpis_own(plan))
         if is_plain and code == 0:
             code = make_call(plan, NULL)
-            is_doubtful = may_have_alarms(plan)
+            is_doubtful = may_be_alarmed(plan) and may_have_alarms(plan)
     if is_plain:
         if code != 0:
             raise MPI.Exception(code)
@@ -134,7 +137,8 @@ cdef object start(Call call, object request):
     cdef int capture_mode = 0
     # With a device in the job, even a host rank must look for alarms before it completes.
     if not call.plan.channel.has_devices and not needs_equipment(call):
-        return start_plain(call, slot)
+        if not has_tickets_out(team_of(call.plan.channel)):
+            return start_plain(call, slot)
     if call.sent is not None:
         call.sent.hold_datatypes()
     if call.received is not None:
@@ -161,12 +165,20 @@ cdef object start(Call call, object request):
     return pending
 
 
+cdef bint suits_mpi4py(Call call, Argument argument) except -1:
+    if argument is None:
+        return True
+    cdef Side *side = &argument.side
+    return not (
+        is_staged(&call.plan, side) or involves_gpu(side, call.endpoint.stream)
+        or argument.has_stand_in_type()
+    )
+
+
 cdef bint all_suit_mpi(Call call) except -1:
     cdef Plan *plan = &call.plan
-    cdef int code, flags = (
-        is_staged(plan, plan.send) or is_staged(plan, plan.receive)
-        or involves_gpu(plan.send, call.endpoint.stream)
-        or involves_gpu(plan.receive, call.endpoint.stream)
+    cdef int code, flags = not (
+        suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received)
     )
     with nogil:
         await_tickets(team_of(plan.channel))

@@ -4,7 +4,7 @@ from gpucomm._collectives.plan cimport PLACE_COUNT, Place, Plan
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._kernels.reduce cimport Sources
-from gpucomm._message.blocks cimport Side
+from gpucomm._message.blocks cimport Block, Side
 from gpucomm._transport.gpu cimport Marker
 from gpucomm._transport.operation cimport Operation
 
@@ -56,6 +56,7 @@ cdef struct Step:
     Piece target
     Piece source
     int peer
+    const Block *whole_block  # a message's, if `travels_whole` holds for it
     int earlier_send  # one that must reach MPI first; -1 if there is none
     Sources operands
     int64_t items

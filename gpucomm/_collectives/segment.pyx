@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from gpucomm._collectives.plan cimport HOST, RECEIVE_DEVICE, SEND_DEVICE
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._message.blocks cimport FORM_EQUAL, Block
+from gpucomm._message.blocks cimport FORM_EQUAL
 
 
 cdef void begin_segment(Segment *segment, int64_t index) noexcept nogil:

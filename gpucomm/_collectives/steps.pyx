@@ -54,6 +54,9 @@ cdef void start_message(Operation *operation, Step *step, int tag) noexcept nogi
     call.buffer.count = call.buffer.size = piece.size
     if piece.place != HOST:
         call.buffer.memory = piece.memory[0]
+    elif step.whole_block != NULL and step.whole_block.count and not step.is_void:
+        call.buffer.count, call.buffer.datatype = step.whole_block.count, step.whole_block.datatype
+        call.buffer.layout = step.whole_block.packing
 
     if step.kind == RECEIVE:
         message = prepare_receive(&call)
@@ -95,13 +98,17 @@ cdef void replace_if_unposted(Operation *operation, Step *step, int tag) noexcep
         start_message(operation, step, tag)
 
 
+cdef inline bint is_short(const Step *step, int64_t size) noexcept nogil:
+    return size == 0 or size < step.target.size and step.whole_block == NULL
+
+
 cdef bint message_is_over(Operation *operation, const Plan *plan, Step *step) noexcept nogil:
     cdef Operation *message = step.message
     if message != NULL:
         if not atomic_load(&message.finished):
             return False
         take_failure(operation, message)
-        if step.kind == RECEIVE and bytes_in(&message.status) != step.target.size:
+        if step.kind == RECEIVE and is_short(step, bytes_in(&message.status)):
             fail(
                 operation, TRANSFER_FAILURE,
                 "%s did not get its %lld bytes from rank %d: that rank has failed, or its count "

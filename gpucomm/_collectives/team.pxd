@@ -55,6 +55,10 @@ cdef inline bint is_served(Team *team, int64_t ticket) noexcept nogil:
     return atomic_load(&team.tickets_served) == ticket
 
 
+cdef inline bint has_tickets_out(Team *team) noexcept nogil:
+    return not is_served(team, atomic_load(&team.tickets_issued))
+
+
 cdef inline void give_up_ticket(Team *team) noexcept nogil:
     atomic_add(&team.tickets_served, 1)
 

@@ -24,7 +24,7 @@ cdef int tag_of_persistent_request(int64_t number) noexcept nogil:
 
 cdef void await_tickets(Team *team) noexcept nogil:
     cdef int idle_turns = 0
-    while not is_served(team, atomic_load(&team.tickets_issued)):
+    while has_tickets_out(team):
         spin(FROM_CALL, &idle_turns)
 
 

@@ -4,11 +4,12 @@ cimport cython
 
 from gpucomm._base.threads cimport atomic_add
 from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.planning cimport Call, plan_call
+from gpucomm._collectives.planning cimport Call, means_in_place, plan_call
 from gpucomm._collectives.running cimport all_suit_mpi, run, start
 from gpucomm._collectives.team cimport team_of
 from gpucomm._comm.point_to_point cimport endpoint_of
 from gpucomm._comm.request cimport new_request
+from gpucomm._memory.protocols cimport WITHOUT_DRIVER
 from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
 from gpucomm._transport.endpoint cimport Endpoint
@@ -49,7 +50,7 @@ cdef object edges_of(comm, Endpoint endpoint):
 
 cdef object gather_counts(Endpoint endpoint, recvbuf):
     """Reduce_scatter without counts blocks to learn them, as in mpi4py."""
-    count = parse_blocks(recvbuf, FORM_EQUAL, 1, 0).side.operand.count
+    count = parse_blocks(recvbuf, FORM_EQUAL, 1, NULL, WITHOUT_DRIVER).side.operand.count
     counts = array.array("q", [count]) * endpoint.channel.size
     run(plan_call(endpoint, ALLGATHER, None, counts, None, 0, None, -1))
     return counts
@@ -84,7 +85,7 @@ cdef class Method:
             endpoint.check_open()
             extra = edges_of(comm, endpoint)
         elif self.kind == REDUCE_SCATTER and extra is None:
-            if sendbuf is not None and sendbuf is not MPI.IN_PLACE:
+            if not means_in_place(sendbuf):
                 extra = gather_counts(endpoint, recvbuf)
         cdef Call call = plan_call(endpoint, self.kind, sendbuf, recvbuf, op, root, extra, -1)
         if self.mode == PERSISTENT:

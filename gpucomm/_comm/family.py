@@ -14,6 +14,8 @@ class Family:
 
     def __init__(self) -> None:
         self.members: weakref.WeakValueDictionary[int, MPI.Comm] = weakref.WeakValueDictionary()
+        # The scratch of its collectives in flight, from the least recently taken on.
+        self.loans: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.edges: object = None  # of its topology, once a neighbour collective has needed them
 
     def add(self, comm: MPI.Comm) -> None:

@@ -33,6 +33,7 @@ cdef class Description:
     cdef readonly bint claims_cuda
     cdef readonly int claimed_device  # -1 where the protocol names none
 
+    cdef bint is_unlocated  # then `locate` does nothing
     cdef Memory memory  # set by `locate`; MEMORY_HOST for address 0, as empty arrays may have
     # On a device, the work to come after; NULL if none was asked for. It may be the legacy or the
     # per-thread handle, so use it at once, on this thread, in the memory's context.

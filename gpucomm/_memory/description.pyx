@@ -114,6 +114,8 @@ cdef class Description:
     cdef int locate(self) except -1:
         cdef Fault fault
         cdef gc_address first = self.address + self.low, end = self.address + self.high
+        if self.is_unlocated:
+            return 0
         if query_memory(self.address, &self.memory, &fault) < 0:
             raise driver_error(fault)
         if self.nbytes == 0:

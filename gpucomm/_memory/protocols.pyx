@@ -240,6 +240,7 @@ cdef Reader numpy_reader = new_reader(ndarray)
 cdef Description find_array(object source, int purpose):
     cdef Description array = new_description(source)
     cdef Reader reader = numpy_reader
+    array.is_unlocated = purpose & WITHOUT_DRIVER
     if type(source) is not ndarray:
         reader = <Reader>readers.get(type(source))
         if reader is None:

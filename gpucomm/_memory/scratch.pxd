@@ -33,3 +33,5 @@ cdef Scratch borrow(Context *context, size_t size)
 # Needs the GIL. Whether more is on loan than the pool may keep. A call must then not leave its loan
 # to a stream, or a loop would take more for every step that the host is ahead of the GPU.
 cdef bint is_overdrawn() noexcept
+# Needs the GIL. Whether that would be so after one more loan.
+cdef bint would_overdraw(size_t size) noexcept

@@ -173,6 +173,10 @@ cdef bint is_overdrawn() noexcept:
     return held_bytes - idle_bytes > idle_limit
 
 
+cdef bint would_overdraw(size_t size) noexcept:
+    return held_bytes - idle_bytes + capacity_for(size) > idle_limit
+
+
 def borrow_on(device: int, size_t size) -> Scratch:
     return borrow(choose_context(choose_device(device)), size)
 

@@ -6,6 +6,7 @@ from gpucomm._driver.table cimport gc_stream
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._memory.description cimport Description
 from gpucomm._message.datatypes cimport Facts
+from gpucomm._message.message cimport Layout
 from gpucomm._mpi.collectives cimport Operand
 from gpucomm._mpi.table cimport Handle
 
@@ -27,6 +28,7 @@ cdef struct Block:
     # On the host, for a derived type or one with gaps, which only MPI packs. Else the count is 0.
     int64_t count
     Handle datatype
+    Layout packing
     bint is_mirrored  # then `address` is that of a packed copy
     char *origin
 
@@ -52,6 +54,8 @@ cdef class Argument:
     cdef void *arrays
     cdef Description array  # None for None and BOTTOM
     cdef int purpose
+    cdef const int *peers
+    cdef bint names_null_type
     cdef Facts facts  # None in the w form, as `datatype` is
     cdef object datatype  # as the program named it; None if it was inferred
     cdef list derived_types
@@ -59,8 +63,11 @@ cdef class Argument:
 
     # Keeps the datatypes valid, since the program may free them once a transfer has started.
     cdef int hold_datatypes(self) except -1
+    # Whether its datatype is one that mpi4py would not have found or accepted.
+    cdef bint has_stand_in_type(self) except -1
 
 
 # Parses any of mpi4py's forms for a buffer of `block_count` blocks. `purpose` is `read_array`'s.
-cdef Argument parse_blocks(object spec, Form form, int block_count, int purpose)
+# With `peers`, one for each block, every block is stored apart, and is empty for PROC_NULL.
+cdef Argument parse_blocks(object spec, Form form, int block_count, const int *peers, int purpose)
 cdef int read_integers(object sequence, int length, int64_t *numbers) except -1

@@ -9,9 +9,11 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._kernels.layout cimport Layout
-from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, read_array
-from gpucomm._message.datatypes cimport facts_of, facts_of_typecode, infer_facts, reaches_device
+from gpucomm._kernels.layout cimport Layout as ByteLayout
+from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
+from gpucomm._message.datatypes cimport (
+    facts_of, facts_of_typecode, infer_facts, is_stand_in, reaches_device,
+)
 from gpucomm._message.forms cimport (
     check_view_form, displaced_bytes, infer_count, lies_within, multiply_overflows, own_copy,
     read_number, split_list,
@@ -45,6 +47,10 @@ cdef class Argument:
             keep(self, [own_copy(datatype) for datatype in self.derived_types])
             self.derived_types = None
         return 0
+
+    cdef bint has_stand_in_type(self) except -1:
+        is_inferred = self.facts is not None and self.datatype is None
+        return self.names_null_type or is_inferred and is_stand_in(self.array, self.facts)
 
 
 cdef int keep(Argument argument, object value) except -1:
@@ -82,6 +88,7 @@ cdef Facts read_datatype(Argument argument, object datatype):
         return facts_of_typecode(datatype)
     facts = facts_of(datatype)
     if facts.is_null and (datatype is BFLOAT16 or datatype is FLOAT16):
+        argument.names_null_type = True
         return facts_of(MPI.UINT16_T)
     if facts.is_derived:
         if argument.derived_types is None:
@@ -128,12 +135,15 @@ cdef int place(
     """Fills in the block of `count` items that lie `offset` bytes into the buffer."""
     cdef Description array = argument.array
     cdef int64_t length = length_of(argument)
-    cdef Layout layout
+    cdef ByteLayout layout
     if count and facts.is_null:
         raise MPI.Exception(MPI.ERR_TYPE)
     if multiply_overflows(count, facts.size, &block.size):
         raise BufferValueError(f"the count {count} is too large for any buffer")
     if block.size == 0:
+        return 0
+    if argument.purpose & WITHOUT_DRIVER:
+        argument.side.suits_mpi = False
         return 0
     cdef bint is_within = 0 <= offset <= length and lies_within(facts, count, length - offset)
     datatype = named if facts.is_derived else facts.datatype
@@ -157,7 +167,7 @@ cdef int place(
     elif not is_within and reaches_device(datatype, facts, <uintptr_t>block.address, count):
         lay_out_typed(argument, block, count, facts, datatype)
     elif facts.layout != LAYOUT_BYTES:
-        block.count, block.datatype = count, facts.handle
+        block.count, block.datatype, block.packing = count, facts.handle, facts.layout
     argument.side.is_scattered |= block.layout != NULL
     return note_device_block(argument, block) if is_on_device(&block.memory) else 0
 
@@ -183,6 +193,8 @@ cdef int parse_equal(Argument argument, source, count, displacement, int blocks)
             items //= blocks
     if multiply_overflows(items, blocks, &total):
         raise BufferValueError(f"the count {items} is too large for any buffer")
+    if argument.peers != NULL:
+        return place_apart(argument, offset, items, blocks)
     side.blocks = &argument.only_block
     place(argument, side.blocks, offset, total, facts, argument.datatype)
     side.block_size = items * facts.size if blocks else 0
@@ -217,6 +229,18 @@ cdef int make_vectors(Argument argument, int blocks, Vectors *vectors) except -1
     return 0
 
 
+cdef int place_apart(Argument argument, int64_t offset, int64_t items, int blocks) except -1:
+    cdef Vectors vectors
+    cdef int index
+    make_vectors(argument, blocks, &vectors)
+    argument.side.form = FORM_V
+    for index in range(blocks):
+        vectors.counts[index] = items
+        vectors.displacements[index] = offset + <object>index * items * argument.facts.extent
+        place_vector(argument, &vectors, index, 1, argument.facts, argument.datatype)
+    return 0
+
+
 cdef int read_integers(object sequence, int length, int64_t *numbers) except -1:
     cdef int index
     if len(sequence) != length:
@@ -231,6 +255,8 @@ cdef int place_vector(
 ) except -1:
     cdef int64_t count = vectors.counts[index], displacement = vectors.displacements[index]
     cdef int64_t offset = 0
+    if argument.peers != NULL and argument.peers[index] == mpi.proc_null:
+        return 0
     if count < 0:
         raise MPI.Exception(MPI.ERR_COUNT)
     if multiply_overflows(displacement, unit, &offset):
@@ -322,10 +348,10 @@ cdef int parse_typed_once(Argument argument, spec, Form form, int blocks) except
     return parse_equal(argument, source, count, displacement, blocks)
 
 
-cdef Argument parse_blocks(object spec, Form form, int block_count, int purpose):
+cdef Argument parse_blocks(object spec, Form form, int block_count, const int *peers, int purpose):
     cdef Argument argument = Argument.__new__(Argument)
     cdef Side *side = &argument.side
-    argument.purpose = purpose
+    argument.purpose, argument.peers = purpose, peers
     side.form, side.block_count, side.suits_mpi = form, block_count, True
     if form == FORM_W:
         parse_w(argument, spec, block_count)

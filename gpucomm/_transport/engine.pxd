@@ -23,6 +23,10 @@ cdef int64_t helper_is_wanted
 # Without `may_use_threads` there is no helper, and only waiting makes progress.
 cdef int start_engine(bint may_use_threads) except -1
 cdef void stop_helper() noexcept nogil
+# The helper calls it at every tick, without the lock, and does not park while it returns true.
+cdef void set_tick_callback(bint (*callback)() noexcept nogil) noexcept nogil
+# Call once the callback has something to do.
+cdef void keep_ticking() noexcept nogil
 # Asks every operation to cancel, gives them a moment to end, and then never runs again.
 cdef void stop_engine() noexcept nogil
 

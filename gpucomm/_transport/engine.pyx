@@ -48,6 +48,8 @@ cdef int64_t helper_is_parked = 0
 cdef int64_t helper_must_stop = 0
 cdef int64_t advancing_thread = 0
 cdef pthread_t helper
+cdef bint (*tick_callback)() noexcept nogil
+cdef int64_t ticks_are_wanted = 0
 cdef unsigned tick_microseconds = 1000
 
 
@@ -214,11 +216,34 @@ cdef void wake_helper() noexcept nogil:
         pthread_mutex_unlock(&side_lock)
 
 
+cdef void set_tick_callback(bint (*callback)() noexcept nogil) noexcept nogil:
+    global tick_callback
+    tick_callback = callback
+
+
+cdef void keep_ticking() noexcept nogil:
+    if not atomic_load(&ticks_are_wanted):
+        atomic_store(&ticks_are_wanted, 1)
+        pthread_mutex_lock(&side_lock)
+        pthread_cond_signal(&wake_up)
+        pthread_mutex_unlock(&side_lock)
+
+
+cdef bint has_work() noexcept nogil:
+    return atomic_load(&active_operations) or atomic_load(&ticks_are_wanted)
+
+
+cdef bint run_tick_callback() noexcept nogil:
+    # Cleared first, so that what the callback misses asks anew.
+    cdef bint was_wanted = atomic_exchange(&ticks_are_wanted, 0)
+    return tick_callback != NULL and tick_callback() or was_wanted
+
+
 cdef void park() noexcept nogil:
     # The flag is set before the count is read, and `wake_helper` reads them the other way round.
     pthread_mutex_lock(&side_lock)
     atomic_store(&helper_is_parked, 1)
-    while not atomic_load(&active_operations) and not atomic_load(&helper_must_stop):
+    while not has_work() and not atomic_load(&helper_must_stop):
         pthread_cond_wait(&wake_up, &side_lock)
     atomic_store(&helper_is_parked, 0)
     pthread_mutex_unlock(&side_lock)
@@ -228,7 +253,7 @@ cdef void *run_helper(void *_unused) noexcept nogil:
     cdef int idle_ticks = TICKS_BEFORE_PARKING, turns
     cdef int64_t sweeps_before
     while not atomic_load(&helper_must_stop):
-        idle_ticks = 0 if atomic_load(&active_operations) else idle_ticks + 1
+        idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:
             park()
         sweeps_before = atomic_load(&sweeps)

@@ -1,0 +1,49 @@
+"""Reads notes for threads that are blocked in one of MPI's own calls, at no cost to quick ones."""
+
+from gpucomm._base.threads cimport (
+    acquire, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, release,
+)
+from gpucomm._transport.engine cimport engine_lock, keep_ticking, set_tick_callback
+from gpucomm._transport.notes cimport read_notes
+
+cdef enum:
+    TICKS_BETWEEN_READS = 8
+
+cdef pthread_mutex_t lock  # taken before the engine's
+cdef Vigil *vigils = NULL
+
+
+cdef void begin_vigil(Vigil *vigil, Channel *channel) noexcept nogil:
+    global vigils
+    pthread_mutex_lock(&lock)
+    vigil[0] = Vigil(channel, 0, vigils)
+    vigils = vigil
+    pthread_mutex_unlock(&lock)
+    keep_ticking()
+
+
+cdef void end_vigil(Vigil *vigil) noexcept nogil:
+    cdef Vigil **link = &vigils
+    pthread_mutex_lock(&lock)
+    while link[0] != vigil:
+        link = &link[0].next
+    link[0] = vigil.next
+    pthread_mutex_unlock(&lock)
+
+
+cdef bint on_tick() noexcept nogil:
+    pthread_mutex_lock(&lock)
+    cdef Vigil *vigil = vigils
+    cdef bint is_watching = vigil != NULL
+    while vigil != NULL:
+        vigil.ticks = (vigil.ticks + 1) % TICKS_BETWEEN_READS
+        if vigil.ticks == 0:
+            acquire(&engine_lock)
+            read_notes(vigil.channel)
+            release(&engine_lock)
+        vigil = vigil.next
+    pthread_mutex_unlock(&lock)
+    return is_watching
+
+
+set_tick_callback(on_tick)
