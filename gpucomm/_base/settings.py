@@ -54,6 +54,16 @@ def _parse_seconds(text: str) -> float:
     return seconds
 
 
+def _parse_optional_seconds(text: str) -> float | None:
+    return _parse_seconds(text) if text else None
+
+
+def _parse_on_or_off(text: str) -> bool:
+    if text.lower() not in ("0", "1", "off", "on"):
+        raise ValueError("expected 1 or on, or 0 or off")
+    return text.lower() in ("1", "on")
+
+
 def _parse_level(text: str) -> str:
     if text.lower() not in LOG_LEVELS:
         raise ValueError(f"expected one of {', '.join(LOG_LEVELS)}")
@@ -169,6 +179,18 @@ OPEN_TIMEOUT = _declare(
     "30",
     _parse_seconds,
     "Seconds until opening a shared array fails when its exporter lives but does not answer.",
+)
+REPORT_WAITS = _declare(
+    "GPUCOMM_REPORT_WAITS",
+    "",
+    _parse_optional_seconds,
+    "Seconds after which a stuck operation says what it is waiting for. Unset: never.",
+)
+NVTX = _declare(
+    "GPUCOMM_NVTX",
+    "0",
+    _parse_on_or_off,
+    "1 shows each operation as an NVTX range in a profiler's timeline.",
 )
 LOG = _declare(
     "GPUCOMM_LOG",

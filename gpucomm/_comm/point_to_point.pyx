@@ -3,7 +3,7 @@
 A plain Python class: a cdef subclass of mpi4py's would be tied to one MPI's ABI.
 """
 
-from gpucomm._comm.request cimport new_request
+from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS, SendMode
 
 from mpi4py import MPI
@@ -14,17 +14,15 @@ from gpucomm._comm.persistent import persistent_request
 
 
 cpdef Endpoint endpoint_of(object comm):
-    try:
-        return comm._endpoint
-    except AttributeError:
-        pass
-    comm._endpoint = find_endpoint(comm)
-    return comm._endpoint
+    endpoint = getattr(comm, "_endpoint", None)
+    if endpoint is None:
+        endpoint = comm._endpoint = find_endpoint(comm)
+    return endpoint
 
 
 cdef object isend(comm, buf, int dest, int tag, SendMode mode):
     request = new_request()
-    request._pending = endpoint_of(comm).isend(request, buf, dest, tag, mode)
+    set_pending(request, endpoint_of(comm).isend(request, buf, dest, tag, mode))
     return request
 
 
@@ -82,7 +80,7 @@ class PointToPoint:
     def Irecv(self, buf, int source=MPI.ANY_SOURCE, int tag=MPI.ANY_TAG):
         """Nonblocking receive."""
         request = new_request()
-        request._pending = endpoint_of(self).ireceive(request, buf, source, tag)
+        set_pending(request, endpoint_of(self).ireceive(request, buf, source, tag))
         return request
 
     def Isendrecv(

@@ -4,32 +4,89 @@ Completing it through this class is quicker, raises gpucomm's own errors in plac
 for them, and lets go of the buffer at once.
 """
 
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport atomic_load
+from gpucomm._comm.waiting cimport Awaited, wait_for_all, wait_for_one
 from gpucomm._mpi.table cimport mpi, request_slot
 from gpucomm._transport.endpoint cimport Pending
-from gpucomm._transport.engine cimport FROM_CALL, active_operations, poll, spin
-from gpucomm._transport.owners cimport drop_finished_owners
+from gpucomm._transport.engine cimport FROM_CALL, active_operations, attend, poll, spin, wait_for
+from gpucomm._transport.operation cimport Operation, atomic_publish
+from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 
 import functools
 
 from mpi4py import MPI
 
+
+# Going through Python's attribute and call machinery would cost as much as the MPI call.
+cdef extern from *:
+    """
+    #include <structmember.h>
+    #define offset_of_slot(descriptor) (((PyMemberDescrObject *)(descriptor))->d_member->offset)
+    #define truth_as(type, value) ((type)->tp_as_number->nb_bool(value))
+    #define allocate_as(base, type, arguments) ((base)->tp_new((type), (arguments), NULL))
+    """
+    Py_ssize_t offset_of_slot(object descriptor)
+    int truth_as(PyTypeObject *type, object value) except -1
+    object allocate_as(PyTypeObject *base, PyTypeObject *type, tuple arguments)
+    bint is_instance "PyObject_TypeCheck"(object value, PyTypeObject *type)
+
 cdef object PlainRequest = MPI.Request
 cdef object MPIException = MPI.Exception
-cdef object is_active = MPI.Request.__bool__
 
 
-cdef object pending_of(request):
-    return getattr(request, "_pending", None) if isinstance(request, request_class) else None
+cdef inline bint is_active(request) except -1:
+    """Only for an MPI.Request."""
+    return truth_as(<PyTypeObject *>PlainRequest, request)
 
 
-cdef int wait_for_transfer(request) except -1:
+cdef inline PyObject **slot_at(request, Py_ssize_t offset) noexcept:
+    return <PyObject **>(<char *><PyObject *>request + offset)
+
+
+cdef inline object pending_of(request):
+    if not is_instance(request, <PyTypeObject *>request_class):
+        return None
+    cdef PyObject *pending = slot_at(request, pending_offset)[0]
+    return None if pending == NULL else <object>pending
+
+
+cdef void set_pending(request, pending) noexcept:
+    cdef PyObject *previous = slot_at(request, pending_offset)[0]
+    Py_INCREF(pending)
+    slot_at(request, pending_offset)[0] = <PyObject *>pending
+    Py_XDECREF(previous)
+
+
+cdef inline Operation *claim(request) except? NULL:
+    """Its operation, if that is unfinished. The caller must raise any failure: none is logged."""
     pending = pending_of(request)
-    if type(pending) is Pending and is_active(request):
-        pending.wait()
+    if type(pending) is not Pending:
+        return NULL
+    cdef Operation *operation = (<Pending>pending).operation
+    atomic_publish(&operation.claimed, 1)
+    return NULL if atomic_load(&operation.finished) or not is_active(request) else operation
+
+
+cdef inline int prepare_wait(request, Awaited *awaited) except -1:
+    awaited.slot = <char *><PyObject *>request + handle_offset
+    awaited.operation = claim(request)
+    if awaited.operation != NULL:
+        take_on_owner(awaited.operation)
     return 0
+
+
+cdef inline bint is_bare(request) noexcept:
+    """Whether it is no more than a handle to mpi4py, and not a persistent one."""
+    return type(request) is request_class and slot_at(request, copy_mark_offset)[0] == NULL
+
+
+cdef Py_ssize_t offset_of_handle(request) except -1:
+    return <char *>request_slot(request) - <char *><PyObject *>request
 
 
 def _turning_engine(str name):
@@ -54,69 +111,162 @@ def _turning_engine(str name):
     return method
 
 
-cdef object complete(requests, method, tuple arguments, dict keywords):
+cdef int raise_own_error(requests) except -1:
     for request in requests:
         pending = pending_of(request)
-        if type(pending) is Pending:
-            pending.claim()
+        if type(pending) is Pending and not is_active(request) and pending.error() is not None:
+            raise pending.error() from None
+    return 0
+
+
+cdef inline int let_go_if_complete(request) except -1:
+    pending = pending_of(request)
+    if pending is None or is_active(request):
+        return 0
+    if type(pending) is Pending and atomic_load(&(<Pending>pending).operation.finished):
+        settle_owner((<Pending>pending).operation)
+    if type(request) is request_class:
+        set_pending(request, None)
+    else:
+        request._completed()
+    return 0
+
+
+cdef int let_go_of_complete(requests) except -1:
+    for request in requests:
+        let_go_if_complete(request)
+    drop_finished_owners()
+    return 0
+
+
+cdef object wait_through_mpi4py(subject, statuses, plain, busy):
+    method = busy if atomic_load(&active_operations) else plain
+    return method(subject) if statuses is None else method(subject, statuses)
+
+
+cdef object wait_one(request, status, plain, busy, bint returns_objects):
+    cdef Awaited awaited
+    cdef int code
+    prepare_wait(request, &awaited)
+    if status is None and not returns_objects and is_bare(request):
+        with nogil:
+            code = wait_for_one(&awaited)
+        if code != 0:
+            raise MPIException(code)
+        return True
+    if awaited.operation != NULL:
+        with nogil:
+            wait_for(awaited.operation, FROM_CALL)
+    return wait_through_mpi4py(request, status, plain, busy)
+
+
+cdef object test_one(request, status, plain):
+    cdef Operation *operation = claim(request)
+    if atomic_load(&active_operations):
+        with nogil:
+            if operation != NULL:
+                attend(operation, FROM_CALL)
+            poll(FROM_CALL)
+    return plain(request, status)
+
+
+cdef object wait_all(requests, statuses, plain, busy, bint returns_objects):
+    # A tuple, which no other thread can change while the GIL is dropped.
+    cdef tuple fixed = tuple(requests) if isinstance(requests, (list, tuple)) else tuple(
+        [requests[position] for position in range(len(requests))]
+    )
+    cdef int index, count = len(fixed), code = 0
+    cdef bint are_bare = statuses is None and not returns_objects
+    cdef Awaited *awaited = <Awaited *>PyMem_Malloc(count * sizeof(Awaited))
+    if awaited == NULL:
+        raise MemoryError
     try:
-        return method(*arguments, **keywords)
-    except MPIException:
-        for request in requests:
-            pending = pending_of(request)
-            if type(pending) is Pending and not is_active(request) and pending.error() is not None:
-                raise pending.error() from None
-        raise
+        for index in range(count):
+            prepare_wait(fixed[index], &awaited[index])
+            are_bare &= is_bare(fixed[index])
+        if are_bare:
+            with nogil:
+                code = wait_for_all(awaited, count)
+        elif atomic_load(&active_operations):
+            with nogil:
+                for index in range(count):
+                    if awaited[index].operation != NULL:
+                        wait_for(awaited[index].operation, FROM_CALL)
     finally:
-        for request in requests:
-            if pending_of(request) is not None and not is_active(request):
-                request._completed()
-        drop_finished_owners()
+        PyMem_Free(awaited)
+    if code != 0:
+        raise MPIException(code)
+    return True if are_bare else wait_through_mpi4py(requests, statuses, plain, busy)
 
 
 def _completing_one(str name, bint blocks):
     plain = getattr(PlainRequest, name)
-    busy = _turning_engine(name) if blocks else plain
+    busy = _turning_engine(name) if blocks else None
+    cdef bint returns_objects = name.islower()
 
     @functools.wraps(plain)
     def method(self, status=None):
-        if blocks:
-            wait_for_transfer(self)
-        else:
-            with nogil:
-                poll(FROM_CALL)
-        call = busy if atomic_load(&active_operations) else plain
-        return complete((self,), call, (self, status), {})
+        try:
+            if blocks:
+                return wait_one(self, status, plain, busy, returns_objects)
+            return test_one(self, status, plain)
+        except MPIException:
+            raise_own_error((self,))
+            raise
+        finally:
+            let_go_if_complete(self)
+            drop_finished_owners()
 
     return method
 
 
-def _completing_many(str name):
+def _completing_all(str name):
     plain = getattr(PlainRequest, name)
-    busy = _turning_engine(name) if name in ("Waitall", "waitall") else None
+    busy = _turning_engine(name)
+    cdef bint returns_objects = name.islower()
+
+    @functools.wraps(plain.__func__)
+    def method(cls, requests, statuses=None):
+        try:
+            return wait_all(requests, statuses, plain, busy, returns_objects)
+        except MPIException:
+            raise_own_error(requests)
+            raise
+        finally:
+            let_go_of_complete(requests)
+
+    return classmethod(method)
+
+
+def _completing_some(str name):
+    plain = getattr(PlainRequest, name)
 
     @functools.wraps(plain.__func__)
     def method(cls, requests, *arguments, **keywords):
-        call = plain
-        if busy is not None and atomic_load(&active_operations):
-            call = busy
-            for request in requests:
-                wait_for_transfer(request)
-        return complete(requests, call, (requests, *arguments), keywords)
+        for request in requests:
+            claim(request)
+        try:
+            return plain(requests, *arguments, **keywords)
+        except MPIException:
+            raise_own_error(requests)
+            raise
+        finally:
+            let_go_of_complete(requests)
 
     return classmethod(method)
 
 
 class Request(PlainRequest):
     __module__ = "gpucomm"
-    # What the transfer needs kept alive: its buffer, or its operation.
-    __slots__ = ("_pending",)
+    # What the transfer needs kept alive: its buffer, or its operation. The other is set only on
+    # a copy, for which mpi4py may hold a buffer too.
+    __slots__ = ("_is_copy", "_pending")
 
     def __new__(cls, request=None):
         # Our slot makes MPI.Request every subclass's C base, so no other __new__ may allocate one.
         self = allocate(cls, request)
         if request is not None:
-            self._pending = pending_of(request)
+            self._pending, self._is_copy = pending_of(request), True
         return self
 
     def _completed(self):
@@ -126,26 +276,29 @@ class Request(PlainRequest):
     wait = _completing_one("wait", True)
     Test = _completing_one("Test", False)
     test = _completing_one("test", False)
-    Waitall = _completing_many("Waitall")
-    waitall = _completing_many("waitall")
-    Waitany = _completing_many("Waitany")
-    waitany = _completing_many("waitany")
-    Waitsome = _completing_many("Waitsome")
-    waitsome = _completing_many("waitsome")
-    Testall = _completing_many("Testall")
-    testall = _completing_many("testall")
-    Testany = _completing_many("Testany")
-    testany = _completing_many("testany")
-    Testsome = _completing_many("Testsome")
-    testsome = _completing_many("testsome")
+    Waitall = _completing_all("Waitall")
+    waitall = _completing_all("waitall")
+    Waitany = _completing_some("Waitany")
+    waitany = _completing_some("waitany")
+    Waitsome = _completing_some("Waitsome")
+    waitsome = _completing_some("waitsome")
+    Testall = _completing_some("Testall")
+    testall = _completing_some("testall")
+    Testany = _completing_some("Testany")
+    testany = _completing_some("testany")
+    Testsome = _completing_some("Testsome")
+    testsome = _completing_some("testsome")
 
 
 cdef object request_class = Request
 cdef object allocate = PlainRequest.__new__
+cdef Py_ssize_t pending_offset = offset_of_slot(Request._pending)
+cdef Py_ssize_t copy_mark_offset = offset_of_slot(Request._is_copy)
+cdef Py_ssize_t handle_offset = offset_of_handle(Request())
 
 
 cdef object new_request():
-    return allocate(request_class)
+    return allocate_as(<PyTypeObject *>PlainRequest, <PyTypeObject *>request_class, ())
 
 
 def copy_handle(target: MPI.Request, source: MPI.Request) -> None:

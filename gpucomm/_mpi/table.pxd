@@ -29,6 +29,7 @@ cdef struct Table:
     # The calls that take counts are reached through the functions at the end of this file.
     int (*test)(Handle *request, int *done, Status *status) noexcept nogil
     int (*wait)(Handle *request, Status *status) noexcept nogil
+    int (*wait_all)(int count, void *requests, void *statuses) noexcept nogil  # in MPI's sizes
     int (*cancel)(Handle *request) noexcept nogil
     int (*start)(Handle *request) noexcept nogil
     int (*receive_init)(

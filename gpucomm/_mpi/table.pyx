@@ -54,6 +54,7 @@ cdef int bind_functions() except -1:
     bind_counted(imrecvs, "MPI_Imrecv")
     bind(&mpi.test, ("MPI_Test",))
     bind(&mpi.wait, ("MPI_Wait",))
+    bind(&mpi.wait_all, ("MPI_Waitall",))
     bind(&mpi.cancel, ("MPI_Cancel",))
     bind(&mpi.start, ("MPI_Start",))
     bind(&mpi.receive_init, ("MPI_Recv_init",))

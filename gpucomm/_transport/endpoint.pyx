@@ -9,8 +9,9 @@ from libc.string cimport memcpy, memset
 
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._memory.description cimport Description
 from gpucomm._memory.scratch cimport is_overdrawn
-from gpucomm._message.message cimport hold_datatype, lasting_spec, parse_message
+from gpucomm._message.message cimport LAYOUT_BYTES, hold_datatype, lasting_spec, parse_message
 from gpucomm._mpi.table cimport (
     BUFFERED, STANDARD, SYNCHRONOUS, Handle, Status, bytes_in, error_of, message_slot, mpi,
     request_slot, status_slot,
@@ -27,7 +28,7 @@ from gpucomm._transport.failed_send cimport announce_error
 from gpucomm._transport.operation cimport (
     MPI_FAILURE, failure_error, has_failed, release_channel, release_operation,
 )
-from gpucomm._transport.owners cimport drop_finished_owners
+from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
 
@@ -43,11 +44,13 @@ cdef int largest_tag = 0
 
 
 @cython.final
+@cython.freelist(32)
 cdef class Pending:
     """A request's operation."""
 
     def __dealloc__(self):
         if self.operation != NULL:
+            settle_owner(self.operation)
             release_operation(self.operation)
 
     def claim(self) -> None:
@@ -102,13 +105,29 @@ cdef class Hold:
             release_channel(self.channel)
 
 
+cdef inline bint is_plain_host_array(Message message) noexcept:
+    """Then a reference to the array is all it takes to keep the message valid."""
+    if message is None or type(message.owner) is not Description:
+        return False
+    cdef Description array = <Description>message.owner
+    if array.has_view or array.managed != NULL or is_on_device(&array.memory):
+        return False
+    return message.buffer.layout == LAYOUT_BYTES and (array.c_contiguous or array.f_contiguous)
+
+
+cdef inline object keeper_of(Message message):
+    # With thousands of requests open, each object less is a cache miss less.
+    return (<Description>message.owner).owner if is_plain_host_array(message) else message
+
+
 cdef int lend_owner(Leg *leg, Message message) except -1:
     """For a transfer that may outlive the call."""
     if message is not None:
         hold_datatype(message)
         leg.call.buffer.datatype = message.buffer.datatype
-        Py_INCREF(message)
-        leg.owner = <PyObject *>message
+        keeper = keeper_of(message)
+        Py_INCREF(keeper)
+        leg.owner = <PyObject *>keeper
     return 0
 
 
@@ -127,7 +146,14 @@ cdef object close_leg(Leg *leg, bint is_over):
     return error
 
 
+cdef inline bint holds_nothing(const Leg *leg) noexcept:
+    return leg == NULL or leg.code == 0 and leg.operation == NULL and leg.owner == NULL
+
+
 cdef int close_legs(Leg *send, Leg *receive, bint is_over) except -1:
+    if holds_nothing(send) and holds_nothing(receive):
+        drop_finished_owners()
+        return 0
     send_error, receive_error = close_leg(send, is_over), close_leg(receive, is_over)
     drop_finished_owners()
     if send_error is not None:
@@ -185,12 +211,15 @@ cdef object start(object request, Leg *send, Message sent, Leg *receive, Message
     if whole != NULL:
         pending = Pending.__new__(Pending)
         pending.operation = whole
+        # It holds neither device memory nor an export, so it may last as long as the request.
+        if send == NULL and is_plain_host_array(received):
+            take_on_owner(whole)
     if started and slot != NULL:
         memcpy(slot, &handle, mpi.request_size)
     close_legs(send, receive, not started)
     if pending is not None:
         return pending
-    return received if send == NULL else sent
+    return keeper_of(received if send == NULL else sent)
 
 
 cdef Endpoint endpoint_on(Channel *channel, object family):

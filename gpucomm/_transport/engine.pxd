@@ -35,13 +35,18 @@ cdef bint is_inside_engine() noexcept nogil
 
 # The engine takes a reference of its own. This one advances the operation at once.
 cdef void submit(Operation *operation) noexcept nogil
+# This one leaves its first step to the next turn.
+cdef void submit_idle(Operation *operation) noexcept nogil
 # This one is safe anywhere, under the lock and inside MPI callbacks too.
 cdef void submit_later(Operation *operation) noexcept nogil
 # Call when leaving operations behind: the helper thread then sees them through.
 cdef void wake_helper() noexcept nogil
 
-# Advances every operation once, unless another thread is doing so. True if anything moved.
+# Advances every operation once, patient ones aside when they are many, unless another thread is
+# doing so. True if anything moved.
 cdef bint poll(Caller caller) noexcept nogil
+# Advances this operation, if it is one that `poll` may leave out. True if it moved.
+cdef bint attend(Operation *operation, Caller caller) noexcept nogil
 # One turn of a waiting loop; `idle_turns` starts at zero.
 cdef void spin(Caller caller, int *idle_turns) noexcept nogil
 cdef void wait_for(Operation *operation, Caller caller) noexcept nogil

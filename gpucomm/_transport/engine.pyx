@@ -1,4 +1,4 @@
-"""The progress engine: a list of operations, advanced by whichever thread is waiting.
+"""The progress engine: unfinished operations, advanced by whichever thread is waiting.
 
 MPI's poll hook turns it inside MPI's own waits. A helper thread covers the time that the program
 spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and parks when idle.
@@ -15,10 +15,15 @@ from gpucomm._base.threads cimport (
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
 from gpucomm._mpi.table cimport mpi
+from gpucomm._transport.activity cimport begin_activity, check_activity, end_activity, is_tracing
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, has_failed, release_channel, release_operation,
+    FINISHED, MOVED, WAITING, Progress, atomic_publish, has_failed, release_channel,
+    release_operation,
 )
 from gpucomm._transport.owners cimport disown
+from gpucomm._transport.roster cimport (
+    enrol, is_crowded, keep_in_view, strike_off, visit_all, visit_due,
+)
 
 from gpucomm._base.errors import GpucommError
 
@@ -32,10 +37,13 @@ cdef enum:
     STEPS_PER_SWEEP = 6  # so that one long pipeline cannot starve the others
 
 cdef double SECONDS_TO_WIND_DOWN = 0.5
+# Visits per second; one takes 0.1 to 0.3 microseconds. The helper's would hold up a program that is
+# busy with calls of its own, so it then searches little.
+cdef double WAITER_SEARCH_RATE = 2e6
+cdef double HELPER_SEARCH_RATE = 3e5
+cdef double DEFERENT_SEARCH_RATE = 1e4
 
 # Under the engine's lock.
-cdef Operation *first = NULL
-cdef Operation *last = NULL
 cdef int device_operations = 0
 cdef bint stopped = False
 
@@ -47,6 +55,7 @@ cdef int64_t has_arrivals = 0
 cdef int64_t helper_is_parked = 0
 cdef int64_t helper_must_stop = 0
 cdef int64_t advancing_thread = 0
+cdef int64_t program_is_calling = 0  # since the helper's last tick
 cdef pthread_t helper
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
@@ -59,7 +68,9 @@ cdef bint is_inside_engine() noexcept nogil:
 
 cdef void enlist(Operation *operation) noexcept nogil:
     atomic_add(&operation.references, 1)
-    atomic_store(&operation.polled_at, atomic_load(&sweeps))
+    atomic_publish(&operation.polled_at, atomic_load(&sweeps))
+    if is_tracing:
+        begin_activity(&operation.activity)
     if operation.channel != NULL:
         atomic_add(&operation.channel.references, 1)
         atomic_add(&operation.channel.operations, 1)
@@ -67,27 +78,17 @@ cdef void enlist(Operation *operation) noexcept nogil:
 
 
 cdef void link(Operation *operation) noexcept nogil:
-    global first, last, device_operations
-    operation.previous, operation.next = last, NULL
-    if last == NULL:
-        first = operation
-    else:
-        last.next = operation
-    last = operation
+    global device_operations
+    enrol(operation)
     device_operations += operation.context != NULL
 
 
 cdef void retire(Operation *operation) noexcept nogil:
-    global first, last, device_operations
-    if operation.previous == NULL:
-        first = operation.next
-    else:
-        operation.previous.next = operation.next
-    if operation.next == NULL:
-        last = operation.previous
-    else:
-        operation.next.previous = operation.previous
+    global device_operations
+    strike_off(operation)
     device_operations -= operation.context != NULL
+    if is_tracing:
+        end_activity(&operation.activity)
     if operation.channel != NULL:
         atomic_add(&operation.channel.operations, -1)
         release_channel(operation.channel)
@@ -99,11 +100,12 @@ cdef void retire(Operation *operation) noexcept nogil:
     atomic_add(&active_operations, -1)
     if operation.has_grequest:
         mpi.grequest_complete(operation.grequest)
-    atomic_store(&operation.finished, 1)
+    atomic_publish(&operation.finished, 1)
     release_operation(operation)
 
 
 cdef Progress advance(Operation *operation) noexcept nogil:
+    operation.activity.obstacles = 0
     cdef Progress progress = operation.advance(operation)
     cdef Progress overall = progress
     cdef int steps = 1
@@ -112,6 +114,11 @@ cdef Progress advance(Operation *operation) noexcept nogil:
         steps += 1
     if progress == FINISHED:
         retire(operation)
+        return overall
+    if overall == MOVED:
+        keep_in_view(operation)
+    if is_tracing:
+        check_activity(&operation.activity, overall == MOVED)
     return overall
 
 
@@ -120,10 +127,17 @@ cdef void submit(Operation *operation) noexcept nogil:
     enlist(operation)
     acquire(&engine_lock)
     current_caller = FROM_CALL
-    atomic_store(&advancing_thread, pthread_self())
+    atomic_publish(&advancing_thread, pthread_self())
     link(operation)
     advance(operation)
-    atomic_store(&advancing_thread, 0)
+    atomic_publish(&advancing_thread, 0)
+    release(&engine_lock)
+
+
+cdef void submit_idle(Operation *operation) noexcept nogil:
+    enlist(operation)
+    acquire(&engine_lock)
+    link(operation)
     release(&engine_lock)
 
 
@@ -148,10 +162,10 @@ cdef void admit_arrivals() noexcept nogil:
     pthread_mutex_unlock(&side_lock)
 
 
-cdef bint sweep(Caller caller) noexcept nogil:
+cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
+    """Advances the one operation, or else all that are due."""
     global current_caller
     cdef bint moved = False
-    cdef Operation *operation
     cdef int capture_mode = 0
     if atomic_load(&has_arrivals):
         admit_arrivals()
@@ -160,24 +174,33 @@ cdef bint sweep(Caller caller) noexcept nogil:
     if relax:
         capture_mode = relax_capture()
     current_caller = caller
-    atomic_store(&advancing_thread, pthread_self())
-    cdef Operation *upcoming = first
-    while upcoming != NULL:
-        operation, upcoming = upcoming, upcoming.next
-        moved |= advance(operation) != WAITING
-    atomic_store(&advancing_thread, 0)
+    atomic_publish(&advancing_thread, pthread_self())
+    if only == NULL:
+        moved = visit_due(advance, search_rate)
+        atomic_publish(&sweeps, atomic_load(&sweeps) + 1)
+    elif not atomic_load(&only.finished):
+        atomic_publish(&program_is_calling, 1)
+        moved = advance(only) != WAITING
+    atomic_publish(&advancing_thread, 0)
     if relax:
         restore_capture(capture_mode)
-    atomic_add(&sweeps, 1)
+    return moved
+
+
+cdef inline bint try_turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
+    if atomic_load(&active_operations) == 0 or not try_acquire(&engine_lock):
+        return False
+    cdef bint moved = not stopped and turn(caller, only, search_rate)
+    release(&engine_lock)
     return moved
 
 
 cdef bint poll(Caller caller) noexcept nogil:
-    if atomic_load(&active_operations) == 0 or not try_acquire(&engine_lock):
-        return False
-    cdef bint moved = not stopped and sweep(caller)
-    release(&engine_lock)
-    return moved
+    return try_turn(caller, NULL, WAITER_SEARCH_RATE)
+
+
+cdef bint attend(Operation *operation, Caller caller) noexcept nogil:
+    return operation.is_patient and is_crowded() and try_turn(caller, operation, 0)
 
 
 cdef void spin(Caller caller, int *idle_turns) noexcept nogil:
@@ -192,7 +215,8 @@ cdef void spin(Caller caller, int *idle_turns) noexcept nogil:
 cdef void wait_for(Operation *operation, Caller caller) noexcept nogil:
     cdef int idle_turns = 0
     while not atomic_load(&operation.finished):
-        spin(caller, &idle_turns)
+        if not attend(operation, caller):
+            spin(caller, &idle_turns)
 
 
 cdef int wait_native(Handle *request, Status *status) noexcept nogil:
@@ -210,6 +234,7 @@ cdef int progress_hook() noexcept nogil:
 
 
 cdef void wake_helper() noexcept nogil:
+    atomic_publish(&program_is_calling, 1)
     if atomic_load(&active_operations) and atomic_load(&helper_is_parked):
         pthread_mutex_lock(&side_lock)
         pthread_cond_signal(&wake_up)
@@ -252,16 +277,19 @@ cdef void park() noexcept nogil:
 cdef void *run_helper(void *_unused) noexcept nogil:
     cdef int idle_ticks = TICKS_BEFORE_PARKING, turns
     cdef int64_t sweeps_before
+    cdef double rate
     while not atomic_load(&helper_must_stop):
         idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:
             park()
         sweeps_before = atomic_load(&sweeps)
+        atomic_store(&program_is_calling, 0)
         usleep(tick_microseconds)
         # A thread that is already turning the engine is better left alone.
         if atomic_exchange(&helper_is_wanted, 0) or atomic_load(&sweeps) == sweeps_before:
             turns = 0
-            while turns < SWEEPS_PER_TICK and poll(FROM_CALL):
+            rate = DEFERENT_SEARCH_RATE if atomic_load(&program_is_calling) else HELPER_SEARCH_RATE
+            while turns < SWEEPS_PER_TICK and try_turn(FROM_CALL, NULL, rate):
                 turns += 1
     return NULL
 
@@ -300,14 +328,16 @@ cdef void stop_helper() noexcept nogil:
     pthread_join(helper, NULL)
 
 
+cdef Progress ask_to_cancel(Operation *operation) noexcept nogil:
+    atomic_store(&operation.cancel_wanted, 1)
+    return MOVED
+
+
 cdef void stop_engine() noexcept nogil:
     global stopped
     cdef double deadline = monotonic_seconds() + SECONDS_TO_WIND_DOWN
     acquire(&engine_lock)
-    cdef Operation *operation = first
-    while operation != NULL:
-        atomic_store(&operation.cancel_wanted, 1)
-        operation = operation.next
+    visit_all(ask_to_cancel)
     release(&engine_lock)
     while atomic_load(&active_operations) and monotonic_seconds() < deadline:
         if not poll(FROM_CALL):

@@ -11,12 +11,14 @@ from gpucomm._message.message cimport LAYOUT_MIXED
 from gpucomm._mpi.table cimport (
     BUFFERED, bytes_in, mpi, post_receive, post_send, send_now, source_of,
 )
+from gpucomm._transport.activity cimport describe, is_tracing
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, engine_lock, spin, submit, wait_for,
-    wait_native, wake_helper,
+    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, engine_lock, spin, submit, submit_idle,
+    wait_for, wait_native, wake_helper,
 )
 from gpucomm._transport.grequest cimport attach_grequest
+from gpucomm._transport.host_receive cimport watch_host_receive
 from gpucomm._transport.large_send cimport prepare_large_send
 from gpucomm._transport.operation cimport (
     FINISHED, WAITING, Channel, Progress, fail_mpi, has_failed, new_operation, record_transfer,
@@ -105,6 +107,15 @@ cdef void abandon(Leg *leg) noexcept nogil:
         wait_for(leg.operation, FROM_CALL)
 
 
+cdef void describe_leg(Leg *leg, const char *kind, const char *relation) noexcept nogil:
+    if leg == NULL or leg.operation == NULL or leg.call.peer == mpi.proc_null:
+        return
+    cdef Call *call = &leg.call
+    # A private tag would mean nothing to the user.
+    cdef int tag = call.tag if call.comm == call.channel.comm else -1
+    describe(&leg.operation.activity, kind, relation, call.peer, tag, call.buffer.size)
+
+
 cdef bint prepare(
     Leg *send, Leg *receive, bint send_needs_one, bint receive_needs_one,
 ) noexcept nogil:
@@ -120,6 +131,9 @@ cdef bint prepare(
         if is_sound(receive):
             post(receive)
     if is_sound(send) and is_sound(receive):
+        if is_tracing:
+            describe_leg(send, "send", "to")
+            describe_leg(receive, "receive", "from")
         return True
     abandon(send)
     abandon(receive)
@@ -244,7 +258,8 @@ cdef inline bint uses_gpu(const Leg *leg) noexcept nogil:
 cdef void run_blocking(Leg *send, Leg *receive) noexcept nogil:
     cdef bint relaxed = uses_gpu(send) or uses_gpu(receive)
     cdef int capture_mode = relax_capture() if relaxed else 0
-    if prepare(send, receive, False, False):
+    # Only an operation can be traced.
+    if prepare(send, receive, is_tracing, is_tracing):
         transfer_and_wait(send, receive, FROM_RELAXED_CALL if relaxed else FROM_CALL)
     if relaxed:
         restore_capture(capture_mode)
@@ -268,6 +283,24 @@ cdef Progress await_both(Operation *operation) noexcept nogil:
             operation.failure = pair.send.failure
         release_operation(pair.send)
     return FINISHED
+
+
+cdef bint start_host_receive(Leg *leg, Handle *request, Operation **whole) noexcept nogil:
+    """For one that is posted, and large enough for an envelope."""
+    adopt(leg, watch_host_receive(&leg.call, leg.request))
+    cdef Operation *operation = leg.operation
+    if operation == NULL:
+        return False
+    cdef int code = attach_grequest(operation)
+    if code != 0:
+        fail_mpi(operation, code)
+        abandon(leg)
+        return False
+    request[0] = operation.grequest
+    whole[0], leg.operation = operation, NULL
+    operation.is_patient = True
+    submit_idle(operation)
+    return True
 
 
 cdef bint start_operations(
@@ -294,9 +327,12 @@ cdef bint start_operations(
     if request != NULL:
         request[0] = operation.grequest
     whole[0] = operation
+    operation.is_patient = True
     if send != NULL and send.operation != NULL:
+        send.operation.is_patient = True
         submit(send.operation)
     if receive != NULL:
+        receive.operation.is_patient = True
         submit(receive.operation)
     if pair != NULL:
         pair.send, send.operation = send.operation, NULL
@@ -308,14 +344,15 @@ cdef bint start_operations(
 cdef bint start(Leg *send, Leg *receive, Handle *request, Operation **whole) noexcept nogil:
     cdef Leg *leg = send if receive == NULL else receive
     cdef bint is_pair = send != NULL and receive != NULL
-    cdef bint needs_operation = is_pair or request == NULL
-    if not prepare(
-        send, receive, needs_operation,
-        needs_operation or receive != NULL and may_hold_envelope(&receive.call),
-    ):
+    # Without a driver there may be no helper thread, and so a plain request stays plain.
+    cdef bint is_traced = is_tracing and leg.call.channel.has_devices
+    cdef bint needs_operation = is_pair or request == NULL or is_traced
+    if not prepare(send, receive, needs_operation, needs_operation):
         return False
     if leg.operation != NULL:
         return start_operations(send, receive, request, whole)
+    if leg == receive and may_hold_envelope(&leg.call):
+        return start_host_receive(leg, request, whole)
     if leg == send:
         post_native_send(send, request == NULL)
     else:

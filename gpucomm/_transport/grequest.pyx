@@ -6,8 +6,8 @@ from libc.string cimport memcpy
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport atomic_add, atomic_exchange, atomic_load, atomic_store
 from gpucomm._mpi.table cimport Status, error_of, mpi
-from gpucomm._transport.engine cimport FROM_INSIDE_MPI, poll, sweeps, wait_for
-from gpucomm._transport.operation cimport MPI_FAILURE, has_failed, release_operation
+from gpucomm._transport.engine cimport FROM_INSIDE_MPI, attend, poll, sweeps, wait_for
+from gpucomm._transport.operation cimport MPI_FAILURE, atomic_publish, has_failed, release_operation
 
 
 cdef int query(void *state, Status *status) noexcept nogil:
@@ -41,9 +41,11 @@ cdef int poll_request(void *state, Status *_status) noexcept nogil:
     # MPICH polls every request of a Testall, and one sweep serves them all.
     cdef Operation *operation = <Operation *>state
     cdef int64_t polled_at = atomic_load(&operation.polled_at)
+    if not atomic_load(&operation.finished):
+        attend(operation, FROM_INSIDE_MPI)
     if not atomic_load(&operation.finished) and polled_at == atomic_load(&sweeps):
         poll(FROM_INSIDE_MPI)
-    atomic_store(&operation.polled_at, atomic_load(&sweeps))
+    atomic_publish(&operation.polled_at, atomic_load(&sweeps))
     return 0
 
 

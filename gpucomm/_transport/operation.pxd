@@ -6,7 +6,17 @@ from gpucomm._base.threads cimport PolledLock, atomic_load, atomic_store
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport Fault, gc_event
 from gpucomm._mpi.table cimport Handle, Status
+from gpucomm._transport.activity cimport Activity
 from gpucomm._transport.wire cimport TEXT_SIZE, Note
+
+
+# For a store that only has to come after this thread's earlier writes. It costs no more than a
+# plain one on x86, where `atomic_store` takes a bus lock.
+cdef extern from * nogil:
+    """
+    #define gc_publish(cell, value) __atomic_store_n(cell, value, __ATOMIC_RELEASE)
+    """
+    void atomic_publish "gc_publish"(int64_t *cell, int64_t value)
 
 
 cdef struct Peer:
@@ -110,6 +120,7 @@ cdef struct Operation:
     int64_t claimed  # a caller will raise the failure, so it need not be logged
     int64_t polled_at
     int64_t grequest_is_freed
+    int64_t owner_fate  # see owners.pyx
 
     # The outcome; constant once it has finished.
     Status status
@@ -125,6 +136,10 @@ cdef struct Operation:
     Handle grequest
     bint has_grequest
     uint64_t id  # nonzero while it takes notes
+    Activity activity  # `describe` it before it is submitted, or it is never shown
+    # Set before it is submitted: among many such, it need not be advanced at every turn.
+    bint is_patient
+    int view_index
     Operation *previous
     Operation *next
 

@@ -1,13 +1,15 @@
 """Operations and channels: their lifetimes and their failures."""
 
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free, malloc
+from libc.string cimport memset
 
 from gpucomm._base.counters cimport count_message, route_name
-from gpucomm._base.log cimport LOG_DEBUG, log
+from gpucomm._base.log cimport LOG_DEBUG, log, log_level
 from gpucomm._base.threads cimport atomic_add, atomic_exchange, atomic_load
 from gpucomm._base.varargs cimport va_end, va_list, va_start, vsnprintf
 from gpucomm._driver.table cimport driver_error, result_name
 from gpucomm._mpi.table cimport mpi
+from gpucomm._transport.activity cimport FOR_PEER
 
 from mpi4py import MPI
 
@@ -17,8 +19,11 @@ from gpucomm._base.errors import TransferError, UnsupportedError
 cdef Operation *new_operation(
     size_t size, Progress (*advance)(Operation *) noexcept nogil, Channel *channel,
 ) noexcept nogil:
-    cdef Operation *operation = <Operation *>calloc(1, size)
+    # glibc's calloc bypasses the thread's cache, and gcc would make one of a malloc that is
+    # cleared from its first byte.
+    cdef Operation *operation = <Operation *>malloc(size)
     if operation != NULL:
+        memset(<char *>operation + sizeof(advance), 0, size - sizeof(advance))
         operation.advance = advance
         operation.channel = channel
         operation.references = 1
@@ -95,6 +100,8 @@ cdef void record_transfer(
         if has_failed(operation) or operation.is_abandoned or was_cancelled(operation):
             return
     count_message(route, size)
+    if log_level < LOG_DEBUG:
+        return
     log(
         LOG_DEBUG, "%s %lld bytes %s rank %d by the %s route",
         verb, <long long>size, direction, peer, route_name(route),
@@ -106,6 +113,8 @@ cdef bint request_is_over(Operation *operation, Handle *request, Status *status)
     cdef int code = mpi.test(request, &done, status)
     if code != 0:
         fail_mpi(operation, code)
+    elif not done:
+        operation.activity.obstacles |= FOR_PEER
     return done or code != 0
 
 

@@ -4,15 +4,21 @@ from cpython.ref cimport Py_CLEAR
 from libc.stdint cimport int64_t
 
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock,
+    atomic_add, atomic_exchange, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock,
 )
-from gpucomm._transport.operation cimport release_operation
+from gpucomm._transport.operation cimport atomic_publish, release_operation
 
 import atexit
 
 cdef extern from "Python.h":
     int Py_AddPendingCall(int (*call)(void *) noexcept, void *argument) nogil
+
+# An operation's `owner_fate`.
+cdef enum:
+    FOR_QUEUE
+    TAKEN_ON
+    LEFT_BEHIND
 
 cdef pthread_mutex_t lock
 cdef Operation *queue = NULL
@@ -32,6 +38,9 @@ cdef int pending_call(void *_unused) noexcept:
 
 cdef void disown(Operation *operation) noexcept nogil:
     global queue, call_is_pending
+    if atomic_load(&operation.owner_fate) == TAKEN_ON:
+        if atomic_exchange(&operation.owner_fate, LEFT_BEHIND) == TAKEN_ON:
+            return
     atomic_add(&operation.references, 1)
     pthread_mutex_lock(&lock)
     operation.next = queue
@@ -41,6 +50,20 @@ cdef void disown(Operation *operation) noexcept nogil:
     if not call_is_pending and not interpreter_is_exiting:
         call_is_pending = Py_AddPendingCall(pending_call, NULL) == 0
     pthread_mutex_unlock(&lock)
+
+
+cdef void take_on_owner(Operation *operation) noexcept:
+    # If it is queued already, this changes nothing.
+    if atomic_load(&operation.owner_fate) == FOR_QUEUE:
+        atomic_publish(&operation.owner_fate, TAKEN_ON)
+
+
+cdef void settle_owner(Operation *operation) noexcept:
+    cdef int64_t fate = atomic_load(&operation.owner_fate)
+    if fate == TAKEN_ON:
+        fate = atomic_exchange(&operation.owner_fate, FOR_QUEUE)
+    if fate == LEFT_BEHIND:
+        Py_CLEAR(operation.owner)
 
 
 cdef void drop_finished_owners() noexcept:

@@ -9,6 +9,9 @@ from libc.string cimport memset
 
 from gpucomm._base.threads cimport acquire, atomic_load, release, sched_yield
 from gpucomm._mpi.table cimport Handle, bytes_in, mpi, post_matched_receive, source_of, tag_of
+from gpucomm._transport.activity cimport (
+    FOR_PEER, Activity, begin_activity, check_activity, describe, end_activity, is_tracing,
+)
 from gpucomm._transport.engine cimport FROM_CALL, engine_lock, poll, spin, wait_native, wake_helper
 from gpucomm._transport.notes cimport send_note
 from gpucomm._transport.reception cimport is_envelope
@@ -122,15 +125,27 @@ cdef int probe(
     Channel *channel, int source, int tag, bint blocking, bint take, ProbeResult *result,
 ) noexcept nogil:
     cdef int code, idle_turns = 0
+    cdef Activity activity
+    cdef bint is_traced = is_tracing and blocking
     result.found, result.taken = False, NULL
     result.status = mpi.empty_status
+    if is_traced:
+        memset(&activity, 0, sizeof(Activity))
+        describe(&activity, "probe", "of", source, tag, -1)
+        activity.obstacles = FOR_PEER
+        begin_activity(&activity)
     poll(FROM_CALL)
     while True:
         acquire(&channel.match_lock)
         code = look(channel, source, tag, take, result)
         release(&channel.match_lock)
         if code != 0 or result.found or not blocking:
-            return code
+            break
+        if is_traced:
+            check_activity(&activity, False)
         spin(FROM_CALL, &idle_turns)
         while atomic_load(&channel.match_lock.waiters):
             sched_yield()
+    if is_traced:
+        end_activity(&activity)
+    return code

@@ -1,0 +1,115 @@
+"""The unfinished operations, and which of them a turn of the engine looks at.
+
+A program may leave thousands of requests open, and a look at one costs a call into MPI. So once
+the patient operations are a crowd, a round visits only the oldest, those that moved last, and
+the next few of a search that goes round them all. Every other operation is visited every round.
+"""
+
+from libc.stdint cimport int64_t
+
+from gpucomm._base.threads cimport monotonic_seconds
+from gpucomm._transport.operation cimport WAITING
+
+# A visit that finds something to do is not counted against these.
+cdef enum:
+    OLDEST_VISITS = 4
+    SEARCH_VISITS = 4
+    VIEW_SIZE = 16
+    CROWD = OLDEST_VISITS + SEARCH_VISITS + VIEW_SIZE
+
+
+cdef struct Queue:
+    Operation *first
+    Operation *last
+    int64_t length
+
+
+cdef Queue urgent, patient
+cdef Operation *in_view[VIEW_SIZE]
+cdef int next_view_index = 0
+cdef Operation *search_position = NULL
+cdef double last_round = 0
+
+
+cdef void enrol(Operation *operation) noexcept nogil:
+    cdef Queue *queue = &patient if operation.is_patient else &urgent
+    operation.previous, operation.next = queue.last, NULL
+    if queue.last == NULL:
+        queue.first = operation
+    else:
+        queue.last.next = operation
+    queue.last = operation
+    queue.length += 1
+    keep_in_view(operation)
+
+
+cdef void strike_off(Operation *operation) noexcept nogil:
+    global search_position
+    cdef Queue *queue = &patient if operation.is_patient else &urgent
+    if operation.previous == NULL:
+        queue.first = operation.next
+    else:
+        operation.previous.next = operation.next
+    if operation.next == NULL:
+        queue.last = operation.previous
+    else:
+        operation.next.previous = operation.previous
+    queue.length -= 1
+    if search_position == operation:
+        search_position = operation.next
+    if in_view[operation.view_index] == operation:
+        in_view[operation.view_index] = NULL
+
+
+cdef void keep_in_view(Operation *operation) noexcept nogil:
+    global next_view_index
+    if operation.is_patient and in_view[operation.view_index] != operation:
+        operation.view_index = next_view_index
+        in_view[next_view_index] = operation
+        next_view_index = (next_view_index + 1) % VIEW_SIZE
+
+
+cdef bint is_crowded() noexcept nogil:
+    return patient.length > CROWD
+
+
+cdef bint visit_from(Operation **position, int64_t idle_visits, Visit visit) noexcept nogil:
+    cdef bint moved = False
+    cdef Operation *operation
+    while position[0] != NULL and idle_visits > 0:
+        operation = position[0]
+        position[0] = operation.next
+        if visit(operation) == WAITING:
+            idle_visits -= 1
+        else:
+            moved = True
+    return moved
+
+
+cdef inline bint visit_oldest(Queue *queue, int64_t idle_visits, Visit visit) noexcept nogil:
+    cdef Operation *position = queue.first
+    return visit_from(&position, idle_visits, visit)
+
+
+cdef bint visit_all(Visit visit) noexcept nogil:
+    cdef bint moved = visit_oldest(&urgent, urgent.length, visit)
+    return visit_oldest(&patient, patient.length, visit) or moved
+
+
+cdef bint visit_due(Visit visit, double rate) noexcept nogil:
+    global last_round, search_position
+    cdef int index
+    if not is_crowded():
+        return visit_all(visit)
+    # A caller that comes seldom searches further, so the time to find an operation has a bound.
+    cdef double earned = min((monotonic_seconds() - last_round) * rate, <double>patient.length)
+    cdef bint moved = visit_oldest(&urgent, urgent.length, visit)
+    moved |= visit_oldest(&patient, OLDEST_VISITS, visit)
+    for index in range(VIEW_SIZE):
+        if in_view[index] != NULL:
+            moved |= visit(in_view[index]) != WAITING
+    if search_position == NULL:
+        search_position = patient.first
+    moved |= visit_from(&search_position, SEARCH_VISITS + <int64_t>earned, visit)
+    last_round = monotonic_seconds()
+    return moved

@@ -1,0 +1,128 @@
+"""With many requests open, a turn of the engine looks at only some. None may be forgotten."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import gpucomm
+from tests.support import cuda
+from tests.support.messages import ENVELOPE, KIB, NO_OVERRUN, Buffer, eventually
+
+CROWD, LARGE = 200, 70 * KIB
+
+
+def post_idle_receives(comm, tag):
+    room = np.empty(2 * ENVELOPE, np.uint8)
+    return [comm.Irecv(room, 1 - comm.rank, tag) for _ in range(CROWD)]
+
+
+def cancel_all(requests):
+    from mpi4py import MPI
+
+    for request in requests:
+        request.Cancel()
+    statuses = []
+    MPI.Request.Waitall(requests, statuses)
+    assert [status.Is_cancelled() for status in statuses] == [True] * len(requests)
+
+
+@pytest.mark.mpi
+def test_a_request_in_the_middle_of_a_crowd_completes(comm):
+    from mpi4py import MPI
+
+    ways = [
+        lambda request, idle: request.Wait(),
+        lambda request, idle: eventually(request.Test),
+        lambda request, idle: MPI.Request.Wait(request),
+        lambda request, idle: MPI.Request.Waitany([*idle, request]),
+        lambda request, idle: eventually(lambda: MPI.Request.Testsome([*idle, request])),
+        lambda request, idle: None,  # only the helper thread, or MPI's hook, answers the sender
+    ]
+    for seed, complete in enumerate(ways):
+        for kind in ("host", "device"):
+            if comm.rank == 0:
+                MPI.COMM_WORLD.Barrier()
+                comm.Send(Buffer(LARGE, seed=seed).array, 1, 1)
+                MPI.COMM_WORLD.Barrier()
+                continue
+            received = Buffer(LARGE, kind)
+            idle = post_idle_receives(comm, 2)
+            request = comm.Irecv(received.array, 0, 1)
+            idle += post_idle_receives(comm, 2)
+            MPI.COMM_WORLD.Barrier()
+            complete(request, idle)
+            MPI.COMM_WORLD.Barrier()
+            request.Wait()
+            received.check_seed(seed)
+            cancel_all(idle)
+
+
+@pytest.mark.mpi
+def test_a_crowd_of_mixed_transfers_keeps_its_order(comm):
+    from mpi4py import MPI
+
+    peer, stream, random = 1 - comm.rank, cuda.Stream(), np.random.default_rng(5)
+    for wait in (gpucomm.Request.Waitall, MPI.Request.Waitall):
+        sizes = random.choice([8, ENVELOPE, 8 * KIB, LARGE], 100).tolist()
+        kinds = random.choice(["host", "device"], (2, len(sizes))).tolist()
+        sent = [Buffer(size, kinds[0][i], seed=i, stream=stream) for i, size in enumerate(sizes)]
+        received = [Buffer(size, kinds[1][i]) for i, size in enumerate(sizes)]
+        stream.delay(0.02)
+        requests = [comm.Isend(buffer.array, peer) for buffer in sent]
+        requests += [comm.Irecv(buffer.array, peer) for buffer in received]
+        wait([requests[i] for i in random.permutation(len(requests))])
+        assert not any(requests)
+        for seed, buffer in enumerate(received):
+            buffer.check_seed(seed)
+
+
+@pytest.mark.mpi(env=NO_OVERRUN)
+def test_a_failure_among_many_is_raised_as_mpi4py_raises_it(comm):
+    from mpi4py import MPI
+
+    def outcome(comm, cls, count):
+        sent, room = np.zeros(3 * ENVELOPE, np.uint8), np.zeros(2 * ENVELOPE, np.uint8)
+        if comm.rank == 0:
+            for message in [sent, *[room] * (count - 1), sent]:
+                comm.Send(message, 1)
+            return None
+        fitting = [comm.Irecv(room, 0) for _ in range(count)][::-1]
+        with pytest.raises(MPI.Exception) as of_all:
+            cls.Waitall(fitting)
+        cls.Waitall(fitting)
+        with pytest.raises(MPI.Exception) as of_one:
+            comm.Irecv(room, 0).Wait()
+        return of_all.value.Get_error_class(), of_one.value.Get_error_class()
+
+    for count in (2, 40):
+        assert outcome(comm, gpucomm.Request, count) == outcome(MPI.COMM_WORLD, MPI.Request, count)
+
+
+@pytest.mark.mpi(ranks=1)
+def test_a_receive_buffer_lives_as_long_as_it_must(comm):
+    from mpi4py import MPI
+
+    sent = np.ones(2 * ENVELOPE, np.uint8)
+    for ending in ("Wait", "plain Wait", "drop"):
+        room = np.zeros_like(sent)
+        watched, request = weakref.ref(room), comm.Irecv(room, 0)
+        del room
+        if ending == "drop":
+            request.Free()
+            del request
+        assert watched() is not None
+        comm.Send(sent, 0)
+        if ending == "Wait":
+            request.Wait()
+        elif ending == "plain Wait":
+            MPI.Request.Wait(request)
+            del request
+        eventually(lambda watched=watched: watched() is None, 20 if ending == "drop" else 0)
+
+    # An export forbids resizing, so it ends with the transfer, however that is waited for.
+    room = bytearray(sent.size)
+    request = comm.Irecv(room, 0)
+    comm.Send(sent, 0)
+    MPI.Request.Wait(request)
+    room.clear()

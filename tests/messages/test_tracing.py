@@ -1,0 +1,156 @@
+"""NVTX ranges, and reports of stuck waits."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.job import Job
+from tests.support.messages import MIB, Buffer, eventually
+
+TRANSFERS = [(8, "host"), (8000, "host"), (1000, "device"), (MIB, "device")]
+
+
+@pytest.fixture(scope="module")
+def recorder(tmp_path_factory):
+    compiler = shutil.which("cc") or shutil.which("gcc") or pytest.skip("needs a C compiler")
+    library = tmp_path_factory.mktemp("nvtx") / "recorder.so"
+    source = Path(__file__).with_name("nvtx_recorder.c")
+    subprocess.run([compiler, "-shared", "-fPIC", source, "-o", library], check=True)
+    return str(library)
+
+
+def run_on_two_ranks(function, environment, **arguments):
+    job = Job(2, environment)
+    job.run((__name__, function.__name__, {"comm": None, **arguments}), 60)
+    job.finish()
+
+
+def recorded():
+    path = Path(f"{os.environ['RECORD_TO']}.{os.getpid()}")
+    return [line.split("|") for line in path.read_text().splitlines()]
+
+
+def open_ranges():
+    ended = {number for call, _, number, _ in recorded() if call == "end"}
+    return [text for _, _, number, text in recorded() if number not in ended]
+
+
+def transfer_under_a_profiler(comm):
+    from mpi4py import MPI
+
+    peer, expected = 1 - comm.rank, []
+    for tag, (size, kind) in enumerate(TRANSFERS):
+        sent, received = Buffer(size, kind, seed=1), Buffer(size, kind)
+        sending = f"send to rank {peer}, tag {tag}, {size} bytes"
+        receiving = f"receive from any rank, {size} bytes"
+        request = comm.Irecv(received.array)
+        assert open_ranges() == [receiving]
+        MPI.COMM_WORLD.Barrier()
+        comm.Send(sent.array, peer, tag)
+        # Nobody need wait: the helper thread can end a range.
+        eventually(lambda: open_ranges() == [])
+        request.Wait()
+        received.check_seed(1)
+
+        request = comm.Isend(Buffer(size, kind, seed=2).array, peer, tag)
+        comm.Probe(peer, tag)
+        comm.Recv(received.array)
+        MPI.Request.Waitall([request])
+        received.check_seed(2)
+        expected += [receiving, sending, sending, f"probe of rank {peer}, tag {tag}", receiving]
+        MPI.COMM_WORLD.Barrier()
+
+    calls = recorded()
+    assert [text for call, _, _, text in calls if call == "start"] == expected
+    assert len(calls) == 2 * len(expected)
+    assert open_ranges() == []
+    assert {domain for _, domain, _, _ in calls} == {"gpucomm"}
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_every_transfer_is_a_range(recorder, tmp_path):
+    profiler = {"NVTX_INJECTION64_PATH": recorder, "RECORD_TO": str(tmp_path / "calls")}
+    run_on_two_ranks(transfer_under_a_profiler, {"GPUCOMM_NVTX": "1", **profiler})
+
+
+def warnings_at_import(**environment):
+    inherited = {name: value for name, value in os.environ.items() if "NVTX" not in name}
+    command = [sys.executable, "-c", "import gpucomm._base.nvtx"]
+    result = subprocess.run(command, env=inherited | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def test_the_profiler_is_left_alone_unless_the_setting_asks(recorder, tmp_path):
+    assert not warnings_at_import(NVTX_INJECTION64_PATH=recorder, RECORD_TO=str(tmp_path / "calls"))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_missing_profiler_is_explained(recorder, tmp_path):
+    for path, cause in [
+        ("", "NVTX_INJECTION64_PATH is not set"),
+        (str(tmp_path / "absent.so"), "absent.so"),
+        ("libc.so.6", "InitializeInjectionNvtx2"),
+        (recorder, "refused to start"),
+    ]:
+        warning = warnings_at_import(GPUCOMM_NVTX="1", NVTX_INJECTION64_PATH=path)
+        assert cause in warning
+        assert "Install NVIDIA Nsight Systems" in warning
+
+
+def reports(log):
+    """Rank 0's so far, without their times."""
+    lines = re.findall(r"warning: (.*): has waited [0-9.]+ s(.*)", Path(log).read_text())
+    return ["".join(line) for line in lines]
+
+
+def send_reports_to(log):
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 2)
+
+
+def wait_for_a_late_peer(comm, log):
+    from mpi4py import MPI
+
+    small, large = Buffer(8, "host"), Buffer(MIB)
+    calls = {
+        "receive from rank 1, tag 1, 8 bytes for a peer": (
+            lambda: comm.Recv(small.array, 1, 1),
+            lambda: comm.Send(small.array, 0, 1),
+        ),
+        "send to rank 1, tag 2, 8 bytes for a peer": (
+            lambda: comm.Ssend(small.array, 1, 2),
+            lambda: comm.Recv(small.array, 0, 2),
+        ),
+        "probe of any rank, tag 3 for a peer": (
+            lambda: comm.recv(tag=3),
+            lambda: comm.send("late", 0, 3),
+        ),
+        f"send to rank 1, tag 4, {MIB} bytes for a peer": (
+            lambda: MPI.Request.Waitall([comm.Isend(large.array, 1, 4)]),
+            lambda: comm.Recv(large.array, 0, 4),
+        ),
+    }
+    if comm.rank == 0:
+        send_reports_to(log)
+    for report, (stuck_call, answer) in calls.items():
+        if comm.rank == 0:
+            stuck_call()
+            assert reports(log).count(report) == 1
+        else:
+            eventually(lambda report=report: report in reports(log))
+            time.sleep(0.12)  # long enough for it to be repeated
+            answer()
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_a_stuck_wait_says_once_what_it_waits_for(tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+    run_on_two_ranks(wait_for_a_late_peer, {"GPUCOMM_REPORT_WAITS": "0.05"}, log=str(log))
