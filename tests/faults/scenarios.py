@@ -269,7 +269,7 @@ class Local(Scenario):
 
         if has_failed and MPI.Intracomm(self.alone).Iprobe():
             with pytest.raises(gpucomm.TransferError, match="could not send"):
-                self.alone.Recv(self.received.array)
+                self.alone.Recv(bytearray(LARGE))
         self.alone.Free()
 
     def check(self):

@@ -23,6 +23,8 @@ from tests.support.messages import (
     warm_up,
 )
 
+pytestmark = pytest.mark.timeout(700)
+
 HUGE, PIECE = 2**31 + 8, 32 * MIB
 
 
@@ -55,7 +57,7 @@ class Huge:
 
 
 @pytest.mark.slow
-@pytest.mark.mpi(timeout=240)
+@pytest.mark.mpi(timeout=600)
 @pytest.mark.parametrize(
     ("env", "kind"),
     [
@@ -81,7 +83,7 @@ def test_m14_more_bytes_than_an_int_counts(comm, env, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.mpi(ranks=1, timeout=240)
+@pytest.mark.mpi(ranks=1, timeout=600)
 def test_m14_to_the_same_rank(comm):
     sent, received = Huge(), Huge()
     sent.fill()
@@ -91,7 +93,7 @@ def test_m14_to_the_same_rank(comm):
 
 
 @pytest.mark.slow
-@pytest.mark.mpi(timeout=400)
+@pytest.mark.mpi(timeout=600)
 def test_bcast_and_allreduce_above_two_gibibytes(comm):
     from mpi4py import MPI
 

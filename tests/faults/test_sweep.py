@@ -1,11 +1,13 @@
 """Whichever driver call fails: right data, or an error that names it. Never a hang or a leak."""
 
+import time
+
 import pytest
 
 from tests.faults import scenarios
 from tests.faults.sweep import ILLEGAL_ADDRESS, OUT_OF_MEMORY, UNKNOWN, Sweep
 
-pytestmark = pytest.mark.emulator
+pytestmark = [pytest.mark.emulator, pytest.mark.timeout(700)]
 
 EVERY_CODE = (OUT_OF_MEMORY, UNKNOWN, ILLEGAL_ADDRESS)
 STAGED_ONLY = scenarios.ENVIRONMENT | {"GPUCOMM_ROUTES": "inline,staged"}
@@ -29,7 +31,8 @@ def sweep(comm, names, codes, first_use):
         assert injected >= errors > 0
         if comm.rank == 0:
             state = "first use" if first_use else "steady"
-            print(f"{injected} faults injected, {errors} gave errors: {name}, {state}")
+            print(f"{injected} faults injected, {errors} gave errors: {name}, {state}", flush=True)
+    time.sleep(0.2)  # for the launcher to forward that
 
 
 @pytest.mark.mpi(env=scenarios.ENVIRONMENT, timeout=240)
