@@ -12,6 +12,8 @@ from pathlib import Path
 # For each file, whether each of its statements ran.
 Lines = dict[str, dict[int, bool]]
 
+LANGUAGES = {"Python": (".py",), "Cython": (".pyx", ".pxd"), "Total": ("",)}
+
 # Cython heads the C of each statement with a comment that names its source line.
 MARKER = re.compile(r' */\* "(.*)":(\d+)$')
 # Not those that set up constants at import, which bear the lines that use the constants.
@@ -74,7 +76,7 @@ def main() -> None:
         if not all(lines.values()):
             print(summary(name, list(lines.values())), " ".join(untested(lines)))
     print()
-    for title, endings in {"Python": ".py", "Cython": (".pyx", ".pxd"), "Total": ""}.items():
+    for title, endings in LANGUAGES.items():
         outcomes = [ran for name in files if name.endswith(endings) for ran in files[name].values()]
         if not any(outcomes):
             raise SystemExit(f"no line of {title} was counted")

@@ -20,6 +20,8 @@ _NATIVE_INITS = {
     SYNCHRONOUS_MODE: MPI.Comm.Ssend_init,
     BUFFERED_MODE: MPI.Comm.Bsend_init,
 }
+# Started again, a large buffered send of Open MPI 4 delivers stale bytes.
+_RESTARTS_BUFFERED_SENDS = MPI.get_vendor()[0] != "Open MPI" or MPI.get_vendor()[1] >= (5,)
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def persistent_request(
 ) -> Prequest:
     retained, plain_spec = endpoint.retain(spec, peer, tag, mode is not None)
     native = MPI.Request()
-    if plain_spec is not None:
+    if plain_spec is not None and (mode != BUFFERED_MODE or _RESTARTS_BUFFERED_SENDS):
         init = MPI.Comm.Recv_init if mode is None else _NATIVE_INITS[mode]
         native = init(comm, plain_spec, peer, tag)
 

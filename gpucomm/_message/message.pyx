@@ -161,7 +161,10 @@ cdef list blocks_of(object spec):
         if isinstance(datatype, str):
             datatype = facts_of_typecode(datatype).datatype
         if isinstance(datatype, Datatype):
-            unit = 1 if is_w_form else facts_of(datatype).extent
+            if is_w_form:
+                unit = 1
+            else:
+                unit = facts_of(datatype).extent
             offset = 0 if displacement is None else PyNumber_Index(displacement) * unit
             blocks.append((datatype, offset, 1 if count is None else PyNumber_Index(count)))
     return blocks

@@ -124,3 +124,9 @@ cdef inline int64_t bytes_in(const Status *status) noexcept nogil:
     cdef int64_t size = 0
     mpi.get_elements(status, mpi.byte, &size)
     return size
+
+
+cdef inline void mend_null_status(int source, Status *status) noexcept nogil:
+    """MPICH 4.0 says that a nonblocking receive from PROC_NULL came from rank 0."""
+    if source == mpi.proc_null:
+        source_of(status)[0], tag_of(status)[0] = mpi.proc_null, mpi.any_tag

@@ -9,7 +9,7 @@ from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu
 from gpucomm._message.message cimport LAYOUT_MIXED
 from gpucomm._mpi.table cimport (
-    BUFFERED, bytes_in, mpi, post_receive, post_send, send_now, source_of,
+    BUFFERED, bytes_in, mend_null_status, mpi, post_receive, post_send, send_now, source_of,
 )
 from gpucomm._transport.activity cimport describe, is_tracing
 from gpucomm._transport.call cimport involves_gpu
@@ -193,6 +193,7 @@ cdef void await_receive(Leg *leg, Caller caller) noexcept nogil:
         leg.code = wait_native(&leg.request, &leg.status)
         if leg.code != 0:
             return
+        mend_null_status(leg.call.peer, &leg.status)
         size = bytes_in(&leg.status)
         if size != ENVELOPE_SIZE or not may_hold_envelope(&leg.call):
             if leg.call.peer != mpi.proc_null:

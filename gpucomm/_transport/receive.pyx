@@ -10,7 +10,7 @@ from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._memory.landing cimport take_landing
 from gpucomm._message.message cimport LAYOUT_MIXED, Buffer
 from gpucomm._mpi.table cimport (
-    Handle, bytes_in, mpi, post_matched_receive, post_receive, source_of,
+    Handle, bytes_in, mend_null_status, mpi, post_matched_receive, post_receive, source_of,
 )
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.gpu cimport bind_to_stream, has_passed, mark_stream
@@ -115,6 +115,7 @@ cdef Progress await_message(Operation *operation) noexcept nogil:
         if reception.is_posted and has_failed(operation) and reception.landing != NULL:
             reception.landed = reception.landing.capacity
         return end_reception(reception)
+    mend_null_status(reception.call.peer, &operation.status)
     cdef int64_t size = bytes_in(&operation.status)
     reception.sender.rank = source_of(&operation.status)[0]
     reception.landed = size
