@@ -238,8 +238,6 @@ def test_a_driver_failure_gives_an_error_or_the_right_result(comm):
         expected = run(MPI.Cartcomm(comm), name, int)
         made = {seed: arrays(seed) for seed in (0, 1, 10, 11)}
         for symbol, (nth, culprits) in itertools.product(symbols, cases):
-            if symbol == "cuPointerGetAttributes" and name != "alltoall" and nth is None:
-                continue  # no buffer could be read at all, so Ibcast could not take part
             if comm.rank in culprits:
                 cuda.inject_fault(symbol, 999, nth)
             result = None
