@@ -23,6 +23,7 @@ from gpucomm._mpi.collectives cimport (
     EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective, unite_flags,
 )
 from gpucomm._mpi.table cimport Status, mpi
+from gpucomm._transport.activity cimport FOR_PEER, FOR_SLOT, FOR_TURN
 from gpucomm._transport.engine cimport spin, submit, wake_helper
 from gpucomm._transport.gpu cimport has_passed
 from gpucomm._transport.notes cimport read_notes
@@ -48,7 +49,10 @@ cdef inline void check(Operation *operation, int code) noexcept nogil:
 
 
 cdef inline bint is_my_turn(Collective *collective) noexcept nogil:
-    return collective.is_blocking or is_served(team_of(collective.plan.channel), collective.ticket)
+    if collective.is_blocking or is_served(team_of(collective.plan.channel), collective.ticket):
+        return True
+    collective.operation.activity.obstacles |= FOR_TURN
+    return False
 
 
 cdef inline Writer writer_of(const Plan *plan) noexcept nogil:
@@ -122,6 +126,7 @@ cdef Progress await_streams(Operation *operation) noexcept nogil:
     for index in range(2):
         predecessor = collective.predecessors[index]
         if predecessor != NULL and not atomic_load(&predecessor.finished):
+            operation.activity.obstacles |= FOR_SLOT
             return WAITING
         if not has_passed(operation, &collective.gates[index]):
             return WAITING
@@ -170,7 +175,7 @@ cdef int make_call(Plan *plan, Handle *request) noexcept nogil:
     if is_reduction(plan.kind):
         plan.arguments.op = op_handle(&plan.reduction)
     if needs_vigil:
-        begin_vigil(&vigil, plan.channel)
+        begin_vigil(&vigil, plan.channel, NULL)
     cdef int code = call_collective(
         plan.kind, &plan.arguments, collective_comm(plan.channel), request
     )
@@ -197,6 +202,7 @@ cdef Progress call_mpi(Operation *operation) noexcept nogil:
 
 cdef Progress await_caller(Operation *operation) noexcept nogil:
     if atomic_load(&(<Collective *>operation).needs_caller):
+        operation.activity.obstacles |= FOR_PEER
         return WAITING
     check(operation, (<Collective *>operation).callers_code)
     return go_to(operation, begin_upload)

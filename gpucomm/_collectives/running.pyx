@@ -2,6 +2,7 @@
 
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.threads cimport acquire, atomic_add, release
@@ -15,9 +16,12 @@ from gpucomm._collectives.team cimport (
     await_tickets, collective_comm, has_tickets_out, tag_of_call, team_of,
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
-from gpucomm._message.blocks cimport Argument, Side
-from gpucomm._mpi.collectives cimport unite_flags
+from gpucomm._message.blocks cimport FORM_EQUAL, Argument, Side
+from gpucomm._mpi.collectives cimport kind_name, unite_flags
 from gpucomm._mpi.table cimport Handle, mpi, request_slot
+from gpucomm._transport.activity cimport (
+    FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing,
+)
 from gpucomm._transport.endpoint cimport Pending
 from gpucomm._transport.engine cimport (
     FROM_CALL, FROM_RELAXED_CALL, engine_lock, submit_later, wake_helper,
@@ -27,6 +31,7 @@ from gpucomm._transport.operation cimport (
     UNSUPPORTED_FAILURE, Operation, fail_mpi, failure_error, has_failed,
 )
 from gpucomm._transport.owners cimport drop_finished_owners
+from gpucomm._transport.vigil cimport Vigil, begin_vigil, end_vigil
 
 from mpi4py import MPI
 
@@ -35,6 +40,12 @@ cdef inline void give_number(Plan *plan) noexcept nogil:
     if plan.tag == 0:  # a persistent request has its own
         plan.number = atomic_add(&team_of(plan.channel).calls, 1)
         plan.tag = tag_of_call(plan.number)
+
+
+cdef void describe_collective(Activity *activity, const Plan *plan) noexcept nogil:
+    cdef const Side *side = plan.receive if plan.send == NULL else plan.send
+    cdef int64_t size = side.block_size if side.form == FORM_EQUAL else -1
+    describe(activity, kind_name(plan.kind), NULL, 0, -1, size)
 
 
 cdef void lend(Operation *operation, Call call) noexcept:
@@ -59,6 +70,8 @@ cdef Pending prepare(Call call):
     if operation == NULL:
         raise MemoryError
     pending.operation = operation
+    if is_tracing:
+        describe_collective(&operation.activity, &call.plan)
     if needs_equipment(call):
         equip(pending, call)
         if operation.is_abandoned or operation.failure.kind == UNSUPPORTED_FAILURE:
@@ -70,6 +83,25 @@ cdef int agree(Plan *plan) noexcept nogil:
     if plan.is_small or plan.must_agree:
         await_tickets(team_of(plan.channel))
     return unite_flags(&plan.flags, collective_comm(plan.channel), NULL) if plan.must_agree else 0
+
+
+cdef int run_mpis_part(Plan *plan, bint may_do_all) noexcept nogil:
+    cdef int code = agree(plan)
+    return make_call(plan, NULL) if code == 0 and may_do_all and uses_mpis_own(plan) else code
+
+
+cdef int trace_mpis_part(Plan *plan, bint may_do_all) noexcept nogil:
+    cdef Activity activity
+    cdef Vigil vigil
+    memset(&activity, 0, sizeof(Activity))
+    describe_collective(&activity, plan)
+    activity.obstacles = FOR_PEER
+    begin_activity(&activity)
+    begin_vigil(&vigil, NULL, &activity)
+    cdef int code = run_mpis_part(plan, may_do_all)
+    end_vigil(&vigil)
+    end_activity(&activity)
+    return code
 
 
 cdef int check_alarms(Plan *plan) except -1:
@@ -87,19 +119,18 @@ cdef int check_alarms(Plan *plan) except -1:
 cdef int run(Call call) except -1:
     cdef Plan *plan = &call.plan
     cdef Pending pending = prepare(call) if needs_equipment(call) else None
-    cdef bint is_plain = pending is None, is_doubtful = False, uses_gpu
+    cdef bint is_plain = pending is None, uses_gpu
     cdef int code, capture_mode = 0
     with nogil:
         give_number(plan)
-        code = agree(plan)
-        is_plain = is_plain and (code != 0 or uses_mpis_own(plan))
-        if is_plain and code == 0:
-            code = make_call(plan, NULL)
-            is_doubtful = may_be_alarmed(plan) and may_have_alarms(plan)
-    if is_plain:
-        if code != 0:
-            raise MPI.Exception(code)
-        return check_alarms(plan) if is_doubtful else 0
+        if is_tracing and (plan.must_agree or is_plain and plan.is_small):
+            code = trace_mpis_part(plan, is_plain)
+        else:
+            code = run_mpis_part(plan, is_plain)
+    if is_plain and code != 0:
+        raise MPI.Exception(code)
+    if is_plain and uses_mpis_own(plan):
+        return check_alarms(plan) if may_be_alarmed(plan) and may_have_alarms(plan) else 0
 
     if pending is None:
         pending = prepare(call)

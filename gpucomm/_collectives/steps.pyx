@@ -106,6 +106,7 @@ cdef bint message_is_over(Operation *operation, const Plan *plan, Step *step) no
     cdef Operation *message = step.message
     if message != NULL:
         if not atomic_load(&message.finished):
+            operation.activity.obstacles |= message.activity.obstacles
             return False
         take_failure(operation, message)
         if step.kind == RECEIVE and is_short(step, bytes_in(&message.status)):

@@ -8,7 +8,7 @@ from gpucomm._collectives.planning cimport Call, means_in_place, plan_call
 from gpucomm._collectives.running cimport all_suit_mpi, run, start
 from gpucomm._collectives.team cimport team_of
 from gpucomm._comm.point_to_point cimport endpoint_of
-from gpucomm._comm.request cimport new_request
+from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._memory.protocols cimport WITHOUT_DRIVER
 from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
@@ -96,7 +96,7 @@ cdef class Method:
             run(call)
             return None
         request = new_request()
-        request._pending = start(call, request)
+        set_pending(request, start(call, request))
         return request
 
     cdef object call_plain(self, comm, tuple values):

@@ -1,8 +1,9 @@
-"""Reads notes for threads that are blocked in one of MPI's own calls, at no cost to quick ones."""
+"""Stands in for threads that are blocked in one of MPI's own calls, at no cost to quick ones."""
 
 from gpucomm._base.threads cimport (
     acquire, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, release,
 )
+from gpucomm._transport.activity cimport check_activity
 from gpucomm._transport.engine cimport engine_lock, keep_ticking, set_tick_callback
 from gpucomm._transport.notes cimport read_notes
 
@@ -13,10 +14,10 @@ cdef pthread_mutex_t lock  # taken before the engine's
 cdef Vigil *vigils = NULL
 
 
-cdef void begin_vigil(Vigil *vigil, Channel *channel) noexcept nogil:
+cdef void begin_vigil(Vigil *vigil, Channel *channel, Activity *activity) noexcept nogil:
     global vigils
     pthread_mutex_lock(&lock)
-    vigil[0] = Vigil(channel, 0, vigils)
+    vigil[0] = Vigil(channel, activity, 0, vigils)
     vigils = vigil
     pthread_mutex_unlock(&lock)
     keep_ticking()
@@ -37,7 +38,9 @@ cdef bint on_tick() noexcept nogil:
     cdef bint is_watching = vigil != NULL
     while vigil != NULL:
         vigil.ticks = (vigil.ticks + 1) % TICKS_BETWEEN_READS
-        if vigil.ticks == 0:
+        if vigil.activity != NULL:
+            check_activity(vigil.activity, False)
+        if vigil.ticks == 0 and vigil.channel != NULL:
             acquire(&engine_lock)
             read_notes(vigil.channel)
             release(&engine_lock)
