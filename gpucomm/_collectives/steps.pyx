@@ -24,6 +24,7 @@ from gpucomm._mpi.collectives cimport kind_name
 from gpucomm._mpi.table cimport bytes_in, mpi
 from gpucomm._transport.call cimport Call
 from gpucomm._transport.engine cimport submit_later
+from gpucomm._transport.exchange cimport needs_envelope
 from gpucomm._transport.gpu cimport has_passed, mark_work, start_copy
 from gpucomm._transport.large_send cimport prepare_large_send
 from gpucomm._transport.operation cimport (
@@ -31,11 +32,6 @@ from gpucomm._transport.operation cimport (
 )
 from gpucomm._transport.plain_send cimport prepare_plain_send
 from gpucomm._transport.receive cimport post_prepared_receive, prepare_receive
-from gpucomm._transport.wire cimport ENVELOPE_SIZE
-
-from gpucomm._base import settings
-
-cdef int64_t inline_limit = settings.INLINE_LIMIT if "inline" in settings.ROUTES else ENVELOPE_SIZE
 
 
 cdef void start_message(Operation *operation, Step *step, int tag) noexcept nogil:
@@ -60,7 +56,7 @@ cdef void start_message(Operation *operation, Step *step, int tag) noexcept nogi
 
     if step.kind == RECEIVE:
         message = prepare_receive(&call)
-    elif piece.place != HOST and piece.size > inline_limit:
+    elif needs_envelope(&call):
         message = prepare_large_send(&call)
     else:
         message = prepare_plain_send(&call)

@@ -59,10 +59,11 @@ cdef void report(const Activity *activity, double seconds) noexcept nogil:
     cdef char line[LINE_SIZE]
     cdef const char *joint = " for"
     cdef int index
+    cdef int obstacles = activity.obstacles or FOR_PEER  # what is left is a note from one
     write_description(activity, line)
     append(line, ": has waited %.1f s", seconds)
     for index in range(OBSTACLE_KINDS):
-        if activity.obstacles & 1 << index:
+        if obstacles & 1 << index:
             append(line, "%s %s", joint, obstacle_names[index])
             joint = " and for"
     # It was asked for, so no log level hides it.

@@ -46,6 +46,13 @@ cdef bint may_hold_envelope(const Call *call) noexcept nogil:
     return call.channel.has_devices and call.buffer.size >= ENVELOPE_SIZE
 
 
+cdef bint needs_envelope(const Call *call) noexcept nogil:
+    return (
+        is_on_device(&call.buffer.memory) and call.buffer.size > inline_limit
+        and call.mode != BUFFERED
+    )
+
+
 cdef inline bint would_overtake(const Call *call) noexcept nogil:
     return call.peer != mpi.proc_null and atomic_load(&call.channel.held_sends) > 0
 
@@ -66,10 +73,7 @@ cdef inline void adopt(Leg *leg, Operation *operation) noexcept nogil:
 
 cdef void prepare_send(Leg *leg, bint needs_operation) noexcept nogil:
     cdef Call *call = &leg.call
-    if (
-        is_on_device(&call.buffer.memory) and call.buffer.size > inline_limit
-        and call.mode != BUFFERED
-    ):
+    if needs_envelope(call):
         adopt(leg, prepare_large_send(call))
     elif call.peer == mpi.proc_null:
         pass

@@ -12,6 +12,7 @@ from gpucomm._driver.table cimport (
     GC_CAPTURE_IMPLICIT, GC_NOT_READY, GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, GC_SUCCESS, cu,
     failed, gc_address, gc_context, gc_result,
 )
+from gpucomm._transport.activity cimport FOR_STREAM
 from gpucomm._transport.operation cimport UNSUPPORTED_FAILURE, fail, fail_driver
 
 
@@ -190,6 +191,7 @@ cdef bint has_passed(Operation *operation, Marker *marker) noexcept nogil:
         return True
     cdef gc_result code = cu.event_query(marker.event)
     if code == GC_NOT_READY:
+        operation.activity.obstacles |= FOR_STREAM
         return False
     if failed(code, "cuEventQuery", &fault) and not wait_blocking(marker):
         fail_driver(operation, &fault)

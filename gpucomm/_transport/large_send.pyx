@@ -17,6 +17,7 @@ from gpucomm._memory.ring cimport acquire_ring, release_ring
 from gpucomm._memory.samples cimport Sample, acquire_sample, describe_sample, release_sample
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
+from gpucomm._transport.activity cimport FOR_TURN
 from gpucomm._transport.call cimport Ticket, end_turn, is_my_turn
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
@@ -344,6 +345,7 @@ cdef Progress advance(Operation *operation) noexcept nogil:
         return finish(send)
     if not send.is_posted:
         if not is_my_turn(&send.call, &send.ticket):
+            operation.activity.obstacles |= FOR_TURN
             return WAITING
         post_envelope(send)
         end_turn(&send.call)

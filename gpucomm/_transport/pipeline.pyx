@@ -12,6 +12,7 @@ from gpucomm._memory.ring cimport return_ring_slot, take_ring_slot
 from gpucomm._mpi.table cimport (
     SYNCHRONOUS, Status, bytes_in, mpi, post_receive, post_send,
 )
+from gpucomm._transport.activity cimport FOR_SLOT
 from gpucomm._transport.gpu cimport has_passed, start_copy
 from gpucomm._transport.notes cimport tell
 from gpucomm._transport.operation cimport (
@@ -54,6 +55,7 @@ cdef Chunk *start_in_slot(
     """NULL if there is no slot yet. Slots are taken and returned under the engine's lock."""
     cdef Slot *slot = take_slot(pool, operation.context)
     if slot == NULL:
+        operation.activity.obstacles |= FOR_SLOT
         if pool != POOL_SMALL and not slot_will_return(pool):
             fail(operation, TRANSFER_FAILURE, "out of host memory for staging")
         return NULL
@@ -122,6 +124,8 @@ cdef bint start_pushing(Operation *operation, Pipeline *pipeline) noexcept nogil
                 pipeline, <char *><size_t>ring.address + index * ring.slot_size, size
             )
             chunk.ring_slot = index
+        else:
+            operation.activity.obstacles |= FOR_SLOT
     if chunk != NULL:
         copy_chunk(
             operation, chunk, LANE_DOWNLOAD if ring == NULL else LANE_DEVICE, chunk.address,

@@ -9,6 +9,7 @@ from gpucomm._driver.table cimport Fault
 from gpucomm._memory.pinned cimport POOL_SMALL, Slot, return_slot, slot_size, take_slot
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport Handle, post_send
+from gpucomm._transport.activity cimport FOR_TURN
 from gpucomm._transport.call cimport Ticket, anchor_comm, end_turn, involves_gpu, is_my_turn
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport (
@@ -112,6 +113,8 @@ cdef Progress advance(Operation *operation) noexcept nogil:
         operation.advance = wind_down
         return wind_down(operation)
     cdef bint my_turn = is_my_turn(&send.call, &send.ticket)
+    if not my_turn:
+        operation.activity.obstacles |= FOR_TURN
     if operation.owner != NULL:
         anchor_comm(&send.call)
     if not has_passed(operation, &send.marker):

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import cuda
 from tests.support.job import Job
-from tests.support.messages import MIB, Buffer, eventually
+from tests.support.messages import MIB, Buffer, eventually, held, warm_up
 
 TRANSFERS = [(8, "host"), (8000, "host"), (1000, "device"), (MIB, "device")]
 
@@ -154,3 +155,58 @@ def test_a_stuck_wait_says_once_what_it_waits_for(tmp_path):
     log = tmp_path / "log"
     log.touch()
     run_on_two_ranks(wait_for_a_late_peer, {"GPUCOMM_REPORT_WAITS": "0.05"}, log=str(log))
+
+
+def wait_for_a_held_stream(comm, log):
+    from mpi4py import MPI
+
+    stream, sizes = cuda.Stream(), (1000, MIB)
+    warm_up(comm, *sizes)
+    buffers = [Buffer(size, stream=stream) for size in sizes]
+    if comm.rank == 1:
+        for buffer in buffers:
+            comm.Recv(buffer.array, 0)
+        return
+    send_reports_to(log)
+    with held(stream):
+        requests = [comm.Isend(buffer.array, 1, 5) for buffer in buffers]
+        eventually(lambda: len(reports(log)) == 2)
+    MPI.Request.Waitall(requests)
+    assert sorted(reports(log)) == [
+        "send to rank 1, tag 5, 1000 bytes for work in a stream",
+        f"send to rank 1, tag 5, {MIB} bytes for its turn, behind an earlier call",
+    ]
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_a_report_tells_a_stream_from_a_turn(tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+    run_on_two_ranks(wait_for_a_held_stream, {"GPUCOMM_REPORT_WAITS": "0.05"}, log=str(log))
+
+
+def wait_in_collectives(comm, log):
+    from mpi4py import MPI
+
+    if comm.rank == 0:
+        send_reports_to(log)
+    for call, size, kind in (
+        (comm.Allreduce, 8, "host"),
+        (comm.Allreduce, 16, "device"),
+        (comm.Allreduce, MIB, "device"),
+        (comm.Iallreduce, 2 * MIB, "device"),
+    ):
+        report = f"Allreduce, {size} bytes for a peer"
+        if comm.rank == 1:
+            eventually(lambda report=report: report in reports(log))
+        request = call(MPI.IN_PLACE, Buffer(size, kind).array, MPI.BOR)
+        if request is not None:
+            request.Wait()
+        assert report in reports(log)
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_a_stuck_collective_is_reported(tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+    run_on_two_ranks(wait_in_collectives, {"GPUCOMM_REPORT_WAITS": "0.05"}, log=str(log))

@@ -203,11 +203,15 @@ def test_random_programs(comm, env, seeds):
     assert used >= ({"staged"} if env else {"host", "inline", "local", "ipc", "bounce", "staged"})
 
 
-def test_the_programs_use_every_call():
+def test_the_programs_use_every_point_to_point_call():
+    from gpucomm._comm.collectives import Collectives, NeighborCollectives
     from gpucomm._comm.methods import COMMUNICATOR, MESSAGE, REQUEST, Policy
+    from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
 
     calls = {step.call for seed in SEEDS for step in Generator(seed, 3).program()}
     tables = {**COMMUNICATOR, **MESSAGE}
     wanted = {name for name, policy in tables.items() if policy in (Policy.DEVICE, Policy.OBJECTS)}
+    for mixin in (Collectives, NeighborCollectives, ObjectCollectives, NeighborObjectCollectives):
+        wanted -= set(vars(mixin))  # tests/collectives and tests/objects compare these
     wanted |= {name for name in REQUEST if name.lower().startswith(("wait", "test"))}
     assert {name for name in wanted - calls if not name.endswith("_buffer")} == set()
