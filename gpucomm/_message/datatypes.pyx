@@ -118,6 +118,8 @@ cdef Facts find_typecode(object typecode):
             datatype = MPI.Datatype.fromcode(typecode)
         except (TypeError, ValueError):
             return None
+        if datatype.handle == 0:  # mpi4py's FLOAT16_T on Open MPI 4.1, which has no such type
+            return None
         facts = by_typecode[typecode] = facts_of(datatype)
     return <Facts>facts
 
