@@ -13,7 +13,9 @@ from gpucomm._base.threads cimport atomic_load
 from gpucomm._comm.waiting cimport Awaited, wait_for_all, wait_for_one
 from gpucomm._mpi.table cimport mpi, request_slot
 from gpucomm._transport.endpoint cimport Pending
-from gpucomm._transport.engine cimport FROM_CALL, active_operations, attend, poll, spin, wait_for
+from gpucomm._transport.engine cimport (
+    FROM_CALL, active_operations, advance_now, attend, is_inside_engine, poll, spin, wait_for,
+)
 from gpucomm._transport.operation cimport Operation, atomic_publish
 from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 
@@ -63,7 +65,7 @@ cdef void set_pending(request, pending) noexcept:
 
 
 cdef inline Operation *claim(request) except? NULL:
-    """Its operation, if that is unfinished. The caller must raise any failure: none is logged."""
+    """Its operation, if that is unfinished. No failure is logged until `let_go_if_complete`."""
     pending = pending_of(request)
     if type(pending) is not Pending:
         return NULL
@@ -73,11 +75,17 @@ cdef inline Operation *claim(request) except? NULL:
 
 
 cdef inline int prepare_wait(request, Awaited *awaited) except -1:
+    """`end_wait` must follow, on every way out."""
     awaited.slot = <char *><PyObject *>request + handle_offset
     awaited.operation = claim(request)
     if awaited.operation != NULL:
         take_on_owner(awaited.operation)
     return 0
+
+
+cdef inline void end_wait(const Awaited *awaited) noexcept:
+    if awaited.operation != NULL:
+        settle_owner(awaited.operation)
 
 
 cdef inline bint is_bare(request) noexcept:
@@ -121,7 +129,12 @@ cdef int raise_own_error(requests) except -1:
 
 cdef inline int let_go_if_complete(request) except -1:
     pending = pending_of(request)
-    if pending is None or is_active(request):
+    if pending is None:
+        return 0
+    if is_active(request):
+        # Whoever completes it may be unable to raise its failure.
+        if type(pending) is Pending:
+            atomic_publish(&(<Pending>pending).operation.claimed, 0)
         return 0
     if type(pending) is Pending and atomic_load(&(<Pending>pending).operation.finished):
         settle_owner((<Pending>pending).operation)
@@ -151,12 +164,14 @@ cdef object wait_one(request, status, plain, busy, bint returns_objects):
     if status is None and not returns_objects and is_bare(request):
         with nogil:
             code = wait_for_one(&awaited)
+        end_wait(&awaited)
         if code != 0:
             raise MPIException(code)
         return True
     if awaited.operation != NULL:
         with nogil:
             wait_for(awaited.operation, FROM_CALL)
+    end_wait(&awaited)
     return wait_through_mpi4py(request, status, plain, busy)
 
 
@@ -175,7 +190,7 @@ cdef object wait_all(requests, statuses, plain, busy, bint returns_objects):
     cdef tuple fixed = tuple(requests) if isinstance(requests, (list, tuple)) else tuple(
         [requests[position] for position in range(len(requests))]
     )
-    cdef int index, count = len(fixed), code = 0
+    cdef int index, count = len(fixed), prepared = 0, code = 0
     cdef bint are_bare = statuses is None and not returns_objects
     cdef Awaited *awaited = <Awaited *>PyMem_Malloc(count * sizeof(Awaited))
     if awaited == NULL:
@@ -183,6 +198,7 @@ cdef object wait_all(requests, statuses, plain, busy, bint returns_objects):
     try:
         for index in range(count):
             prepare_wait(fixed[index], &awaited[index])
+            prepared += 1
             are_bare &= is_bare(fixed[index])
         if are_bare:
             with nogil:
@@ -193,6 +209,8 @@ cdef object wait_all(requests, statuses, plain, busy, bint returns_objects):
                     if awaited[index].operation != NULL:
                         wait_for(awaited[index].operation, FROM_CALL)
     finally:
+        for index in range(prepared):
+            end_wait(&awaited[index])
         PyMem_Free(awaited)
     if code != 0:
         raise MPIException(code)
@@ -256,6 +274,24 @@ def _completing_some(str name):
     return classmethod(method)
 
 
+def _cancelling(str name):
+    plain = getattr(PlainRequest, name)
+
+    @functools.wraps(plain)
+    def method(self):
+        cdef Operation *operation
+        pending = pending_of(self)
+        plain(self)
+        if type(pending) is Pending:
+            # MPI's callback may not wait for the engine, and so may have left the receive posted.
+            operation = (<Pending>pending).operation
+            if not atomic_load(&operation.finished) and not is_inside_engine():
+                with nogil:
+                    advance_now(operation)
+
+    return method
+
+
 class Request(PlainRequest):
     __module__ = "gpucomm"
     # What the transfer needs kept alive: its buffer, or its operation. The other is set only on
@@ -288,6 +324,8 @@ class Request(PlainRequest):
     testany = _completing_some("testany")
     Testsome = _completing_some("Testsome")
     testsome = _completing_some("testsome")
+    Cancel = _cancelling("Cancel")
+    cancel = _cancelling("cancel")
 
 
 cdef object request_class = Request

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._base.threads cimport PolledLock
+from gpucomm._driver.context cimport Context
 from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._transport.operation cimport Operation
 
@@ -45,8 +46,17 @@ cdef void wake_helper() noexcept nogil
 # Advances every operation once, patient ones aside when they are many, unless another thread is
 # doing so. True if anything moved.
 cdef bint poll(Caller caller) noexcept nogil
-# Advances this operation, if it is one that `poll` may leave out. True if it moved.
+# Advances this operation and its parts, if it is one that `poll` may leave out. True if any moved.
 cdef bint attend(Operation *operation, Caller caller) noexcept nogil
+# The same for any operation, and waits for the lock to do so.
+cdef void advance_now(Operation *operation) noexcept nogil
+# For an MPI callback, which may not wait: if the lock is taken, the next round visits everything.
+cdef void advance_soon(Operation *operation) noexcept nogil
+# Waits for the lock, and calls `callback` in the state in which operations are advanced.
+cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil
+# Under the lock: counts MPI's requests on device addresses. MPI may move them in any call, so
+# while there are some, every turn runs in the context that was named last.
+cdef void count_passed_requests(Context *context, int change) noexcept nogil
 # One turn of a waiting loop; `idle_turns` starts at zero.
 cdef void spin(Caller caller, int *idle_turns) noexcept nogil
 cdef void wait_for(Operation *operation, Caller caller) noexcept nogil

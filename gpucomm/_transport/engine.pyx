@@ -13,7 +13,8 @@ from gpucomm._base.threads cimport (
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_t, release,
     sched_yield, try_acquire, usleep,
 )
-from gpucomm._driver.context cimport relax_capture, restore_capture
+from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
+from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport mpi
 from gpucomm._transport.activity cimport begin_activity, check_activity, end_activity, is_tracing
 from gpucomm._transport.operation cimport (
@@ -43,8 +44,18 @@ cdef double WAITER_SEARCH_RATE = 2e6
 cdef double HELPER_SEARCH_RATE = 3e5
 cdef double DEFERENT_SEARCH_RATE = 1e4
 
+
+# What a turn changes in its thread, and must put back.
+cdef struct Setup:
+    bint is_relaxed
+    int capture_mode
+    int entered
+
+
 # Under the engine's lock.
 cdef int device_operations = 0
+cdef int passed_requests = 0
+cdef Context *passed_context = NULL
 cdef bint stopped = False
 
 # Guards the arrivals and the helper's parking. Nothing is called while it is held.
@@ -55,6 +66,7 @@ cdef int64_t has_arrivals = 0
 cdef int64_t helper_is_parked = 0
 cdef int64_t helper_must_stop = 0
 cdef int64_t advancing_thread = 0
+cdef int64_t full_round_is_wanted = 0
 cdef int64_t program_is_calling = 0  # since the helper's last tick
 cdef pthread_t helper
 cdef bint (*tick_callback)() noexcept nogil
@@ -162,29 +174,74 @@ cdef void admit_arrivals() noexcept nogil:
     pthread_mutex_unlock(&side_lock)
 
 
-cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
-    """Advances the one operation, or else all that are due."""
+cdef void count_passed_requests(Context *context, int change) noexcept nogil:
+    global passed_context, passed_requests
+    passed_context = context
+    passed_requests += change
+
+
+cdef inline void begin_turn(Setup *setup, Caller caller) noexcept nogil:
     global current_caller
-    cdef bint moved = False
-    cdef int capture_mode = 0
+    cdef Fault fault
     if atomic_load(&has_arrivals):
         admit_arrivals()
     # Even an event query would break a graph capture that another thread has begun.
-    cdef bint relax = device_operations > 0 and caller != FROM_RELAXED_CALL
-    if relax:
-        capture_mode = relax_capture()
+    setup.is_relaxed = device_operations > 0 and caller != FROM_RELAXED_CALL
+    setup.capture_mode = relax_capture() if setup.is_relaxed else 0
+    # If the context is lost, MPI reports it.
+    setup.entered = enter(passed_context, &fault) if passed_requests else -1
     current_caller = caller
     atomic_publish(&advancing_thread, pthread_self())
+
+
+cdef inline void end_turn(const Setup *setup) noexcept nogil:
+    atomic_publish(&advancing_thread, 0)
+    if setup.entered >= 0:
+        leave(setup.entered)
+    if setup.is_relaxed:
+        restore_capture(setup.capture_mode)
+
+
+cdef bint advance_with_parts(Operation *whole) noexcept nogil:
+    # The whole goes first, since it passes a cancellation on to its parts.
+    cdef bint moved = advance(whole) != WAITING
+    cdef int index
+    if atomic_load(&whole.finished):
+        return True
+    for index in range(2):
+        if whole.parts[index] != NULL and not atomic_load(&whole.parts[index].finished):
+            moved |= advance(whole.parts[index]) != WAITING
+    if moved:
+        keep_in_view(whole)
+    return moved
+
+
+cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
+    """Advances the one operation, or else all that are due."""
+    cdef bint moved = False
+    cdef Setup setup
+    begin_turn(&setup, caller)
     if only == NULL:
-        moved = visit_due(advance, search_rate)
+        if atomic_load(&full_round_is_wanted) and atomic_exchange(&full_round_is_wanted, 0):
+            moved = visit_all(advance)
+        else:
+            moved = visit_due(advance, search_rate)
         atomic_publish(&sweeps, atomic_load(&sweeps) + 1)
     elif not atomic_load(&only.finished):
         atomic_publish(&program_is_calling, 1)
-        moved = advance(only) != WAITING
-    atomic_publish(&advancing_thread, 0)
-    if relax:
-        restore_capture(capture_mode)
+        moved = advance_with_parts(only)
+    end_turn(&setup)
     return moved
+
+
+cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil:
+    cdef Setup setup
+    acquire(&engine_lock)
+    if not stopped:
+        begin_turn(&setup, FROM_CALL)
+        callback(argument)
+        end_turn(&setup)
+    release(&engine_lock)
 
 
 cdef inline bint try_turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
@@ -201,6 +258,22 @@ cdef bint poll(Caller caller) noexcept nogil:
 
 cdef bint attend(Operation *operation, Caller caller) noexcept nogil:
     return operation.is_patient and is_crowded() and try_turn(caller, operation, 0)
+
+
+cdef void advance_now(Operation *operation) noexcept nogil:
+    acquire(&engine_lock)
+    if not stopped:
+        turn(FROM_CALL, operation, 0)
+    release(&engine_lock)
+
+
+cdef void advance_soon(Operation *operation) noexcept nogil:
+    if not try_acquire(&engine_lock):
+        atomic_store(&full_round_is_wanted, 1)
+        return
+    if not stopped:
+        turn(FROM_INSIDE_MPI, operation, 0)
+    release(&engine_lock)
 
 
 cdef void spin(Caller caller, int *idle_turns) noexcept nogil:

@@ -342,6 +342,7 @@ cdef bint start_operations(
     if pair != NULL:
         pair.send, send.operation = send.operation, NULL
         pair.receive, receive.operation = receive.operation, NULL
+        operation.parts[0], operation.parts[1] = pair.receive, pair.send
         submit(operation)
     return True
 

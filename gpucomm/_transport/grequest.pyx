@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport atomic_add, atomic_exchange, atomic_load, atomic_store
 from gpucomm._mpi.table cimport Status, error_of, mpi
-from gpucomm._transport.engine cimport FROM_INSIDE_MPI, attend, poll, sweeps, wait_for
+from gpucomm._transport.engine cimport FROM_INSIDE_MPI, advance_soon, attend, poll, sweeps, wait_for
 from gpucomm._transport.operation cimport MPI_FAILURE, atomic_publish, has_failed, release_operation
 
 
@@ -33,7 +33,11 @@ cdef int free_state(void *state) noexcept nogil:
 
 
 cdef int cancel(void *state, int _complete) noexcept nogil:
-    atomic_store(&(<Operation *>state).cancel_wanted, 1)
+    # Until the operation is advanced, its receive stays posted and may take a later one's message.
+    cdef Operation *operation = <Operation *>state
+    if not atomic_load(&operation.finished):
+        atomic_store(&operation.cancel_wanted, 1)
+        advance_soon(operation)
     return 0
 
 

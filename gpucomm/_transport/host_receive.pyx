@@ -45,6 +45,7 @@ cdef Progress await_message(Operation *operation) noexcept nogil:
     if receive.reception == NULL:
         fail(operation, TRANSFER_FAILURE, "out of host memory")
         return FINISHED
+    receive.reception.carrier = operation
     adopt_received(receive.reception, &operation.status)
     operation.advance = await_reception
     return MOVED

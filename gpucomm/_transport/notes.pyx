@@ -13,6 +13,7 @@ from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Alarm, Progress, Withdrawal, fail, new_operation,
     release_operation, request_is_over,
 )
+from gpucomm._transport.roster cimport keep_in_view
 from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, NOTE_WITHDRAWN, TEXT_SIZE, NoteBody
 
 
@@ -126,6 +127,7 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
         operation = entries[index].operation
         if operation != NULL and operation.id == note.target:
             operation.take_note(operation, note)
+            keep_in_view(operation if operation.carrier == NULL else operation.carrier)
 
 
 cdef void discard(Handle comm, int rank, int64_t size) noexcept nogil:

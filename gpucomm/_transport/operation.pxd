@@ -140,6 +140,9 @@ cdef struct Operation:
     # Set before it is submitted: among many such, it need not be advanced at every turn.
     bint is_patient
     int view_index
+    # Set before it is submitted: operations that it holds until it finishes, and only waits for.
+    Operation *parts[2]
+    Operation *carrier  # if it is never submitted: the operation that advances it
     Operation *previous
     Operation *next
 

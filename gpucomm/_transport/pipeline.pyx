@@ -13,6 +13,7 @@ from gpucomm._mpi.table cimport (
     SYNCHRONOUS, Status, bytes_in, mpi, post_receive, post_send,
 )
 from gpucomm._transport.activity cimport FOR_SLOT
+from gpucomm._transport.engine cimport count_passed_requests
 from gpucomm._transport.gpu cimport has_passed, start_copy
 from gpucomm._transport.notes cimport tell
 from gpucomm._transport.operation cimport (
@@ -75,21 +76,33 @@ cdef void copy_chunk(
 
 
 cdef int enter_for_mpi(Operation *operation, const Pipeline *pipeline) noexcept nogil:
-    """A CUDA-aware MPI expects the buffer's context. If that is lost, MPI reports it."""
+    """A CUDA-aware MPI expects the buffer's context. If that is lost, MPI reports it.
+
+    The turn has entered one only if MPI had a chunk already, and that may be another pipeline's.
+    """
     cdef Fault fault
-    return enter(operation.context, &fault) if pipeline.is_passed else -1
+    if not pipeline.is_passed:
+        return -1
+    count_passed_requests(operation.context, 0)
+    return enter(operation.context, &fault)
 
 
-cdef void note_posting(Operation *operation, Chunk *chunk, int code) noexcept nogil:
+cdef void note_posting(
+    Operation *operation, const Pipeline *pipeline, Chunk *chunk, int code,
+) noexcept nogil:
     chunk.has_request = code == 0
     if code != 0:
         fail_mpi(operation, code)
+    elif pipeline.is_passed:
+        count_passed_requests(operation.context, 1)
 
 
-cdef bint has_crossed(Operation *operation, Chunk *chunk) noexcept nogil:
+cdef bint has_crossed(Operation *operation, const Pipeline *pipeline, Chunk *chunk) noexcept nogil:
     cdef Status status
     if chunk.has_request and request_is_over(operation, &chunk.request, &status):
         chunk.has_request = False
+        if pipeline.is_passed:
+            count_passed_requests(operation.context, -1)
     return not chunk.has_request
 
 
@@ -141,7 +154,7 @@ cdef void hand_to_receiver(
         tell(operation, receiver, NOTE_CHUNK, chunk.size, chunk.ring_slot * pipeline.ring.slot_size)
     else:
         # Synchronous, so that small chunks cannot pile up in a slow receiver.
-        note_posting(operation, chunk, post_send(
+        note_posting(operation, pipeline, chunk, post_send(
             SYNCHRONOUS, chunk.address, chunk.size, mpi.byte, receiver.rank,
             chunk_tag(operation.id), operation.channel.private_comm, &chunk.request,
         ))
@@ -167,7 +180,7 @@ cdef bint push(Operation *operation, const Partner *receiver, Pipeline *pipeline
             if chunk.was_handed and pipeline.taken <= pipeline.retired:
                 break
             return_ring_slot(pipeline.ring, chunk.ring_slot)
-        elif not has_crossed(operation, chunk):
+        elif not has_crossed(operation, pipeline, chunk):
             break
         elif chunk.slot != NULL:
             return_slot(chunk.slot)
@@ -230,7 +243,7 @@ cdef void start_from_mpi(
     else:
         chunk = start_chunk(pipeline, NULL, bytes_in(&status))
         target = pipeline.buffer + chunk.offset
-    note_posting(operation, chunk, post_receive(
+    note_posting(operation, pipeline, chunk, post_receive(
         target, chunk.size, mpi.byte, sender.rank, chunk_tag(sender.id), comm, &chunk.request
     ))
 
@@ -247,7 +260,7 @@ cdef bint pull(Operation *operation, const Partner *sender, Pipeline *pipeline) 
             start_from_mpi(operation, sender, pipeline)
     while pipeline.handed < pipeline.started:
         chunk = chunk_at(pipeline, pipeline.handed)
-        if not has_crossed(operation, chunk):
+        if not has_crossed(operation, pipeline, chunk):
             break
         if chunk.address != NULL and not has_failed(operation):
             copy_chunk(

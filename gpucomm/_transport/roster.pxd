@@ -7,7 +7,7 @@ ctypedef Progress (*Visit)(Operation *) noexcept nogil
 
 cdef void enrol(Operation *operation) noexcept nogil
 cdef void strike_off(Operation *operation) noexcept nogil
-# For an operation that has just moved, and so is likely to move again soon.
+# For an unfinished operation that is likely to move soon.
 cdef void keep_in_view(Operation *operation) noexcept nogil
 
 # Whether a round now leaves some patient operations out. Without the lock, this is a hint.

@@ -1,8 +1,8 @@
 """The unfinished operations, and which of them a turn of the engine looks at.
 
 A program may leave thousands of requests open, and a look at one costs a call into MPI. So once
-the patient operations are a crowd, a round visits only the oldest, those that moved last, and
-the next few of a search that goes round them all. Every other operation is visited every round.
+the patient operations are a crowd, a round visits only the oldest, those that last moved or got a
+note, and the next few of a search that goes round them all. Every other one is visited every round.
 """
 
 from libc.stdint cimport int64_t
@@ -17,6 +17,9 @@ cdef enum:
     VIEW_SIZE = 16
     CROWD = OLDEST_VISITS + SEARCH_VISITS + VIEW_SIZE
 
+# However slowly the callers would search: a sender gives up on a receive that does not answer.
+cdef double FEWEST_LAPS_PER_SECOND = 2
+
 
 cdef struct Queue:
     Operation *first
@@ -28,6 +31,8 @@ cdef Queue urgent, patient
 cdef Operation *in_view[VIEW_SIZE]
 cdef int next_view_index = 0
 cdef Operation *search_position = NULL
+# A lap ends by count, since operations may join the queue faster than the search goes along it.
+cdef int64_t visits_left_in_lap = 0
 cdef double last_round = 0
 
 
@@ -73,12 +78,12 @@ cdef bint is_crowded() noexcept nogil:
     return patient.length > CROWD
 
 
-cdef bint visit_from(Operation **position, int64_t idle_visits, Visit visit) noexcept nogil:
+cdef bint visit_oldest(Queue *queue, int64_t idle_visits, Visit visit) noexcept nogil:
     cdef bint moved = False
     cdef Operation *operation
-    while position[0] != NULL and idle_visits > 0:
-        operation = position[0]
-        position[0] = operation.next
+    cdef Operation *position = queue.first
+    while position != NULL and idle_visits > 0:
+        operation, position = position, position.next
         if visit(operation) == WAITING:
             idle_visits -= 1
         else:
@@ -86,9 +91,20 @@ cdef bint visit_from(Operation **position, int64_t idle_visits, Visit visit) noe
     return moved
 
 
-cdef inline bint visit_oldest(Queue *queue, int64_t idle_visits, Visit visit) noexcept nogil:
-    cdef Operation *position = queue.first
-    return visit_from(&position, idle_visits, visit)
+cdef bint search(int64_t idle_visits, Visit visit) noexcept nogil:
+    global search_position, visits_left_in_lap
+    cdef bint moved = False
+    cdef Operation *operation
+    if search_position == NULL or visits_left_in_lap == 0:
+        search_position, visits_left_in_lap = patient.first, patient.length
+    while search_position != NULL and visits_left_in_lap > 0 and idle_visits > 0:
+        operation, search_position = search_position, search_position.next
+        visits_left_in_lap -= 1
+        if visit(operation) == WAITING:
+            idle_visits -= 1
+        else:
+            moved = True
+    return moved
 
 
 cdef bint visit_all(Visit visit) noexcept nogil:
@@ -97,10 +113,11 @@ cdef bint visit_all(Visit visit) noexcept nogil:
 
 
 cdef bint visit_due(Visit visit, double rate) noexcept nogil:
-    global last_round, search_position
+    global last_round
     cdef int index
     if not is_crowded():
         return visit_all(visit)
+    rate = max(rate, FEWEST_LAPS_PER_SECOND * patient.length)
     # A caller that comes seldom searches further, so the time to find an operation has a bound.
     cdef double earned = min((monotonic_seconds() - last_round) * rate, <double>patient.length)
     cdef bint moved = visit_oldest(&urgent, urgent.length, visit)
@@ -108,8 +125,6 @@ cdef bint visit_due(Visit visit, double rate) noexcept nogil:
     for index in range(VIEW_SIZE):
         if in_view[index] != NULL:
             moved |= visit(in_view[index]) != WAITING
-    if search_position == NULL:
-        search_position = patient.first
-    moved |= visit_from(&search_position, SEARCH_VISITS + <int64_t>earned, visit)
+    moved |= search(SEARCH_VISITS + <int64_t>earned, visit)
     last_round = monotonic_seconds()
     return moved

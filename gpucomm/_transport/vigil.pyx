@@ -1,10 +1,8 @@
 """Stands in for threads that are blocked in one of MPI's own calls, at no cost to quick ones."""
 
-from gpucomm._base.threads cimport (
-    acquire, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, release,
-)
+from gpucomm._base.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 from gpucomm._transport.activity cimport check_activity
-from gpucomm._transport.engine cimport engine_lock, keep_ticking, set_tick_callback
+from gpucomm._transport.engine cimport keep_ticking, run_as_turn, set_tick_callback
 from gpucomm._transport.notes cimport read_notes
 
 cdef enum:
@@ -32,6 +30,10 @@ cdef void end_vigil(Vigil *vigil) noexcept nogil:
     pthread_mutex_unlock(&lock)
 
 
+cdef void read_notes_of(void *channel) noexcept nogil:
+    read_notes(<Channel *>channel)
+
+
 cdef bint on_tick() noexcept nogil:
     pthread_mutex_lock(&lock)
     cdef Vigil *vigil = vigils
@@ -41,9 +43,7 @@ cdef bint on_tick() noexcept nogil:
         if vigil.activity != NULL:
             check_activity(vigil.activity, False)
         if vigil.ticks == 0 and vigil.channel != NULL:
-            acquire(&engine_lock)
-            read_notes(vigil.channel)
-            release(&engine_lock)
+            run_as_turn(read_notes_of, vigil.channel)
         vigil = vigil.next
     pthread_mutex_unlock(&lock)
     return is_watching

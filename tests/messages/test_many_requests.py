@@ -1,5 +1,7 @@
 """With many requests open, a turn of the engine looks at only some. None may be forgotten."""
 
+import collections
+import time
 import weakref
 
 import numpy as np
@@ -56,6 +58,58 @@ def test_a_request_in_the_middle_of_a_crowd_completes(comm):
             request.Wait()
             received.check_seed(seed)
             cancel_all(idle)
+
+
+@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "5"})
+def test_a_receive_is_answered_while_a_crowd_behind_it_keeps_changing(comm):
+    from mpi4py import MPI
+
+    if comm.rank == 0:
+        sent = Buffer(LARGE, seed=1)
+        MPI.COMM_WORLD.Barrier()
+        time.sleep(0.3)  # until the search has gone past the receive
+        comm.Send(sent.array, 1, 1)
+        MPI.COMM_WORLD.Send(b"", 1, 3)
+        return
+    alone, received = gpucomm.wrap(MPI.COMM_SELF), Buffer(LARGE, "host")
+    room, small = np.empty(2 * ENVELOPE, np.uint8), np.ones(8, np.uint8)
+    idle = [comm.Irecv(room, 0, 2) for _ in range(8)]
+    request = comm.Irecv(received.array, 0, 1)
+    window = collections.deque(alone.Irecv(room, 0) for _ in range(60_000))
+    MPI.COMM_WORLD.Barrier()
+    while not MPI.COMM_WORLD.Iprobe(0, 3):
+        for _ in range(10_000):
+            alone.Send(small, 0)
+            window.popleft().Wait()
+            window.append(alone.Irecv(room, 0))
+    MPI.COMM_WORLD.Recv(bytearray(), 0, 3)
+    request.Wait()
+    received.check_seed(1)
+    for waiting in window:
+        alone.Send(small, 0)
+        waiting.Wait()
+    cancel_all(idle)
+
+
+@pytest.mark.mpi(ranks=1, env={"MPI4PY_RC_THREAD_LEVEL": "single", "GPUCOMM_DRIVER": "none"})
+def test_a_test_of_an_exchange_in_a_crowd_advances_its_halves(comm):
+    from mpi4py import MPI
+
+    def exchange(room, tag):
+        return comm.Isendrecv(b"", MPI.PROC_NULL, 0, room, 0, tag)
+
+    received, room = np.zeros(4), np.zeros(4)
+    idle = [exchange(room, 2) for _ in range(5000)]
+    request = exchange(received, 1)
+    idle += [exchange(room, 2) for _ in range(CROWD)]
+    comm.Send(np.ones(4), 0, 1)
+    later = exchange(received, 1)
+    idle += [exchange(room, 2) for _ in range(CROWD)]
+    request.Wait()  # spends the long search that the pause has earned
+    comm.Send(np.full(4, 2.0), 0, 1)
+    assert later.Test() or later.Test()
+    assert received.tolist() == [2] * 4
+    cancel_all(idle)
 
 
 @pytest.mark.mpi

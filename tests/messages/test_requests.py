@@ -1,7 +1,12 @@
 """Requests are real, and own their buffers."""
 
+import functools
 import gc
+import itertools
+import os
+import tempfile
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -187,3 +192,87 @@ def test_no_thread_calls_mpi_below_thread_multiple(comm):
     comm.Send(np.full(4, 7.0), peer, 9)
     MPI.Request.Waitall([request])
     assert received.tolist() == [7] * 4
+
+
+@pytest.mark.mpi(ranks=1)
+@pytest.mark.parametrize("env", [{}, {"GPUCOMM_REPORT_WAITS": "30"}], ids=["quiet", "traced"])
+def test_a_cancelled_receive_takes_no_later_message(comm, env):
+    from mpi4py import MPI
+
+    def as_pair(array, source, tag):
+        return comm.Isendrecv(b"", MPI.PROC_NULL, 0, array, source, tag)
+
+    idle, room = [], np.empty(8000, np.uint8)
+    forms = itertools.product(("host", "device"), (8, 4000), (comm.Irecv, as_pair))
+    for crowd, (kind, size, receive) in itertools.product((0, 40), forms):
+        for how in ("Cancel", "cancel"):
+            unused, received = Buffer(size, kind), Buffer(size, "host")
+            sent = Buffer(size, "host", seed=1)
+            request = receive(unused.array, 0, 1)
+            idle += [comm.Irecv(room, 0, 2) for _ in range(crowd)]
+            getattr(request, how)()
+            request.Free()
+            requests = [comm.Isend(sent.array, 0, 1), comm.Irecv(received.array, 0, 1)]
+            eventually(functools.partial(gpucomm.Request.Testall, requests), 5)
+            received.check_seed(1)
+            unused.check([])
+    for request in idle:
+        request.Cancel()
+    gpucomm.Request.Waitall(idle)
+
+
+@pytest.mark.mpi(ranks=1, env={"MPI4PY_RC_THREAD_LEVEL": "single", "GPUCOMM_DRIVER": "none"})
+def test_mpi4pys_own_cancel_acts_at_once_if_the_engine_is_free(comm):
+    from mpi4py import MPI
+
+    unused, received = np.zeros(4), np.zeros(4)
+    request = comm.Isendrecv(b"", MPI.PROC_NULL, 0, unused, 0, 1)
+    MPI.Request.Cancel(request)
+    request.Free()
+    requests = [comm.Isend(np.ones(4), 0, 1), comm.Irecv(received, 0, 1)]
+    eventually(lambda: gpucomm.Request.Testall(requests), 5)
+    assert (unused.sum(), received.sum()) == (0, 4)
+
+
+@pytest.mark.mpi
+def test_a_wait_that_raises_does_not_leak_a_collective(comm):
+    from mpi4py import MPI
+
+    def reduce(misuse):
+        stream, result = cuda.Stream(), np.zeros(MIB, np.uint8)
+        sent = Buffer(MIB, seed=1, stream=stream)
+        stream.delay(0.05)
+        request = comm.Iallreduce(sent.array, result)
+        with pytest.raises(TypeError):
+            misuse(request)
+        MPI.Request.Wait(request)
+        return weakref.ref(result)
+
+    for misuse in (lambda r: gpucomm.Request.Waitall([r, None]), lambda r: r.Wait("status")):
+        watched = reduce(misuse)
+        eventually(lambda watched=watched: watched() is None, 5)
+
+
+@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "0.1"})
+def test_a_failure_after_an_unsuccessful_test_is_logged(comm):
+    from mpi4py import MPI
+
+    for test in (gpucomm.Request.Test, lambda request: gpucomm.Request.Testall([request])):
+        if comm.rank == 1:
+            comm.Barrier()
+            MPI.COMM_WORLD.Recv(np.zeros(MIB, np.uint8), 0)
+            continue
+        request = comm.Isend(Buffer(MIB).array, 1)
+        assert not test(request)
+        comm.Barrier()
+        with tempfile.TemporaryFile() as log:
+            stderr = os.dup(2)
+            os.dup2(log.fileno(), 2)
+            try:
+                with pytest.raises(MPI.Exception):
+                    MPI.Request.Waitall([request])
+            finally:
+                os.dup2(stderr, 2)
+                os.close(stderr)
+            log.seek(0)
+            assert b"a request failed: rank 1 matched" in log.read()

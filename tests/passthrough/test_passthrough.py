@@ -103,6 +103,21 @@ def test_it_moves_while_the_program_is_elsewhere_and_on_a_fresh_thread(comm):
 
 @aware
 @pytest.mark.mpi(env=ALONE)
+def test_it_moves_in_calls_that_the_helper_makes_for_other_requests(comm):
+    peer, room = 1 - comm.rank, np.empty(8000, np.uint8)
+    sent, received = Buffer(SIZE, seed=comm.rank), Buffer(SIZE)
+    idle = [comm.Irecv(room, peer, 1) for _ in range(100)]
+    gpucomm.reset_stats()
+    requests = [comm.Irecv(received.array, peer, 0), comm.Isend(sent.array, peer, 0)]
+    eventually(lambda: gpucomm.stats()["routes"]["passthrough"]["messages"] == 2)
+    for request in idle:
+        request.Cancel()
+    gpucomm.Request.Waitall(requests + idle)
+    received.check_seed(peer)
+
+
+@aware
+@pytest.mark.mpi(env=ALONE)
 def test_truncation_a_strided_view_and_a_collective(comm):
     from mpi4py import MPI
 
