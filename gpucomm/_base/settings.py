@@ -122,9 +122,9 @@ IPC_CACHE_LIMIT = _declare(
 )
 IPC_IDLE_TIMEOUT = _declare(
     "GPUCOMM_IPC_IDLE_TIMEOUT",
-    "",
-    lambda text: _parse_seconds(text) if text else None,
-    "Seconds after which an idle mapping of peer memory closes. Unset: once the peer frees it.",
+    "5",
+    _parse_seconds,
+    "Seconds after which an idle mapping of peer memory is closed.",
 )
 INLINE_LIMIT = _declare(
     "GPUCOMM_INLINE_LIMIT",

@@ -1,6 +1,7 @@
 """Matches MPI's operations and datatypes with the kernels'."""
 
 from gpucomm._collectives.plan cimport op_handle
+from gpucomm._driver.context cimport expect_foreign_code
 from gpucomm._kernels.reduce cimport (
     GC_BAND, GC_BFLOAT16, GC_BOOL, GC_BOR, GC_BXOR, GC_COMPLEX64, GC_COMPLEX128, GC_FLOAT16,
     GC_FLOAT32, GC_FLOAT64, GC_INT8, GC_INT16, GC_INT32, GC_INT64, GC_LAND, GC_LOR, GC_LXOR, GC_MAX,
@@ -86,6 +87,8 @@ cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument receiv
     cdef Argument argument = received if sent is None else sent
     cdef Facts facts = argument.facts
     reduction.op = op_slot(op)
+    if not op.is_predefined:
+        expect_foreign_code()
     half = half_element(argument)
     if sent is not None and received is not None:
         if facts.handle != received.facts.handle or half != half_element(received):

@@ -19,6 +19,7 @@ from gpucomm._collectives.staging cimport (
 from gpucomm._collectives.team cimport (
     collective_comm, give_up_ticket, is_served, take_ticket, team_of,
 )
+from gpucomm._driver.context cimport let_go_of_context
 from gpucomm._mpi.collectives cimport (
     EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective, unite_flags,
 )
@@ -176,6 +177,7 @@ cdef int make_call(Plan *plan, Handle *request) noexcept nogil:
         plan.arguments.op = op_handle(&plan.reduction)
     if needs_vigil:
         begin_vigil(&vigil, plan.channel, NULL)
+    let_go_of_context()
     cdef int code = call_collective(
         plan.kind, &plan.arguments, collective_comm(plan.channel), request
     )

@@ -6,6 +6,7 @@ from libc.string cimport memcpy, memmove
 
 from gpucomm._collectives.movements cimport travels_whole
 from gpucomm._collectives.plan cimport op_handle
+from gpucomm._driver.context cimport let_go_of_context
 from gpucomm._kernels.layout cimport Dimension, LayoutData
 from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
 from gpucomm._message.blocks cimport FORM_EQUAL, Block
@@ -152,6 +153,7 @@ cdef int reduce_by_mpi(
         allocate_expanded(reduction, &left, items) or allocate_expanded(reduction, &right, items)
         or expand(reduction, right.address, operand_at(operands, index), items)
     )
+    let_go_of_context()
     while code == 0 and index > 0:
         index -= 1
         code = expand(reduction, left.address, operand_at(operands, index), items)

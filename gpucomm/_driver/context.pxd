@@ -41,6 +41,11 @@ cdef void leave(int entered) noexcept nogil
 # code that depends on the thread's context, or changes it, may run there without `enter`.
 cdef int relax_capture() noexcept nogil
 cdef void restore_capture(int mode) noexcept nogil
+# Does that work now, unless the thread is inside an `enter`. Call before code that is not ours.
+cdef void let_go_of_context() noexcept nogil
+# Says that from now on any MPI call, on any thread, may run such code. `leave` then puts nothing
+# off and every `enter` checks, which costs a message a few more driver calls.
+cdef void expect_foreign_code() noexcept nogil
 
 # These give up a resource of the context's, which may wait for the GPU. They return false if the
 # driver refuses twice. A context that is not alive has taken its resources with it.

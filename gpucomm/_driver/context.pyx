@@ -1,15 +1,19 @@
 """Contexts, and the streams and events that gpucomm keeps in each."""
 
+from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport (
-    pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
+    atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
+    pthread_mutex_unlock,
 )
 from gpucomm._driver.table cimport (
     GC_CAPTURE_MODE_RELAXED, GC_EVENT_DISABLE_TIMING, GC_INVALID_DEVICE, GC_OUT_OF_MEMORY,
     GC_STREAM_NON_BLOCKING, GC_SUCCESS, cu, failed, gc_device, gc_result, gc_uuid,
 )
+
+from gpucomm._base import settings
 
 cdef enum:
     MAX_DEVICES = 256
@@ -55,17 +59,20 @@ cdef pthread_mutex_t lock
 cdef Context *contexts = NULL
 cdef Context *primaries[MAX_DEVICES]
 cdef Context *inherited = NULL  # the part of `contexts` that belongs to a parent process
+# False once any MPI call may run code that uses contexts, as an MPI given device addresses does.
+cdef int64_t may_keep = "passthrough" not in settings.ROUTES
 
 
 cdef ThreadState *this_thread() noexcept nogil:
     return THREAD_LOCAL(<ThreadState *>NULL)
 
 
-cdef void pop_context() noexcept nogil:
+cdef gc_context pop_context() noexcept nogil:
     cdef gc_context popped = NULL
     # Once more, since the caller's next kernel would otherwise run in our context.
     if cu.context_pop(&popped) != GC_SUCCESS:
         cu.context_pop(&popped)
+    return popped
 
 
 cdef Context *find(gc_context handle, unsigned long long identity) noexcept nogil:
@@ -177,10 +184,37 @@ cdef int push_unless_current(Context *context, Fault *fault) noexcept nogil:
     return WAS_CURRENT if current == context.handle else push(context, fault)
 
 
+cdef void expect_foreign_code() noexcept nogil:
+    atomic_store(&may_keep, False)
+
+
 cdef void let_go(ThreadState *thread) noexcept nogil:
+    cdef gc_context popped
     if thread.kept != NULL and thread.kept_was_pushed:
-        pop_context()
+        # The pop tells what was current, which spares asking first.
+        popped = pop_context()
+        if popped != thread.kept.handle and popped != NULL:
+            cu.context_push(popped)
+            expect_foreign_code()
     thread.kept = NULL
+
+
+cdef void let_go_of_context() noexcept nogil:
+    cdef ThreadState *thread = this_thread()
+    if thread.kept_users == thread.pushes == 0:
+        let_go(thread)
+
+
+cdef int confirm_kept(Context *context, Fault *fault) noexcept nogil:
+    """Before making what the context keeps for good, in case unexpected code has switched away."""
+    cdef ThreadState *thread = this_thread()
+    if thread.kept != context or thread.pushes:
+        return 0
+    cdef int entered = push_unless_current(context, fault)
+    if entered == PUSHED:
+        thread.kept_was_pushed = True
+        expect_foreign_code()
+    return entered
 
 
 cdef int keep(ThreadState *thread, Context *context, Fault *fault) noexcept nogil:
@@ -200,7 +234,9 @@ cdef int keep(ThreadState *thread, Context *context, Fault *fault) noexcept nogi
 
 cdef int enter(Context *context, Fault *fault) noexcept nogil:
     cdef ThreadState *thread = this_thread()
-    if thread.relaxations and thread.pushes == 0:
+    if not atomic_load(&may_keep):
+        let_go_of_context()
+    elif thread.relaxations and thread.pushes == 0:
         if thread.kept != context and thread.kept_users == 0 and keep(thread, context, fault) < 0:
             return -1
         if thread.kept == context:
@@ -234,8 +270,7 @@ cdef int relax_capture() noexcept nogil:
 cdef void restore_capture(int mode) noexcept nogil:
     cdef ThreadState *thread = this_thread()
     thread.relaxations -= 1
-    if thread.kept_users == thread.pushes == 0:
-        let_go(thread)
+    let_go_of_context()
     if mode != NOTHING_TO_RESTORE and cu.exchange_capture_mode(&mode) != GC_SUCCESS:
         cu.exchange_capture_mode(&mode)
 
@@ -284,6 +319,8 @@ cdef gc_stream lane_stream(Context *context, Lane lane, Fault *fault) noexcept n
     pthread_mutex_unlock(&lock)
     if stream != NULL:
         return stream
+    if confirm_kept(context, fault) < 0:
+        return NULL
     if failed(cu.stream_create(&created, GC_STREAM_NON_BLOCKING), "cuStreamCreate", fault):
         return NULL
     pthread_mutex_lock(&lock)
@@ -304,6 +341,8 @@ cdef gc_event record_event(Context *context, gc_stream stream, Fault *fault) noe
         event = context.idle_events[context.idle_event_count]
     pthread_mutex_unlock(&lock)
     if event == NULL:
+        if confirm_kept(context, fault) < 0:
+            return NULL
         if failed(cu.event_create(&event, GC_EVENT_DISABLE_TIMING), "cuEventCreate", fault):
             return NULL
     if failed(cu.event_record(event, stream), "cuEventRecord", fault):

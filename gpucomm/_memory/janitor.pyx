@@ -2,13 +2,11 @@
 
 A close waits for the whole device, and the driver holds up other threads' copies meanwhile. So it
 deadlocks with a running kernel that depends on a later message, and no driver call tells whether
-there is one. But a mapping holds no memory until its exporter frees the allocation, which caching
-allocators hardly ever do. So the janitor asks exporters, and leaves the other mappings alone for
-as long as messages keep coming.
+there is one. The janitor puts a close off while it can see work, but not for long: a sender that
+has run out of memory gets back what it frees only once the mapping is closed.
 """
 
 from libc.math cimport INFINITY
-from libc.stdint cimport uint64_t
 from libc.string cimport memset
 from posix.time cimport CLOCK_MONOTONIC, timespec
 
@@ -22,11 +20,7 @@ from gpucomm._driver.context cimport (
     Context, enter, is_alive, leave, relax_capture, restore_capture,
 )
 from gpucomm._driver.table cimport GC_CAPTURE_IMPLICIT, GC_NOT_READY, GC_STREAM_LEGACY, Fault, cu
-from gpucomm._memory.exports cimport Exported
-from gpucomm._memory.liveness cimport MAX_QUESTIONS, Question, ask_exporter
-from gpucomm._memory.mappings cimport (
-    Mapping, cache, close_unused, end_idling, find_mapping, first_over_limit,
-)
+from gpucomm._memory.mappings cimport Mapping, cache, close_unused, end_idling, first_over_limit
 
 import atexit
 
@@ -45,16 +39,14 @@ cdef struct Janitor:
     pthread_cond_t alarm
     bint is_started
     bint is_parked
-    double next_inquiry
+    double next_round
 
 
-# An idle mapping is asked about within twice this time, and then once in each.
-cdef double INQUIRY_SECONDS = 3
-# As long as PyTorch lets an NCCL call wait.
-cdef double SILENCE_SECONDS = 600
-cdef double BUSY_PAUSE_SECONDS = 0.02
-# If nonzero, it takes the place of both the inquiries and the silence.
-cdef double idle_timeout = settings.IPC_IDLE_TIMEOUT or 0
+# A round asks once about each context. They are few, since a query can ruin a capture that begins
+# just after `is_visibly_busy` has looked for one.
+cdef double SECONDS_BETWEEN_ROUNDS = 0.25
+cdef double LONGEST_DELAY = 4
+cdef double idle_timeout = settings.IPC_IDLE_TIMEOUT
 
 # Under the cache's lock, which everything below is called with.
 cdef Janitor janitor
@@ -78,78 +70,63 @@ cdef bint is_visibly_busy(Context *context) noexcept nogil:
     return is_busy
 
 
-cdef double expiry() noexcept nogil:
-    """When the oldest idle mapping is to be closed, whatever its exporter says."""
-    if idle_timeout:
-        return cache.oldest_idle.idle_since + idle_timeout
-    return cache.last_release + SILENCE_SECONDS
+cdef inline bint is_idle_since(const Mapping *mapping, double moment) noexcept nogil:
+    return mapping != NULL and mapping.idle_since <= moment
 
 
-cdef Mapping *next_to_close() noexcept nogil:
-    cdef Mapping *mapping = first_over_limit()
-    if mapping != NULL or cache.oldest_idle == NULL:
-        return mapping
-    mapping = cache.oldest_idle
-    if monotonic_seconds() < expiry():
-        while mapping != NULL and not mapping.is_orphan:
-            mapping = mapping.newer
-    return mapping
-
-
-cdef bint ask_one_exporter(double began) noexcept nogil:
-    """About the long idle mappings that this inquiry has not covered. False if there are none."""
-    cdef Question questions[MAX_QUESTIONS]
-    cdef Context *contexts[MAX_QUESTIONS]
-    cdef Exported source
-    cdef uint64_t process = 0
-    cdef int count = 0, index
+cdef void close_older(double moment, Context *context) noexcept nogil:
+    """Those of the context, or of any for NULL, that have been idle since that moment."""
     cdef Mapping *mapping = cache.oldest_idle
-    while mapping != NULL and mapping.idle_since + INQUIRY_SECONDS <= began:
-        if mapping.asked_at != began and (count == 0 or mapping.source.process == process):
-            process, mapping.asked_at = mapping.source.process, began
-            questions[count] = Question(mapping.source.base, mapping.source.buffer_id, False)
-            contexts[count] = mapping.context
-            count += 1
-        mapping = mapping.newer if count < MAX_QUESTIONS else NULL
-    if count == 0:
-        return False
-    pthread_mutex_unlock(&cache.lock)
-    ask_exporter(process, questions, count)
-    pthread_mutex_lock(&cache.lock)
-    for index in range(count):
-        source.process, source.buffer_id = process, questions[index].buffer_id
-        mapping = find_mapping(&source, contexts[index])
-        if mapping != NULL and mapping.idle_since < began:
-            mapping.is_orphan = questions[index].is_gone
-    return True
+    while not exiting and is_idle_since(mapping, moment):
+        if context == NULL or mapping.context == context:
+            end_idling(mapping)
+            close_unused(mapping)
+            mapping = cache.oldest_idle  # the lock was let go
+        else:
+            mapping = mapping.newer
+
+
+cdef Context *next_to_ask(double moment) noexcept nogil:
+    """A context with mappings idle since that moment. Each is returned once for one moment."""
+    cdef Context *context = NULL
+    cdef Mapping *mapping = cache.oldest_idle
+    while is_idle_since(mapping, moment):
+        if context == NULL and mapping.last_round != moment:
+            context = mapping.context
+        if mapping.context == context:
+            mapping.last_round = moment
+        mapping = mapping.newer
+    return context
+
+
+cdef void close_expired(double now) noexcept nogil:
+    cdef double moment = now - idle_timeout
+    cdef Context *context
+    while not exiting and (context := next_to_ask(moment)) != NULL:
+        if not is_visibly_busy(context):
+            close_older(moment, context)
+    # Last, since these wait for their busy contexts.
+    close_older(moment + SECONDS_BETWEEN_ROUNDS - LONGEST_DELAY, NULL)
 
 
 cdef double tidy() noexcept nogil:
     """Does one thing that is due, and returns when to look again."""
-    cdef double now = monotonic_seconds()
-    cdef Mapping *mapping = next_to_close()
-    cdef Context *context
+    cdef double due, now = monotonic_seconds()
+    cdef Mapping *mapping = first_over_limit()
+    # Never put off: the next receive would then do it, and hold up the engine meanwhile.
     if mapping != NULL:
-        context = mapping.context
-        if is_visibly_busy(context):
-            return now + BUSY_PAUSE_SECONDS
-        mapping = next_to_close()
-        if mapping != NULL and mapping.context == context:
-            end_idling(mapping)
-            close_unused(mapping)
+        end_idling(mapping)
+        close_unused(mapping)
         return now
     if cache.oldest_idle == NULL:
         # Staying on a timer while there is traffic spares each release the wake-up call.
-        if now < cache.last_release + (idle_timeout or INQUIRY_SECONDS):
-            return cache.last_release + (idle_timeout or INQUIRY_SECONDS)
-        return INFINITY
-    if idle_timeout:
-        return expiry()
-    if now < janitor.next_inquiry:
-        return janitor.next_inquiry
-    janitor.next_inquiry = now + INQUIRY_SECONDS
-    while not exiting and ask_one_exporter(now):
-        pass
+        due = cache.last_release + idle_timeout
+        return due if now < due else INFINITY
+    due = max(cache.oldest_idle.idle_since + idle_timeout, janitor.next_round)
+    if now < due:
+        return due
+    close_expired(now)
+    janitor.next_round = monotonic_seconds() + SECONDS_BETWEEN_ROUNDS
     return now
 
 

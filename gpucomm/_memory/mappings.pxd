@@ -19,8 +19,7 @@ cdef struct Mapping:
     bint changing  # a thread is opening or closing it
     int users
     double idle_since
-    double asked_at  # when its exporter was last asked about it
-    bint is_orphan  # its exporter has freed it, or cannot be reached
+    double last_round  # the latest of the janitor's rounds that has considered it
     Mapping *next_in_bucket
     Mapping *older  # these two link the idle mappings
     Mapping *newer

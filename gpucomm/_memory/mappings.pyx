@@ -79,7 +79,6 @@ cdef void remove_entry(Mapping *mapping) noexcept nogil:
 
 cdef void begin_idling(Mapping *mapping) noexcept nogil:
     cache.last_release = mapping.idle_since = monotonic_seconds()
-    mapping.is_orphan = False
     mapping.older = cache.newest_idle
     mapping.newer = NULL
     (&cache.oldest_idle if mapping.older == NULL else &mapping.older.newer)[0] = mapping

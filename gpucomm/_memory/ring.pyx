@@ -2,9 +2,10 @@
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc
+from libc.string cimport memset
 
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport enter, free_memory, leave
@@ -127,4 +128,12 @@ def _reset() -> None:
     atomic_store(&growths, 0)
 
 
+cdef void after_fork_in_child() noexcept nogil:
+    """The fork cannot wait for the lock, whose holder may be waiting for the GPU."""
+    global rings, held_bytes
+    memset(&lock, 0, sizeof(lock))
+    rings, held_bytes = NULL, 0
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)
 resources.register("bounce", report=_report, reset=_reset, trim=_trim)

@@ -5,9 +5,10 @@ Behind some PCIe switches and IOMMU settings, copies between GPUs succeed and de
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memset
 
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport LANE_DEVICE, enter, free_memory, lane_stream, leave
@@ -235,4 +236,12 @@ def _reset() -> None:
     atomic_store(&checks, 0)
 
 
+cdef void after_fork_in_child() noexcept nogil:
+    """The fork cannot wait for the lock, whose holder may be waiting for the GPU."""
+    global samples, paths, held_bytes
+    memset(&lock, 0, sizeof(lock))
+    samples, paths, held_bytes = NULL, NULL, 0
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)
 resources.register("peer_checks", report=_report, reset=_reset, trim=_trim)

@@ -1,7 +1,8 @@
 """Sends an envelope with the cause in place of a message that the driver has kept from going.
 
 Its receiver would otherwise wait for ever, or take the next message for it. A host buffer that is
-too small for an envelope gets MPI's truncation error.
+too small for an envelope gets MPI's truncation error. The exception is a call that raises for lack
+of memory: programs answer that by freeing some and calling again, and the receiver must get that.
 """
 
 from libc.stdio cimport snprintf
@@ -9,6 +10,7 @@ from libc.string cimport memcpy
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport acquire, release
+from gpucomm._driver.table cimport GC_OUT_OF_MEMORY
 from gpucomm._mpi.table cimport STANDARD, Handle, mpi, post_send
 from gpucomm._transport.call cimport anchor_comm, end_turn, is_my_turn
 from gpucomm._transport.engine cimport engine_lock, submit_later, wake_helper
@@ -71,13 +73,16 @@ cdef bint announce_failure(Operation *send, const Call *call, Ticket *ticket) no
     # On the private communicator, whoever started the send tells the peer in a way of its own.
     if send.failure.kind != DRIVER_FAILURE or call.comm != call.channel.comm:
         return False
+    # Only a send that a nonblocking call has returned from is patient.
+    if send.failure.fault.code == GC_OUT_OF_MEMORY and not send.is_patient:
+        return False
     return send_notice(call, ticket[0], send.failure.text)
 
 
 cdef int announce_error(const Call *call, object error) except -1:
     cdef bytes text = str(error).encode()
     cdef const char *cause = text
-    if call.comm == call.channel.comm:
+    if call.comm == call.channel.comm and error.code != GC_OUT_OF_MEMORY:
         with nogil:
             acquire(&engine_lock)
             send_notice(call, Ticket(False, 0), cause)

@@ -12,7 +12,6 @@ from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, kind_name
 from gpucomm._driver.table cimport Fault, result_name
 from gpucomm._memory.exports cimport Exported, export_memory, process_identity
-from gpucomm._memory.liveness cimport answer_importers
 from gpucomm._memory.ring cimport acquire_ring, release_ring
 from gpucomm._memory.samples cimport Sample, acquire_sample, describe_sample, release_sample
 from gpucomm._message.message cimport Buffer
@@ -104,7 +103,6 @@ cdef bint can_offer(LargeSend *send, Route route) noexcept nogil:
         offer.exported.process = process_identity()
         offer.offset = <size_t>buffer.address if route == ROUTE_LOCAL else 0
         return True
-    answer_importers()
     if route == ROUTE_BOUNCE:
         send.pipeline.ring = acquire_ring(send.operation.context, &fault)
         if send.pipeline.ring != NULL:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpucomm
+from tests.faults.sweep import OUT_OF_MEMORY
 from tests.support import cuda
 from tests.support.exporters import export
 from tests.support.messages import BLANK_BYTE, KIB, Buffer, filled, pattern
@@ -66,6 +67,7 @@ class Message(Scenario):
     kinds = ("device", "device")
     waitall = None  # the name of the request class that completes it, if it does not block
     is_busy = False
+    has_envelope = True
     sender_hears = True  # of a failure in the receive that has matched it
 
     def __init__(self, rank):
@@ -81,16 +83,25 @@ class Message(Scenario):
             self.stream.delay(0.002)
 
     def act(self, comm):
+        """A sender whose call runs out of memory repeats it, as frameworks do."""
         from mpi4py import MPI
 
-        peer = 1 - self.rank
+        self.has_repeated = False
+        try:
+            request = self.call(comm)
+        except gpucomm.DriverError as error:
+            if self.rank == 0 and error.code == OUT_OF_MEMORY:
+                self.has_repeated = True
+                if (request := self.call(comm)) is not None:
+                    request.Wait()
+            raise
+        if request is not None:
+            {"gpucomm": gpucomm.Request, "mpi4py": MPI.Request}[self.waitall].Waitall([request])
+
+    def call(self, comm):
         if self.waitall is None:
-            (comm.Recv if self.rank else comm.Send)(self.array, peer, DATA_TAG)
-        else:
-            requests = {"gpucomm": gpucomm.Request, "mpi4py": MPI.Request}[self.waitall]
-            requests.Waitall(
-                [(comm.Irecv if self.rank else comm.Isend)(self.array, peer, DATA_TAG)]
-            )
+            return (comm.Recv if self.rank else comm.Send)(self.array, 1 - self.rank, DATA_TAG)
+        return (comm.Irecv if self.rank else comm.Isend)(self.array, 1 - self.rank, DATA_TAG)
 
     def await_peer(self, comm, has_failed):
         from mpi4py import MPI
@@ -102,7 +113,6 @@ class Message(Scenario):
             return
         plain.Probe(0, MPI.ANY_TAG, status)
         self.was_unmatched = status.tag == DATA_TAG
-        assert has_failed or not self.was_unmatched, "one send made two messages"
 
     def finish(self, comm, has_failed):
         from mpi4py import MPI
@@ -110,6 +120,7 @@ class Message(Scenario):
         if self.rank == 0:
             self.check()
             return ""
+        assert has_failed or not self.was_unmatched, "one send made two messages"
         if self.was_unmatched:
             self.act(comm)
             cuda.synchronize()
@@ -125,10 +136,13 @@ class Message(Scenario):
     def judge(self, errors):
         if errors[1] and self.sender_hears and not self.was_unmatched:
             assert errors[0], "the receive failed, and the send did not"
+        # Only a blocking send behind an envelope can raise after something has been sent.
+        if self.has_repeated and (self.waitall or not self.has_envelope):
+            assert not errors[1], "a send that could be repeated failed its receive"
 
 
 class Inline(Message):
-    size, sender_hears = SMALL, False
+    size, sender_hears, has_envelope = SMALL, False, False
 
 
 class InlineBehindWork(Inline):
@@ -226,13 +240,13 @@ class StridedFromStream(StridedOnStream):
 
 
 class Objects(Message):
-    needs_context, sender_hears = True, False
+    needs_context, sender_hears, has_envelope = True, False, False
 
     def prepare(self, seed):
         self.expected = [pattern(size, seed) for size in (SMALL, LARGE)]
         self.arrays = [] if self.rank else [gpucomm.to_device(data) for data in self.expected]
 
-    def act(self, comm):
+    def call(self, comm):
         if self.rank == 0:
             comm.send(self.arrays, 1, DATA_TAG)
         else:

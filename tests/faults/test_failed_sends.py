@@ -1,11 +1,12 @@
 """A send that the driver fails takes its place in MPI's order, and fails the matching receive."""
 
+import numpy as np
 import pytest
 
 import gpucomm
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import MIB, Buffer, held, warm_up
+from tests.support.messages import MIB, Buffer, held, pattern, warm_up
 
 pytestmark = [pytest.mark.emulator, pytest.mark.mpi]
 
@@ -50,6 +51,44 @@ def test_a_send_that_fails_while_its_buffer_is_read(comm):
     expected = gpucomm.TransferError if comm.rank else gpucomm.DriverError
     for symbol in ("cuMemAlloc", "cuPointerGetAttributes"):
         if comm.rank == 0:
-            cuda.inject_fault(symbol, 2)
-        with pytest.raises(expected, match=f"{symbol} failed with CUDA_ERROR_OUT_OF_MEMORY"):
+            cuda.inject_fault(symbol, 999)
+        with pytest.raises(expected, match=f"{symbol} failed with CUDA_ERROR_UNKNOWN"):
             (comm.Recv if comm.rank else comm.Send)(view, 1 - comm.rank)
+
+
+def test_a_call_that_runs_out_of_memory_can_be_repeated(comm):
+    small, large = (Buffer(size, seed=None if comm.rank else 1) for size in (1000, MIB))
+    spread = Buffer(2000)
+    view = export("cai", spread.address, 1000, "u1", strides=(2,))
+    data = pattern(MIB, 2)
+    if comm.rank == 0:
+        array = gpucomm.to_device(data)
+        for symbol, call, message in (
+            ("cuMemAlloc", comm.send, [array]),
+            ("cuMemAlloc", comm.Send, view),
+            ("cuMemcpyDtoHAsync", comm.Isend, small.array),
+            ("cuMemcpyDtoHAsync", comm.nosync().Send, small.array),
+            ("cuStreamIsCapturing", comm.Send, large.array),
+        ):
+            cuda.inject_fault(symbol, 2)
+            with pytest.raises(gpucomm.DriverError, match="OUT_OF_MEMORY"):
+                call(message, 1)
+            cuda.clear_faults()
+        comm.send([array], 1)
+    else:
+        assert np.array_equal(comm.recv(source=0)[0].to_numpy(), data)
+    for buffer in (small, large):
+        (comm.Recv if comm.rank else comm.Send)(buffer.array, 1 - comm.rank)
+        buffer.check_seed(1)
+
+
+def test_a_request_that_runs_out_of_memory_fails_its_receive(comm):
+    buffer = Buffer(1000)
+    if comm.rank == 0:
+        cuda.inject_fault("cuMemcpyDtoHAsync", 2)
+        request = comm.nosync().Isend(buffer.array, 1)
+    else:
+        request = comm.Irecv(buffer.array, 0)
+    expected = gpucomm.TransferError if comm.rank else gpucomm.DriverError
+    with pytest.raises(expected, match="OUT_OF_MEMORY"):
+        request.Wait()

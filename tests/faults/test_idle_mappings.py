@@ -1,12 +1,11 @@
-"""A close waits for the device and holds up copies, so it must come seldom, and not too late."""
+"""A close waits for the device and holds up copies, so it avoids visible work, but not for long."""
 
-import os
+import contextlib
 import time
 
 import pytest
 
 import gpucomm
-from tests.sharing.peer import Peer
 from tests.support import cuda
 from tests.support.messages import MIB, Buffer, eventually, held
 
@@ -21,33 +20,17 @@ def send_or_receive(comm, buffer):
     (comm.Recv if comm.rank else comm.Send)(buffer.array, 1 - comm.rank)
 
 
-def idle_barrier(comm):
+@pytest.mark.mpi(env={"GPUCOMM_IPC_IDLE_TIMEOUT": ""})
+def test_by_default_memory_that_is_freed_after_a_pause_comes_back_at_once(comm):
+    """Frameworks free their caches when memory runs out, and try again straight away."""
+    buffer = Buffer(4 * MIB, seed=None if comm.rank else 1)
+    send_or_receive(comm, buffer)
+    assert mappings() == comm.rank
+    eventually(lambda: mappings() == 0, 10)
     request = comm.Ibarrier()
-    eventually(request.Test, 30)
-
-
-@pytest.mark.mpi(ranks=4, env={"GPUCOMM_IPC_IDLE_TIMEOUT": ""})
-def test_only_freed_memory_is_let_go_and_within_ten_seconds(comm):
-    """Two pairs share the wait. One frees an array; the other's GPU waits for a later message."""
-    pair, frees = comm.Split(comm.rank // 2), comm.rank < 2
-    kept, other = (Buffer(4 * MIB, seed=None if pair.rank else 1) for _ in range(2))
-    send_or_receive(pair, kept)
-    send_or_receive(pair, other)
-    if frees:
-        if pair.rank == 0:
-            other.free()
-            assert cuda.counters()["held_bytes"] >= 4 * MIB
-            eventually(lambda: cuda.counters()["held_bytes"] == 0, 10)
-        else:
-            eventually(lambda: mappings() == 1, 10)
-            time.sleep(0.5)
-        idle_barrier(comm)
-    else:
-        with held(cuda.Stream()):
-            idle_barrier(comm)
-            send_or_receive(pair, kept)
-    assert mappings() == (0, 1, 0, 2)[comm.rank]
-    kept.check_seed(1)
+    eventually(request.Test)
+    buffer.free()
+    assert cuda.counters()["held_bytes"] == 0
 
 
 @pytest.mark.mpi(env={"GPUCOMM_IPC_IDLE_TIMEOUT": "0.2"})
@@ -64,24 +47,51 @@ def test_no_close_begins_while_the_default_stream_is_busy(comm):
     buffer.check_seed(1)
 
 
-@pytest.mark.slow
-def test_the_memory_of_an_exporter_that_has_died_is_let_go():
-    exporter, importer = Peer(), Peer({"GPUCOMM_IPC_IDLE_TIMEOUT": ""})
+@contextlib.contextmanager
+def never_drained(stream):
+    """Yields a function that lets the work so far end, after queuing more."""
+    latches = [stream.hold()]
+
+    def renew():
+        latches.append(stream.hold())
+        latches.pop(0).release()
+
     try:
-        for peer in (exporter, importer):
-            peer.run("from tests.sharing.cache import *")
-        exported = exporter.run("answer_importers() or export(cuda.Allocation(1 << 21).address)")
-        child = exporter.run("os.fork() or (time.sleep(40), os._exit(0))")
-        try:
-            importer.run("use(exported)", exported=exported)
-            exporter.pause()
-            time.sleep(8)
-            assert importer.run("figures('mappings')") == (1,), "a suspended exporter freed nothing"
-            exporter.kill()
-            eventually(lambda: importer.run("figures('mappings')") == (0,), 10)
-        finally:
-            os.kill(child, 9)
-        assert importer.exit() == ""
+        yield renew
     finally:
-        exporter.discard()
-        importer.discard()
+        latches[0].release()
+
+
+@pytest.mark.mpi(env={"GPUCOMM_IPC_IDLE_TIMEOUT": "0.5"})
+def test_a_busy_context_delays_only_its_own_closes_and_not_for_long(comm):
+    buffers = []
+    for device in (1, 0):
+        cuda.use_device(device)
+        buffers.append(Buffer(4 * MIB, seed=None if comm.rank else 1))
+    for buffer in buffers:
+        send_or_receive(comm, buffer)
+    if comm.rank == 1:
+        cuda.use_device(1)
+        began, seen = time.monotonic(), set()
+        cuda.reset_counters()
+        with never_drained(cuda.legacy_stream()) as renew:
+            while mappings():
+                seen.add(mappings())
+                assert time.monotonic() < began + 10
+                renew()
+                time.sleep(0.05)
+        assert 1 in seen
+        assert cuda.counters()["cuStreamQuery"] <= 4 * (time.monotonic() - began) + 2
+    request = comm.Ibarrier()
+    eventually(request.Test)
+
+
+@pytest.mark.mpi(env={"GPUCOMM_IPC_CACHE_LIMIT": "0"})
+def test_a_close_for_the_limit_is_not_left_to_the_next_receive(comm):
+    view = comm.nosync()
+    buffers = [Buffer(4 * MIB, seed=None if comm.rank else 1) for _ in range(2)]
+    send_or_receive(view, buffers[0])
+    with never_drained(cuda.legacy_stream()) as renew:
+        send_or_receive(view, buffers[1])
+        eventually(lambda: renew() or time.sleep(0.05) or mappings() == comm.rank)
+    comm.Barrier()

@@ -5,7 +5,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
 import gpucomm
 from gpucomm._driver import context, pointer
-from gpucomm._memory import exports, ipc, liveness
+from gpucomm._memory import exports, ipc
 from tests.support import cuda
 
 _ROOM = 256  # more than any of the structures needs
@@ -35,7 +35,6 @@ _context = _function(context, "context_from_handle", c_void_p, c_void_p, c_void_
 _export = _function(exports, "export_memory", c_int, c_void_p, c_void_p, c_void_p)
 _acquire = _function(ipc, "acquire_mapping", c_void_p, c_char_p, c_void_p, c_void_p)
 release = _function(ipc, "release_mapping", None, c_void_p)
-answer_importers = _function(liveness, "answer_importers", None)
 
 
 def export(address):
