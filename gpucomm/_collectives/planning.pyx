@@ -257,8 +257,9 @@ cdef int choose_way(Call call, long long persistent) except -1:
     else:
         plan.is_small = is_small(plan)
         plan.must_agree = not plan.is_small
-        # On one rank, Open MPI 5.0.11 multiplies the displacements by the types' extents.
-        if plan.kind == ALLTOALLW and plan.channel.size == 1:
+        # On one rank, Open MPI 5.0.11 multiplies the displacements by the types' extents. In
+        # place, MPICH 4.0's nonblocking and persistent forms mix up derived types.
+        if plan.kind == ALLTOALLW and (plan.channel.size == 1 or plan.is_in_place):
             plan.flags |= NEEDS_SCHEDULE
 
     if not is_reduction(plan.kind):

@@ -11,7 +11,7 @@ from gpucomm._collectives.collective cimport (
     Collective, make_call, new_collective, run_collective, start_collective,
 )
 from gpucomm._collectives.equipment cimport equip, needs_equipment
-from gpucomm._collectives.plan cimport Plan, involves_gpu, is_staged, uses_mpis_own
+from gpucomm._collectives.plan cimport NEEDS_SCHEDULE, Plan, involves_gpu, is_staged, uses_mpis_own
 from gpucomm._collectives.team cimport (
     await_tickets, collective_comm, has_tickets_out, tag_of_call, team_of,
 )
@@ -208,9 +208,8 @@ cdef bint suits_mpi4py(Call call, Argument argument) except -1:
 
 cdef bint all_suit_mpi(Call call) except -1:
     cdef Plan *plan = &call.plan
-    cdef int code, flags = not (
-        suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received)
-    )
+    cdef int code, flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
+    flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
     with nogil:
         await_tickets(team_of(plan.channel))
         code = unite_flags(&flags, collective_comm(plan.channel), NULL)

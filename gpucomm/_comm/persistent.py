@@ -133,7 +133,7 @@ def lasting_blocks(spec: object, held: list[MPI.Datatype]) -> object:
 
     def lasting(item: object) -> object:
         if isinstance(item, MPI.Datatype):
-            if not item or item.is_predefined:
+            if not item or not item.handle or item.is_predefined:
                 return item
             # MPI keeps a type for as long as another is made from it.
             held.append(OwnedDatatype(item.Create_contiguous(1)))

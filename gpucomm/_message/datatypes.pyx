@@ -69,7 +69,8 @@ cdef object create_serial_key():
 cdef Facts measure(object datatype):
     cdef Facts facts = Facts.__new__(Facts)
     facts.handle = datatype.handle
-    facts.is_null = datatype == MPI.DATATYPE_NULL
+    # On Open MPI 4.1, which has no such type, mpi4py's FLOAT16_T has the handle 0.
+    facts.is_null = datatype == MPI.DATATYPE_NULL or facts.handle == 0
     if facts.is_null:
         return facts
     facts.is_derived = not datatype.is_predefined
@@ -118,7 +119,7 @@ cdef Facts find_typecode(object typecode):
             datatype = MPI.Datatype.fromcode(typecode)
         except (TypeError, ValueError):
             return None
-        if datatype.handle == 0:  # mpi4py's FLOAT16_T on Open MPI 4.1, which has no such type
+        if facts_of(datatype).is_null:
             return None
         facts = by_typecode[typecode] = facts_of(datatype)
     return <Facts>facts

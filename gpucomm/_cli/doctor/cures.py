@@ -30,7 +30,7 @@ _ALLOCATOR = (
 _CORRUPTION = (
     "copies between these GPUs lose data, most often because of the IOMMU or PCIe access control "
     "services: ask for iommu=pt or for ACS to be switched off, and until then set "
-    "GPUCOMM_ROUTES=inline,local,staged"
+    "GPUCOMM_ROUTES=inline,staged"
 )
 _REPORT = "check the GPU with nvidia-smi; if it is well, report this with the output of --json"
 
@@ -120,7 +120,10 @@ def _of_rank(rank: Rank, node: list[Rank]) -> Iterator[Finding]:
         framework, unexportable = ALLOCATORS[variable]
         if found := re.search(unexportable, value, re.IGNORECASE):
             text = f"with {variable}={value}, {framework}'s arrays get bounce in place of ipc"
-            yield Finding("allocator", text, f"remove {found[0]} from {variable}")
+            cure = f"remove {found[0]} from {variable}"
+            if framework == "JAX":
+                cure += ", which helps only before JAX 0.11: its default is VMM too"
+            yield Finding("allocator", text, cure)
     if sum(set(other.cores) <= set(rank.cores) for other in node) > len(rank.cores):
         yield Finding(
             "binding",
