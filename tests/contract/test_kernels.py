@@ -46,7 +46,7 @@ def test_a_launch_copies_its_parameters_and_does_not_wait(module, stream, alloca
     memory = allocate(128)
     memory.write(np.arange(128, dtype=np.uint8))
     kernel = cuda.get("cuModuleGetFunction", module, b"gc_move_few_axes")
-    every_other_byte = struct.pack("4QI", memory.address, memory.address + 64, 32, 2, 1)
+    every_other_byte = struct.pack("5QI", memory.address, memory.address + 64, 0, 32, 2, 1)
     parameters = ctypes.create_string_buffer(every_other_byte, 4096)
     pointers = (c_void_p * 1)(ctypes.addressof(parameters))
     with stream.hold(5) as latch:
