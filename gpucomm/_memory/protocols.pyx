@@ -96,9 +96,12 @@ cdef int read_exchange(Description array, object source, const dl_exchange *exch
     return take_versioned(array, managed)
 
 
+cdef int DLPACK_COMPLEX = 5
+
+
 cdef int read_torch(Description array, object source, Reader reader, int purpose) except -1:
     # No DLPack route checks all of these.
-    if not purpose & ONLY_LOOKING and (source.is_conj() or source.is_neg()):
+    if not purpose & ONLY_LOOKING and source.is_neg():
         raise frameworks.lazy_tensor_error(source)
     if purpose & FOR_WRITING and source.requires_grad:
         raise BufferAccessError(
@@ -115,6 +118,10 @@ cdef int read_torch(Description array, object source, Reader reader, int purpose
         raise
     except Exception as error:
         raise frameworks.tensor_error(source, error) from error
+    # Questions to a tensor are slow, and only a complex one differs from its conjugate.
+    if array.element.dlpack_code == DLPACK_COMPLEX and not purpose & ONLY_LOOKING:
+        if source.is_conj():
+            raise frameworks.lazy_tensor_error(source)
     return 0
 
 
