@@ -50,7 +50,7 @@ cdef bint poll(Caller caller) noexcept nogil
 cdef bint attend(Operation *operation, Caller caller) noexcept nogil
 # The same for any operation, and waits for the lock to do so.
 cdef void advance_now(Operation *operation) noexcept nogil
-# For an MPI callback, which may not wait: if the lock is taken, the next round visits everything.
+# For MPI's cancel callback. If that may not take a turn now, the next round visits everything.
 cdef void advance_soon(Operation *operation) noexcept nogil
 # Waits for the lock, and calls `callback` in the state in which operations are advanced.
 cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil

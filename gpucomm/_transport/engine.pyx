@@ -26,6 +26,8 @@ from gpucomm._transport.roster cimport (
     enrol, is_crowded, keep_in_view, strike_off, visit_all, visit_due,
 )
 
+from mpi4py import MPI
+
 from gpucomm._base.errors import GpucommError
 
 cdef extern from "<signal.h>" nogil:
@@ -72,6 +74,7 @@ cdef pthread_t helper
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
 cdef unsigned tick_microseconds = 1000
+cdef bint cancel_may_call_mpi = False
 
 
 cdef bint is_inside_engine() noexcept nogil:
@@ -268,7 +271,7 @@ cdef void advance_now(Operation *operation) noexcept nogil:
 
 
 cdef void advance_soon(Operation *operation) noexcept nogil:
-    if not try_acquire(&engine_lock):
+    if not cancel_may_call_mpi or not try_acquire(&engine_lock):
         atomic_store(&full_round_is_wanted, 1)
         return
     if not stopped:
@@ -383,6 +386,12 @@ cdef int start_helper() except -1:
 
 
 cdef int start_engine(bint may_use_threads) except -1:
+    global cancel_may_call_mpi
+    vendor, version = MPI.get_vendor()
+    # With threads, MPICH 4.0 aborts on a call from a request's cancel callback.
+    cancel_may_call_mpi = (
+        not may_use_threads or vendor == "Open MPI" or vendor == "MPICH" and version >= (5,)
+    )
     if may_use_threads:
         start_helper()
     else:
