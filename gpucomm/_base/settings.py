@@ -114,6 +114,12 @@ ROUTES = _declare(
 PINNED_LIMIT = _declare(
     "GPUCOMM_PINNED_LIMIT", "64MiB", parse_size, "The most host memory that a process pins."
 )
+LANDING_LIMIT = _declare(
+    "GPUCOMM_LANDING_LIMIT",
+    "512MiB",
+    parse_size,
+    "The most idle pageable memory that a process keeps for receiving host messages on a device.",
+)
 IPC_CACHE_LIMIT = _declare(
     "GPUCOMM_IPC_CACHE_LIMIT",
     "4GiB",

@@ -20,14 +20,14 @@ from gpucomm._base.threads cimport (
 
 import os
 
-from gpucomm._base import resources
+from gpucomm._base import resources, settings
 
 cdef enum:
     SIZE_CLASSES = 63
     MAX_IDLE_AREAS = 1024
-    MAX_IDLE_BYTES = 512 * 1024 * 1024
 
 cdef size_t page = os.sysconf("SC_PAGE_SIZE")
+cdef int64_t idle_limit = settings.LANDING_LIMIT
 cdef pthread_mutex_t lock
 cdef Landing *idle[SIZE_CLASSES]
 cdef int64_t idle_areas = 0, idle_bytes = 0, mappings_made = 0
@@ -84,7 +84,7 @@ cdef void return_landing(Landing *landing, size_t written) noexcept nogil:
     landing.touched = max(landing.touched, written)
     pthread_mutex_lock(&lock)
     cdef bint kept = (
-        idle_areas < MAX_IDLE_AREAS and idle_bytes + <int64_t>landing.touched <= MAX_IDLE_BYTES
+        idle_areas < MAX_IDLE_AREAS and idle_bytes + <int64_t>landing.touched <= idle_limit
     )
     if kept:
         landing.next = idle[bits]

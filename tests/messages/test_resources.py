@@ -72,6 +72,17 @@ def test_trim_releases_everything_and_traffic_goes_on(comm):
         comm.Barrier()
 
 
+@pytest.mark.mpi(env={"GPUCOMM_LANDING_LIMIT": "3M"})
+def test_idle_landing_areas_stay_within_their_limit(comm):
+    peer, received = 1 - comm.rank, [Buffer(MIB) for _ in range(8)]
+    requests = [comm.Irecv(buffer.array, peer) for buffer in received]
+    requests += [comm.Isend(Buffer(MIB, "host", seed=seed).array, peer) for seed in range(8)]
+    gpucomm.Request.Waitall(requests)
+    for seed, buffer in enumerate(received):
+        buffer.check_seed(seed)
+    assert gpucomm.stats()["landing"]["idle_bytes"] == 3 * MIB
+
+
 @pytest.mark.mpi(env={"GPUCOMM_IPC_CACHE_LIMIT": "4M", "GPUCOMM_IPC_IDLE_TIMEOUT": "0.3"})
 def test_r1_a_peers_freed_memory_is_let_go(comm):
     received, kept = Buffer(MIB), []

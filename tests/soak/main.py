@@ -24,6 +24,7 @@ ENVIRONMENT = {
     # Small pools reach their limits during the warm-up, and are often full.
     "GPUCOMM_BOUNCE_SIZE": "1M",
     "GPUCOMM_PINNED_LIMIT": "8M",
+    "GPUCOMM_LANDING_LIMIT": "1M",
     "GPUCOMM_CHUNK_SIZE": "64K",
     "GPUCOMM_SEGMENT_SIZE": "128K",
     "GPUCOMM_SCRATCH_LIMIT": "4M",
