@@ -5,6 +5,8 @@
 
 import pytest
 
+import gpucomm
+from tests.support import cuda
 from tests.support.messages import EACH_ROUTE, SIZES, Buffer
 
 
@@ -25,3 +27,14 @@ def test_mpi4pys_own_waits_complete_requests(comm, env):
         pass
     for buffer in received:
         buffer.check_seed(other)
+
+
+@pytest.mark.mpi(ranks=1, env={"NO_POLL_HOOK": "1"})
+def test_gpucomms_waitall_takes_a_null_request_beside_an_open_one(comm):
+    """MPICH's own aborts on that."""
+    stream, received = cuda.Stream(), Buffer(1000)
+    sent = Buffer(1000, seed=1, stream=stream)
+    for wait in (gpucomm.Request.Waitall, gpucomm.Request.waitall):
+        stream.delay(0.05)
+        wait([gpucomm.Request(), comm.Irecv(received.array, 0), comm.Isend(sent.array, 0)])
+        received.check_seed(1)

@@ -171,7 +171,7 @@ def test_a_held_send_survives_a_free_through_the_plain_handle(comm):
         stream.delay(0.3)
         requests.append(wrapped.Isend(sent.array, peer, 2))
         if comm.rank == 0:
-            MPI.Request.Waitall(requests[:1])
+            MPI.Request.Waitall([requests.pop(0)])
         plain.Free()
         MPI.Request.Waitall(requests)
         early.check_seed(1)
