@@ -1,6 +1,7 @@
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault, gc_address
+from gpucomm._driver.table cimport Fault
 from gpucomm._memory.exports cimport Exported
+from gpucomm._memory.reserves cimport Reserve
 
 
 cdef enum:
@@ -9,14 +10,10 @@ cdef enum:
 
 # One exportable allocation per context, for memory that CUDA IPC cannot export itself.
 cdef struct Ring:
-    gc_address address
+    Reserve reserve
     Exported exported
     size_t slot_size
-    Context *context
-    Fault fault  # why this context cannot have a ring; remembered
-    int users
     unsigned slots_out  # one bit each
-    Ring *next
 
 
 # Safe on any thread without the GIL.

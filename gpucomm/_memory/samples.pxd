@@ -1,16 +1,13 @@
 from libc.stdint cimport uint64_t
 
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault, gc_address
+from gpucomm._driver.table cimport Fault
 from gpucomm._memory.exports cimport Exported
+from gpucomm._memory.reserves cimport Reserve
 
 
 # A known pattern in a context's memory, followed by room for a copy of another's.
-cdef struct Sample:
-    gc_address address
-    Context *context
-    int users
-    Sample *next
+ctypedef Reserve Sample
 
 
 cdef enum Verdict:

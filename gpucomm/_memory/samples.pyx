@@ -4,19 +4,18 @@ Behind some PCIe switches and IOMMU settings, copies between GPUs succeed and de
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memset
+from libc.stdlib cimport free, malloc
 
-from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock,
-)
-from gpucomm._driver.context cimport LANE_DEVICE, enter, free_memory, lane_stream, leave
+from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store, pthread_atfork
+from gpucomm._driver.context cimport LANE_DEVICE, enter, lane_stream, leave
 from gpucomm._driver.pointer cimport Memory, query_memory
-from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, cu, failed, gc_stream
+from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, cu, failed, gc_address, gc_stream
 from gpucomm._memory.exports cimport export_memory, process_identity
 from gpucomm._memory.ipc cimport acquire_mapping, release_mapping
 from gpucomm._memory.mappings cimport Mapping
+from gpucomm._memory.reserves cimport (
+    Reserves, acquire_reserve, forget_reserves, release_reserve, trim_reserves,
+)
 
 from gpucomm._base import resources
 
@@ -34,10 +33,9 @@ cdef struct Path:
     Path *next
 
 
-cdef pthread_mutex_t lock
-cdef Sample *samples = NULL
+cdef Reserves samples
 cdef Path *paths = NULL
-cdef int64_t held_bytes = 0, checks = 0
+cdef int64_t checks = 0
 
 
 cdef inline uint64_t word_of_pattern(uint64_t process, uint64_t gpu, size_t index) noexcept nogil:
@@ -54,69 +52,30 @@ cdef int finish(gc_stream stream, bint is_broken, Fault *fault) noexcept nogil:
     return -1 if is_broken else 0
 
 
-cdef int write_pattern(Context *context, gc_address address, Fault *fault) noexcept nogil:
+cdef int write_pattern(Sample *sample, Fault *fault) noexcept nogil:
     cdef int index
-    cdef gc_stream stream = lane_stream(context, LANE_DEVICE, fault)
+    cdef gc_stream stream = lane_stream(sample.context, LANE_DEVICE, fault)
     if stream == NULL:
         return -1
     cdef uint64_t *words = <uint64_t *>malloc(PATTERN_SIZE)
     if words == NULL:
         return -failed(GC_OUT_OF_MEMORY, "malloc", fault)
     for index in range(PATTERN_WORDS):
-        words[index] = word_of_pattern(process_identity(), context.gpu, index)
+        words[index] = word_of_pattern(process_identity(), sample.context.gpu, index)
     cdef bint is_broken = failed(
-        cu.copy_to_device(address, words, PATTERN_SIZE, stream), "cuMemcpyHtoDAsync", fault
+        cu.copy_to_device(sample.address, words, PATTERN_SIZE, stream), "cuMemcpyHtoDAsync", fault
     )
     cdef int result = finish(stream, is_broken, fault)
     free(words)
     return result
 
 
-cdef int allocate(Sample *sample, Fault *fault) noexcept nogil:
-    cdef gc_address address = 0
-    cdef int entered = enter(sample.context, fault)
-    if entered < 0:
-        return -1
-    if not failed(cu.device_alloc(&address, 2 * PATTERN_SIZE), "cuMemAlloc", fault):
-        if write_pattern(sample.context, address, fault) == 0:
-            sample.address = address
-            atomic_add(&held_bytes, 2 * PATTERN_SIZE)
-        else:
-            free_memory(sample.context, address)
-    leave(entered)
-    return 0 if sample.address else -1
-
-
-cdef Sample *sample_of(Context *context) noexcept nogil:
-    global samples
-    cdef Sample *sample = samples
-    while sample != NULL and sample.context != context:
-        sample = sample.next
-    if sample == NULL:
-        sample = <Sample *>calloc(1, sizeof(Sample))
-        if sample != NULL:
-            sample.context, sample.next = context, samples
-            samples = sample
-    return sample
-
-
 cdef Sample *acquire_sample(Context *context, Fault *fault) noexcept nogil:
-    pthread_mutex_lock(&lock)
-    cdef Sample *sample = sample_of(context)
-    if sample == NULL:
-        failed(GC_OUT_OF_MEMORY, "calloc", fault)
-    elif sample.address == 0 and allocate(sample, fault) < 0:
-        sample = NULL
-    else:
-        sample.users += 1
-    pthread_mutex_unlock(&lock)
-    return sample
+    return acquire_reserve(&samples, context, fault)
 
 
 cdef void release_sample(Sample *sample) noexcept nogil:
-    pthread_mutex_lock(&lock)
-    sample.users -= 1
-    pthread_mutex_unlock(&lock)
+    release_reserve(&samples, sample)
 
 
 cdef int describe_sample(
@@ -206,30 +165,13 @@ cdef Verdict check_copies(
     return verdict
 
 
-cdef void trim_sample(Sample *sample) noexcept nogil:
-    cdef gc_address address = 0
-    pthread_mutex_lock(&lock)
-    if sample.users == 0:
-        address, sample.address = sample.address, 0
-    pthread_mutex_unlock(&lock)
-    if address != 0:
-        atomic_add(&held_bytes, -2 * <int64_t>PATTERN_SIZE)
-        free_memory(sample.context, address)
-
-
 def _trim() -> None:
-    cdef Sample *sample
     with nogil:
-        pthread_mutex_lock(&lock)
-        sample = samples  # samples are only ever added, at the front
-        pthread_mutex_unlock(&lock)
-        while sample != NULL:
-            trim_sample(sample)
-            sample = sample.next
+        trim_reserves(&samples)
 
 
 def _report() -> dict[str, int]:
-    return {"bytes": atomic_load(&held_bytes), "checks": atomic_load(&checks)}
+    return {"bytes": atomic_load(&samples.held_bytes), "checks": atomic_load(&checks)}
 
 
 def _reset() -> None:
@@ -237,11 +179,11 @@ def _reset() -> None:
 
 
 cdef void after_fork_in_child() noexcept nogil:
-    """The fork cannot wait for the lock, whose holder may be waiting for the GPU."""
-    global samples, paths, held_bytes
-    memset(&lock, 0, sizeof(lock))
-    samples, paths, held_bytes = NULL, NULL, 0
+    global paths
+    forget_reserves(&samples)
+    paths = NULL
 
 
+samples.record_size, samples.size, samples.prepare = sizeof(Sample), 2 * PATTERN_SIZE, write_pattern
 pthread_atfork(NULL, NULL, after_fork_in_child)
 resources.register("peer_checks", report=_report, reset=_reset, trim=_trim)

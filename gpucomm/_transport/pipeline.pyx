@@ -134,7 +134,7 @@ cdef bint start_pushing(Operation *operation, Pipeline *pipeline) noexcept nogil
         index = take_ring_slot(ring)
         if index >= 0:
             chunk = start_chunk(
-                pipeline, <char *><size_t>ring.address + index * ring.slot_size, size
+                pipeline, <char *><size_t>ring.reserve.address + index * ring.slot_size, size
             )
             chunk.ring_slot = index
         else:
