@@ -1,5 +1,5 @@
 from gpucomm._collectives.planning cimport Call
-from gpucomm._transport.endpoint cimport Pending
+from gpucomm._transport.legs cimport Pending
 
 
 # Whether the call has any dealings with a GPU, or copies to make for MPI's own collective.

@@ -4,7 +4,7 @@ from libc.string cimport memcpy
 
 from gpucomm._collectives.team cimport Nodes
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.pointer cimport MEMORY_PINNED, Memory, is_on_device
+from gpucomm._driver.pointer cimport Memory, follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._kernels.reduce cimport gc_element, gc_operator
 from gpucomm._memory.pinned cimport Slot
@@ -109,7 +109,4 @@ cdef inline Handle op_handle(const Reduction *reduction) noexcept nogil:
 
 
 cdef inline bint involves_gpu(const Side *side, gc_stream view_stream) noexcept nogil:
-    """Pinned memory counts on an `on_stream` view, where a queued copy may be using it."""
-    if side == NULL:
-        return False
-    return is_on_device(&side.memory) or side.memory.kind == MEMORY_PINNED and view_stream != NULL
+    return side != NULL and follows_a_stream(&side.memory, view_stream)

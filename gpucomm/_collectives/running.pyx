@@ -22,11 +22,11 @@ from gpucomm._mpi.table cimport Handle, mpi, request_slot
 from gpucomm._transport.activity cimport (
     FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing,
 )
-from gpucomm._transport.endpoint cimport Pending
 from gpucomm._transport.engine cimport (
     FROM_CALL, FROM_RELAXED_CALL, engine_lock, submit_later, wake_helper,
 )
 from gpucomm._transport.grequest cimport attach_grequest
+from gpucomm._transport.legs cimport Pending
 from gpucomm._transport.operation cimport (
     UNSUPPORTED_FAILURE, Operation, fail_mpi, failure_error, has_failed,
 )

@@ -1,4 +1,5 @@
-from gpucomm._transport.endpoint import Endpoint, Pending
+from gpucomm._transport.endpoint import Endpoint
+from gpucomm._transport.legs import Pending
 
 def scrap(size: int) -> object: ...
 def send_attachment(private: Endpoint, spec: object, dest: int, tag: int) -> Pending: ...

@@ -5,9 +5,10 @@ ever for one whose send has failed; an empty message therefore goes in its place
 from gpucomm._base.threads cimport atomic_add, atomic_load
 from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
-from gpucomm._transport.endpoint cimport Endpoint, Pending
+from gpucomm._transport.endpoint cimport Endpoint
 from gpucomm._transport.engine cimport submit, wake_helper
 from gpucomm._transport.exchange cimport Leg
+from gpucomm._transport.legs cimport Pending
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Operation, Progress, fail_mpi, has_failed, new_operation,
     release_operation, request_is_over,

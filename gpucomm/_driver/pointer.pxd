@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from gpucomm._driver.table cimport Fault, gc_address, gc_context
+from gpucomm._driver.table cimport Fault, gc_address, gc_context, gc_stream
 
 
 cdef enum MemoryKind:
@@ -29,3 +29,8 @@ cdef const char *kind_name(MemoryKind kind) noexcept nogil
 
 cdef inline bint is_on_device(const Memory *memory) noexcept nogil:
     return memory.kind >= MEMORY_DEVICE
+
+
+cdef inline bint follows_a_stream(const Memory *memory, gc_stream view_stream) noexcept nogil:
+    """Pinned memory does on an `on_stream` view, where a queued copy may be using it."""
+    return is_on_device(memory) or memory.kind == MEMORY_PINNED and view_stream != NULL

@@ -88,7 +88,6 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*device_total_memory)(size_t *, gc_device) noexcept nogil
         gc_result (*device_attribute)(int *, int, gc_device) noexcept nogil
         gc_result (*primary_retain)(gc_context *, gc_device) noexcept nogil
-        gc_result (*primary_release)(gc_device) noexcept nogil
         gc_result (*primary_state)(gc_device, unsigned *, int *) noexcept nogil
         gc_result (*context_current)(gc_context *) noexcept nogil
         gc_result (*context_push)(gc_context) noexcept nogil
@@ -122,7 +121,6 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*host_register)(void *, size_t, unsigned) noexcept nogil
         gc_result (*host_unregister)(void *) noexcept nogil
         gc_result (*pointer_attributes)(unsigned, int *, void **, gc_address) noexcept nogil
-        gc_result (*address_range)(gc_address *, size_t *, gc_address) noexcept nogil
         gc_result (*link_create)(unsigned, int *, void **, gc_link *) noexcept nogil
         gc_result (*link_add)(
             gc_link, int, void *, size_t, const char *, unsigned, int *, void **) noexcept nogil

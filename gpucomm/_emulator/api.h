@@ -59,6 +59,7 @@ typedef struct {
 /* In the form of GC_DRIVER_ENTRIES, without fields or capabilities. */
 #define EMULATOR_ENTRIES(X) \
     X(, cuDeviceCanAccessPeer, , (int *can, gc_device device, gc_device peer)) \
+    X(, cuDevicePrimaryCtxRelease_v2, , (gc_device device)) \
     X(, cuDevicePrimaryCtxReset_v2, , (gc_device device)) \
     X(, cuCtxCreate_v2, , (gc_context *context, unsigned flags, gc_device device)) \
     X(, cuCtxDestroy_v2, , (gc_context context)) \
@@ -67,6 +68,7 @@ typedef struct {
     X(, cuStreamBeginCapture_v2, , (gc_stream stream, int mode)) \
     X(, cuStreamEndCapture, , (gc_stream stream, graph_handle *graph)) \
     X(, cuGraphDestroy, , (graph_handle graph)) \
+    X(, cuMemGetAddressRange_v2, , (gc_address *base, size_t *size, gc_address address)) \
     X(, cuMemGetInfo_v2, , (size_t *available, size_t *total)) \
     X(, cuMemAllocAsync, , (gc_address *address, size_t size, gc_stream stream)) \
     X(, cuMemFreeAsync, , (gc_address address, gc_stream stream)) \

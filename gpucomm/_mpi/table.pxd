@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcpy
 
 # A handle is an int in MPICH and a pointer in Open MPI. On 64-bit little-endian Linux a
 # pointer-sized integer carries either, as an argument and as an output slot.
@@ -130,3 +131,10 @@ cdef inline void mend_null_status(int source, Status *status) noexcept nogil:
     """MPICH 4.0 says that a nonblocking receive from PROC_NULL came from rank 0."""
     if source == mpi.proc_null:
         source_of(status)[0], tag_of(status)[0] = mpi.proc_null, mpi.any_tag
+
+
+cdef inline void copy_status(Status *target, Status *source) noexcept nogil:
+    # As in MPI, a call that returns one status leaves its error field alone.
+    if target != NULL:
+        error_of(source)[0] = error_of(target)[0]
+        memcpy(target, source, mpi.status_size)

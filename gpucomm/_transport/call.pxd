@@ -1,6 +1,6 @@
 # What every send and receive has in common. There is no module behind this file.
 from gpucomm._base.threads cimport atomic_add
-from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
+from gpucomm._driver.pointer cimport follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport Handle, SendMode, mpi
@@ -22,10 +22,7 @@ cdef struct Call:
 
 
 cdef inline bint involves_gpu(const Call *call) noexcept nogil:
-    """Pinned memory counts on an `on_stream` view, where a queued copy may be using it."""
-    if call.buffer.memory.kind == MEMORY_PINNED:
-        return call.view_stream != NULL
-    return is_on_device(&call.buffer.memory)
+    return follows_a_stream(&call.buffer.memory, call.view_stream)
 
 
 # MPI matches sends in the order of posting, so one that waits for its stream holds back later

@@ -2,11 +2,7 @@ from gpucomm._driver.table cimport gc_stream
 from gpucomm._message.message cimport Message
 from gpucomm._mpi.table cimport SendMode
 from gpucomm._transport.exchange cimport Leg
-from gpucomm._transport.operation cimport Channel, Operation, Probed
-
-
-cdef class Pending:
-    cdef Operation *operation
+from gpucomm._transport.operation cimport Channel, Probed
 
 
 cdef class Match:

@@ -1,34 +1,25 @@
-"""The transport's face to Python: parse with the GIL, run without it, raise what went wrong."""
+"""The transport's face to Python: views of a channel, which check calls and make legs of them."""
 
 cimport cython
-from cpython.object cimport PyObject
-from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
-from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
+from gpucomm._base.threads cimport atomic_add, atomic_load
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._memory.description cimport Description
-from gpucomm._memory.scratch cimport is_overdrawn
-from gpucomm._message.message cimport LAYOUT_BYTES, hold_datatype, lasting_spec, parse_message
+from gpucomm._message.message cimport hold_datatype, lasting_spec, parse_message
 from gpucomm._mpi.table cimport (
-    BUFFERED, STANDARD, SYNCHRONOUS, Handle, Status, bytes_in, error_of, message_slot, mpi,
+    BUFFERED, STANDARD, SYNCHRONOUS, Handle, Status, bytes_in, copy_status, message_slot, mpi,
     request_slot, status_slot,
 )
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.channel cimport (
     attach_channel, channel_of, close_channel, flush_held_sends, new_channel,
 )
-from gpucomm._transport.engine cimport FROM_CALL, wait_for
-from gpucomm._transport.exchange cimport (
-    may_hold_envelope, run_blocking, start_nonblocking, start_persistent,
-)
+from gpucomm._transport.exchange cimport may_hold_envelope, start_persistent
 from gpucomm._transport.failed_send cimport announce_error
-from gpucomm._transport.operation cimport (
-    MPI_FAILURE, failure_error, has_failed, release_channel, release_operation,
-)
-from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
+from gpucomm._transport.legs cimport run, start
+from gpucomm._transport.operation cimport release_channel
 from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
 
@@ -41,31 +32,6 @@ SYNCHRONOUS_MODE = <int>SYNCHRONOUS
 BUFFERED_MODE = <int>BUFFERED
 
 cdef int largest_tag = 0
-
-
-@cython.final
-@cython.freelist(32)
-cdef class Pending:
-    """A request's operation."""
-
-    def __dealloc__(self):
-        if self.operation != NULL:
-            settle_owner(self.operation)
-            release_operation(self.operation)
-
-    def claim(self) -> None:
-        """Say that the caller will raise any failure, so that it need not be logged."""
-        atomic_store(&self.operation.claimed, 1)
-
-    def wait(self) -> None:
-        with nogil:
-            wait_for(self.operation, FROM_CALL)
-
-    def error(self) -> Exception | None:
-        """Once it is complete: its failure, unless MPI's error code says as much."""
-        if has_failed(self.operation) and self.operation.failure.kind != MPI_FAILURE:
-            return failure_error(&self.operation.failure)
-        return None
 
 
 @cython.final
@@ -105,121 +71,8 @@ cdef class Hold:
             release_channel(self.channel)
 
 
-cdef inline bint is_plain_host_array(Message message) noexcept:
-    """Then a reference to the array is all it takes to keep the message valid."""
-    if message is None or type(message.owner) is not Description:
-        return False
-    cdef Description array = <Description>message.owner
-    if array.has_view or array.managed != NULL or is_on_device(&array.memory):
-        return False
-    return message.buffer.layout == LAYOUT_BYTES and (array.c_contiguous or array.f_contiguous)
-
-
-cdef inline object keeper_of(Message message):
-    # With thousands of requests open, each object less is a cache miss less.
-    return (<Description>message.owner).owner if is_plain_host_array(message) else message
-
-
-cdef int lend_owner(Leg *leg, Message message) except -1:
-    """For a transfer that may outlive the call."""
-    if message is not None:
-        hold_datatype(message)
-        leg.call.buffer.datatype = message.buffer.datatype
-        keeper = keeper_of(message)
-        Py_INCREF(keeper)
-        leg.owner = <PyObject *>keeper
-    return 0
-
-
-cdef object close_leg(Leg *leg, bint is_over):
-    """Lets go of what the leg holds. Returns its error, or None."""
-    error = None
-    if leg == NULL:
-        return None
-    Py_XDECREF(leg.owner)
-    if leg.code != 0:
-        error = MPI.Exception(leg.code)
-    elif is_over and leg.operation != NULL and has_failed(leg.operation):
-        error = failure_error(&leg.operation.failure)
-    if leg.operation != NULL:
-        release_operation(leg.operation)
-    return error
-
-
-cdef inline bint holds_nothing(const Leg *leg) noexcept:
-    return leg == NULL or leg.code == 0 and leg.operation == NULL and leg.owner == NULL
-
-
-cdef int close_legs(Leg *send, Leg *receive, bint is_over) except -1:
-    if holds_nothing(send) and holds_nothing(receive):
-        drop_finished_owners()
-        return 0
-    send_error, receive_error = close_leg(send, is_over), close_leg(receive, is_over)
-    drop_finished_owners()
-    if send_error is not None:
-        raise send_error
-    if receive_error is not None:
-        raise receive_error
-    return 0
-
-
-cdef inline void copy_status(Status *target, Status *source) noexcept:
-    # As in MPI, a call that returns one status leaves its error field alone.
-    if target != NULL:
-        error_of(source)[0] = error_of(target)[0]
-        memcpy(target, source, mpi.status_size)
-
-
 cdef inline Status *optional_status(object status) except? NULL:
     return NULL if status is None else status_slot(status)
-
-
-cdef inline bint may_leave_to_stream(const Leg *leg) noexcept:
-    if leg == NULL or leg.call.view_stream == NULL or not involves_gpu(&leg.call):
-        return False
-    return leg.call.scratch == 0 or not is_overdrawn()
-
-
-cdef int run(
-    Leg *send, Message sent, Leg *receive, Message received, Status *status,
-) except -1:
-    if may_leave_to_stream(send):
-        send.call.in_stream = True
-        lend_owner(send, sent)
-    if may_leave_to_stream(receive):
-        receive.call.in_stream = True
-        lend_owner(receive, received)
-    with nogil:
-        run_blocking(send, receive)
-    if receive != NULL:
-        copy_status(status, &receive.status)
-    return close_legs(send, receive, True)
-
-
-cdef object start(object request, Leg *send, Message sent, Leg *receive, Message received):
-    cdef void *slot = NULL if request is None else request_slot(request)
-    cdef Handle handle = 0
-    cdef Operation *whole = NULL
-    cdef bint started
-    cdef Pending pending = None
-    if send != NULL:
-        lend_owner(send, sent)
-    if receive != NULL:
-        lend_owner(receive, received)
-    with nogil:
-        started = start_nonblocking(send, receive, NULL if slot == NULL else &handle, &whole)
-    if whole != NULL:
-        pending = Pending.__new__(Pending)
-        pending.operation = whole
-        # It holds neither device memory nor an export, so it may last as long as the request.
-        if send == NULL and is_plain_host_array(received):
-            take_on_owner(whole)
-    if started and slot != NULL:
-        memcpy(slot, &handle, mpi.request_size)
-    close_legs(send, receive, not started)
-    if pending is not None:
-        return pending
-    return keeper_of(received if send == NULL else sent)
 
 
 cdef Endpoint endpoint_on(Channel *channel, object family):

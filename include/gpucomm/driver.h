@@ -103,7 +103,6 @@ enum { GC_DRIVER_CONSTANTS(GC_DECLARE_CONSTANT) };
       (int *value, int attribute, gc_device device)) \
     X(primary_retain, cuDevicePrimaryCtxRetain, GC_REQUIRED, \
       (gc_context *context, gc_device device)) \
-    X(primary_release, cuDevicePrimaryCtxRelease_v2, GC_REQUIRED, (gc_device device)) \
     X(primary_state, cuDevicePrimaryCtxGetState, GC_REQUIRED, \
       (gc_device device, unsigned *flags, int *active)) \
     X(context_current, cuCtxGetCurrent, GC_REQUIRED, (gc_context *context)) \
@@ -146,8 +145,6 @@ enum { GC_DRIVER_CONSTANTS(GC_DECLARE_CONSTANT) };
     X(host_unregister, cuMemHostUnregister, GC_REQUIRED, (void *address)) \
     X(pointer_attributes, cuPointerGetAttributes, GC_REQUIRED, \
       (unsigned count, int *attributes, void **values, gc_address address)) \
-    X(address_range, cuMemGetAddressRange_v2, GC_REQUIRED, \
-      (gc_address *base, size_t *size, gc_address address)) \
     X(link_create, cuLinkCreate_v2, "kernels", \
       (unsigned count, int *options, void **values, gc_link *link)) \
     X(link_add, cuLinkAddData_v2, "kernels", \
