@@ -73,6 +73,14 @@ def outcome(call, *arguments):
         return error
 
 
+def as_mpi4py_can_take(spec, MPI):
+    """On Open MPI 4.1, which has no float16, gpucomm sends its bits and mpi4py fails."""
+    if isinstance(spec, tuple | list):
+        return type(spec)([as_mpi4py_can_take(spec[0], MPI), *spec[1:]])
+    is_float16 = isinstance(spec, np.ndarray) and spec.dtype == np.float16
+    return spec.view(np.uint16) if is_float16 and not MPI.FLOAT16_T.handle else spec
+
+
 def test_forms_read_as_mpi4py_reads_them():
     MPI, message = start()
     rng, comm = random.Random(2), MPI.COMM_SELF
@@ -101,7 +109,7 @@ def test_forms_read_as_mpi4py_reads_them():
         if isinstance(ours, dict) and ours["datatype"] == MPI.DATATYPE_NULL:
             assert ours["count"] == 0  # whether that is legal is for the MPI to say
             continue
-        theirs = outcome(receivable if writable else sent, spec)
+        theirs = outcome(receivable if writable else sent, as_mpi4py_can_take(spec, MPI))
         if isinstance(theirs, Exception):
             assert isinstance(ours, gpucomm.GpucommError | MPI.Exception), (spec, theirs, ours)
             assert isinstance(ours, type(theirs)), (spec, theirs, ours)
@@ -137,7 +145,8 @@ def test_datatypes_are_inferred():
     assert inferred(np.zeros(3, "M8[s]")) == (3, MPI.INT64_T)
     for framework in exporters.WITH_STREAM:
         for code in "?iledD":
-            expected = (3, MPI.Datatype.fromcode(code))
+            is_missing = code == "e" and not MPI.FLOAT16_T.handle  # on Open MPI 4.1
+            expected = (3, MPI.UINT16_T if is_missing else MPI.Datatype.fromcode(code))
             assert inferred(export(framework, memory.address, 3, code)) == expected
         opaque = framework in ("cai", "numba")
         expected = (6, MPI.BYTE) if opaque else (3, MPI.UINT16_T)

@@ -46,6 +46,7 @@ def doctor(tmp_path, capfd):
         status = run_ranks(2, arguments, environment=QUICK | environment, timeout=120)
         output = capfd.readouterr()
         assert "Traceback" not in output.err
+        assert path.exists(), f"the job ended with {status}:\n{output.out}{output.err}"
         return Visit(status, output.out, path)
 
     return visit
