@@ -16,8 +16,8 @@ from gpucomm._message.blocks cimport (
 )
 from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._mpi.collectives cimport (
-    ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, KIND_COUNT, NEIGHBOR_ALLGATHER, REDUCE_SCATTER,
-    REDUCE_SCATTER_BLOCK, SCATTER, SCATTERV, Operand, in_place_address,
+    ALLGATHERV, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, KIND_COUNT, NEIGHBOR_ALLGATHER,
+    REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, SCATTER, SCATTERV, Operand, in_place_address,
 )
 from gpucomm._mpi.table cimport Handle, mpi
 
@@ -25,6 +25,7 @@ from mpi4py import MPI
 
 from gpucomm._base import settings
 from gpucomm._base.errors import BufferValueError, DriverError
+from gpucomm._mpi import flaws
 from gpucomm._mpi.collectives import KINDS
 
 
@@ -240,6 +241,17 @@ cdef void describe_staged(Plan *plan, Argument argument, Operand *operand) noexc
             operand.count, operand.datatype = argument.side.block_size, mpi.byte
 
 
+cdef bint mpi_would_err(const Plan *plan) except -1:
+    """For buffers that MPI's own can take."""
+    if plan.kind == ALLGATHERV and plan.channel.size == 1:
+        return flaws.LONE_ALLGATHERV_IGNORES_DISPLACEMENT and (
+            (<const int *>plan.receive.operand.displacements)[0] != 0
+        )
+    # On one rank, Open MPI 5.0.11 multiplies the displacements by the types' extents. In place,
+    # MPICH 4.0's nonblocking and persistent forms mix up derived types.
+    return plan.kind == ALLTOALLW and (plan.channel.size == 1 or plan.is_in_place)
+
+
 cdef int choose_way(Call call, long long persistent) except -1:
     cdef Plan *plan = &call.plan
     cdef Team *team = team_of(plan.channel)
@@ -257,9 +269,7 @@ cdef int choose_way(Call call, long long persistent) except -1:
     else:
         plan.is_small = is_small(plan)
         plan.must_agree = not plan.is_small
-        # On one rank, Open MPI 5.0.11 multiplies the displacements by the types' extents. In
-        # place, MPICH 4.0's nonblocking and persistent forms mix up derived types.
-        if plan.kind == ALLTOALLW and (plan.channel.size == 1 or plan.is_in_place):
+        if not plan.flags & NEEDS_SCHEDULE and mpi_would_err(plan):
             plan.flags |= NEEDS_SCHEDULE
 
     if not is_reduction(plan.kind):

@@ -11,13 +11,15 @@ from gpucomm._collectives.collective cimport (
     Collective, make_call, new_collective, run_collective, start_collective,
 )
 from gpucomm._collectives.equipment cimport equip, needs_equipment
-from gpucomm._collectives.plan cimport NEEDS_SCHEDULE, Plan, involves_gpu, is_staged, uses_mpis_own
+from gpucomm._collectives.plan cimport (
+    NEEDS_SCHEDULE, Neighbours, Plan, involves_gpu, is_staged, uses_mpis_own,
+)
 from gpucomm._collectives.team cimport (
     await_tickets, collective_comm, has_tickets_out, tag_of_call, team_of,
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
 from gpucomm._message.blocks cimport FORM_EQUAL, Argument, Side
-from gpucomm._mpi.collectives cimport kind_name, unite_flags
+from gpucomm._mpi.collectives cimport NEIGHBOR_ALLTOALL, kind_name, unite_flags
 from gpucomm._mpi.table cimport Handle, mpi, request_slot
 from gpucomm._transport.activity cimport (
     FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing,
@@ -34,6 +36,8 @@ from gpucomm._transport.owners cimport drop_finished_owners
 from gpucomm._transport.vigil cimport Vigil, begin_vigil, end_vigil
 
 from mpi4py import MPI
+
+from gpucomm._mpi import flaws
 
 
 cdef inline void give_number(Plan *plan) noexcept nogil:
@@ -206,10 +210,25 @@ cdef bint suits_mpi4py(Call call, Argument argument) except -1:
     )
 
 
+cdef bint has_repeats(const int *ranks, int count) except -1:
+    peers = [ranks[index] for index in range(count) if ranks[index] != mpi.proc_null]
+    return len(set(peers)) < len(peers)
+
+
+cdef bint is_flawed_when_persistent(const Plan *plan) except -1:
+    cdef const Neighbours *neighbours = &plan.neighbours
+    if plan.kind < NEIGHBOR_ALLTOALL:
+        return kind_name(plan.kind).decode() in flaws.BROKEN_PERSISTENT_COLLECTIVES
+    return flaws.may_confuse_repeated_neighbors(neighbours.is_grid) and has_repeats(
+        neighbours.sources, neighbours.source_count
+    )
+
+
 cdef bint all_suit_mpi(Call call) except -1:
     cdef Plan *plan = &call.plan
     cdef int code, flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
     flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
+    flags |= is_flawed_when_persistent(plan)
     with nogil:
         await_tickets(team_of(plan.channel))
         code = unite_flags(&flags, collective_comm(plan.channel), NULL)

@@ -29,6 +29,7 @@ from gpucomm._comm.point_to_point import PointToPoint, endpoint_of
 from gpucomm._comm.replacing import Replacing
 from gpucomm._comm.request import Request
 from gpucomm._driver.streams import stream_handle
+from gpucomm._mpi import flaws
 from gpucomm._mpi.table import clear_comm
 from gpucomm._transport.endpoint import Endpoint, existing_endpoint
 
@@ -320,6 +321,8 @@ def _making(plain: Callable[..., MPI.Comm], wraps: bool) -> Any:
         all_ranks_wrap = (
             is_class_method or _live_endpoint(maker) is not None or agreement.all_ranks_wrap(maker)
         )
+        if flaws.CREATE_GROUP_CRASHES and function.__name__ == "Create_group":
+            maker.Get_group().Free()  # MPICH makes the group on demand, but forgets to there
         made = function(maker, *arguments, **keywords)
         if wraps and all_ranks_wrap:
             wrap_if_possible(made)

@@ -1,8 +1,10 @@
 """MPI's own collectives, behind one signature."""
 
-from gpucomm._mpi.table cimport bind
+from gpucomm._mpi.table cimport Status, bind, mpi
 
 from mpi4py import MPI
+
+from gpucomm._mpi import flaws
 
 cdef enum:
     MOST_ARGUMENTS = 10
@@ -51,6 +53,7 @@ KINDS = {name.decode(): kind for kind, (name, _) in SIGNATURES.items()}
 
 cdef Entry entries[<int>KIND_COUNT]
 cdef Handle int_type = MPI.INT.handle, bitwise_or = MPI.BOR.handle
+cdef bint reduce_in_place_crashes = flaws.REDUCE_IN_PLACE_CRASHES
 in_place_address = int(MPI.IN_PLACE) % 2**64
 
 
@@ -72,9 +75,19 @@ cdef const char *kind_name(Kind kind) noexcept nogil:
     return entries[<int>kind].name
 
 
+cdef int start_and_wait(Kind kind, const Arguments *arguments, Handle comm) noexcept nogil:
+    cdef Handle request = 0
+    cdef Status status
+    cdef int code = call_collective(kind, arguments, comm, &request)
+    return mpi.wait(&request, &status) if code == 0 else code
+
+
 cdef int call_collective(
     Kind kind, const Arguments *arguments, Handle comm, Handle *request,
 ) noexcept nogil:
+    # The two forms do not match each other, and only the root knows whether it is in place.
+    if reduce_in_place_crashes and kind == REDUCE and request == NULL and arguments.root != 0:
+        return start_and_wait(kind, arguments, comm)
     cdef Entry *entry = &entries[<int>kind]
     cdef uintptr_t a[<int>MOST_ARGUMENTS]
     cdef int index

@@ -98,10 +98,6 @@ class Case:
         self.root, self.in_place = shared.randrange(comm.size), shared.random() < 0.35
         self.mix = shared.choice(["device", "device", "any device", "by rank", "by buffer", "host"])
         self.rank_is_on_host = local.random() < 0.4
-        if name.startswith("Neighbor_alltoall") and form == "persistent" and comm.rank == 0:
-            # With host buffers alone it is MPI's own, and Open MPI 5.0.11's swaps the two blocks
-            # of a periodic dimension of size 1 or 2.
-            self.mix = "device"
         self.view = local.choice(["plain", "plain", "nosync", "on_stream"])
         self.stream = memory.view_stream if self.view == "on_stream" else memory.own_stream
         self.arguments, self.request = self._arguments(), None
@@ -224,6 +220,9 @@ class Case:
             if self.op_name == "user":
                 model |= 1 << 16  # an even factor would soon hide the operands before it
             buffer.before = model.copy()
+        if self.name.startswith("Neighbor_alltoall"):
+            self._exchange_models()
+            return
         with contextlib.ExitStack() as stack:
             arguments = [
                 stack.enter_context(it.plain_argument()) if isinstance(it, Buffer) else it
@@ -232,8 +231,34 @@ class Case:
             if self.name == "Alltoallw" and self.comm.size == 1:
                 # Where Open MPI 5.0.11 misreads the displacements of the blocking call.
                 MPI.Comm.Ialltoallw(self.comm, *arguments).Wait()
+            elif self.name == "Allgatherv" and self.comm.size == 1:
+                # The same thing, and MPICH 4.0's Allgatherv ignores the displacement there.
+                MPI.Comm.Gatherv(self.comm, *arguments)
+            elif self.name == "Reduce" and self.in_place:
+                # Where the blocking call of MPICH 4.0 crashes.
+                MPI.Comm.Ireduce(self.comm, *arguments).Wait()
             else:
                 getattr(MPI.Topocomm, self.name)(self.comm, *arguments)
+
+    def _exchange_models(self):
+        """By the standard's rule, since MPICH 4 mixes up the blocks of a repeated neighbour."""
+        comm, (sent, received) = self.comm, self.buffers
+        sources, dests = comm.inoutedges
+        outgoing, incoming = (np.array(it.view, order="K") for it in (sent, received))
+        blocks = [outgoing.ravel("K")[places] for places in sent.message.blocks]
+        offers = MPI.Comm.allgather(comm, list(zip(dests, blocks, strict=True)))
+        for index, (source, places) in enumerate(
+            zip(sources, received.message.blocks, strict=True)
+        ):
+            if source == MPI.PROC_NULL:
+                continue
+            if comm.topology == MPI.CART:  # what is sent upwards arrives from below
+                _, block = offers[source][index ^ 1]
+            else:
+                mine = [block for dest, block in offers[source] if dest == comm.rank]
+                block = mine[sources[:index].count(source)]
+            incoming.ravel("K")[places] = block
+        received.view[...] = incoming
 
     def start(self):
         comm = self.comm

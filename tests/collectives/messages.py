@@ -4,8 +4,9 @@ Lengths here are in elements. Each count is a multiple of the case's `granule`, 
 may use a derived type of that many elements where another uses the basic type.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from mpi4py import MPI
@@ -22,6 +23,10 @@ class Unit:
     extent: int
     name: str = "basic"
 
+    def places(self, start, count):
+        """Of the elements of `count` units, in the order of travel."""
+        return (start + self.extent * np.arange(count)[:, None] + self.offsets).ravel()
+
 
 @dataclass
 class Message:
@@ -30,6 +35,7 @@ class Message:
     spec: Callable  # the argument, from the array and its address
     text: str
     start: int = 0  # of the first unit in the array
+    blocks: Sequence = ()  # for each, its elements' places in the array
 
 
 class Messages:
@@ -84,31 +90,33 @@ class Messages:
         size = int(np.prod(shape)) + 2 * guard
         return size, lambda region: select(region[inner].reshape(shape)), name
 
-    def _message(self, random, length, forms, unit, may_be_view=True, start=0):
+    def _message(self, random, length, forms, unit, blocks, may_be_view=True, start=0):
         form = random.choice(forms)
         size, select, name = self._array(random, length, may_be_view and unit is self.basic)
         if unit is self.basic and form and form[-1] is unit.datatype and random.random() < 0.2:
             form = (*form[:-1], self.dtype.char)
         shown = [unit.name if item is unit.datatype else item for item in form]
         text = f"{name} {shown}"
-        return Message(size, select, lambda a, _: [a, *form] if form else a, text, start)
+        places = [unit.places(start + first * unit.extent, units) for first, units in blocks]
+        return Message(size, select, lambda a, _: [a, *form] if form else a, text, start, places)
 
     def equal(self, random, count, blocks=1, unit=None):
         """`blocks` of `count` elements each, end to end."""
         unit = unit or self.any_unit(random)
         units, datatype = count // len(unit.offsets), unit.datatype
         length = blocks * units * unit.extent
+        spans = [(block * units, units) for block in range(blocks)]
         if blocks == 0:  # given a receive count of 0, Open MPI 5.0.11 sends nothing
-            return self._message(random, 0, [(units, datatype)], unit)
+            return self._message(random, 0, [(units, datatype)], unit, spans)
         if random.random() < 0.2:
             skipped = random.randrange(1, 3)
             forms = [(units, skipped, datatype), ((units, skipped), datatype)]
             start = skipped * unit.extent
-            return self._message(random, length + start, forms, unit, False, start)
+            return self._message(random, length + start, forms, unit, spans, False, start)
         forms = [(datatype,), (units, datatype)]
         if unit is self.basic:
             forms += [(), (), (units,)]
-        return self._message(random, length, forms, unit)
+        return self._message(random, length, forms, unit, spans)
 
     def _places(self, random, lengths):
         """Starts in any order, with gaps; and the length of it all."""
@@ -127,13 +135,15 @@ class Messages:
             forms += [(np.array(units, "i"), np.array(starts, "i"), datatype)]
             if unit is self.basic:
                 forms += [((units, starts),)]
-            return self._message(random, end * unit.extent, forms, unit, may_be_view=False)
+            spans = zip(starts, units, strict=True)
+            return self._message(random, end * unit.extent, forms, unit, spans, may_be_view=False)
         forms = [(units, datatype), (units, None, datatype), ((units, None), datatype)]
         if unit is self.basic:
             forms += [(units,)]
         if len(set(units)) == 1:
             forms += [(datatype,), (units[0], datatype), (units[0], units[0], datatype)]
-        return self._message(random, sum(units) * unit.extent, forms, unit)
+        spans = zip(accumulate(units, initial=0), units, strict=False)
+        return self._message(random, sum(units) * unit.extent, forms, unit, spans)
 
     def typed(self, random, counts):
         """For the w forms: a type for each block, and displacements in bytes."""
@@ -141,6 +151,7 @@ class Messages:
         units = [count // len(unit.offsets) for count, unit in zip(counts, kinds, strict=True)]
         lengths = [n * unit.extent for n, unit in zip(units, kinds, strict=True)]
         starts, end = self._places(random, lengths)
+        blocks = list(map(Unit.places, kinds, starts, units))
         starts = [start * self.dtype.itemsize for start in starts]
         types = [unit.datatype for unit in kinds]
         size, select, _ = self._array(random, end, may_be_view=False)
@@ -152,7 +163,7 @@ class Messages:
             ]
         rest = {"four": (units, starts), "three": ((units, starts),), "two": ()}[form]
         text = f"{form} items {units} {starts} {[unit.name for unit in kinds]}"
-        return Message(size, select, lambda array, _: [array, *rest, types], text)
+        return Message(size, select, lambda array, _: [array, *rest, types], text, blocks=blocks)
 
     def absolute(self, random, counts):
         """The same from `MPI.BOTTOM`, for the one call whose displacements can hold an address."""
@@ -163,4 +174,5 @@ class Messages:
             places = [address + start * self.dtype.itemsize for start in starts]
             return [MPI.BOTTOM, counts, places, [self.basic.datatype] * len(counts)]
 
-        return Message(size, select, spec, f"BOTTOM {counts} {starts}")
+        blocks = list(map(self.basic.places, starts, counts))
+        return Message(size, select, spec, f"BOTTOM {counts} {starts}", blocks=blocks)

@@ -88,6 +88,62 @@ def test_persistent_requests_start_in_any_order(comm):
     assert bits.tolist() == [7, 7]
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize("env", [{}, {"GPUCOMM_DRIVER": "none"}], ids=["driver", "none"])
+def test_persistent_requests_on_host_buffers_move_new_data_each_time(comm, env):
+    """MPICH 4's own do not."""
+    part, whole = np.zeros(1), np.zeros(2)
+    gather, allgather = comm.Gather_init(part, whole), comm.Allgather_init(part, whole)
+    scatter = comm.Scatter_init(whole, part)
+    for turn in (10, 20, 30):
+        for request in (gather, allgather, scatter):
+            expected = [turn, turn + 1]
+            part[:], whole[:] = (-1, expected) if request is scatter else (expected[comm.rank], -1)
+            request.Start()
+            request.Wait()
+            assert part == expected[comm.rank]
+            assert whole.tolist() == ([-1, -1] if request is gather and comm.rank else expected)
+    for request in (gather, allgather, scatter):
+        request.Free()
+
+
+@pytest.mark.mpi
+def test_a_repeated_neighbours_blocks_do_not_depend_on_the_memory(comm):
+    peer = 1 - comm.rank
+    ring = comm.Create_cart([2], [True])
+    pair = comm.Create_dist_graph_adjacent([peer] * 2, [peer] * 2)
+    for graph, order in ((ring, [1, 0]), (pair, [0, 1])):
+        for place in (np.array, gpucomm.to_device if comm.rank else np.array):
+            received = np.zeros(2, int)
+            request = graph.Neighbor_alltoall_init(place(np.arange(2) + 10 * comm.rank), received)
+            request.Start()
+            request.Wait()
+            request.Free()
+            assert (received - 10 * peer).tolist() == order
+        graph.Free()
+
+
+@pytest.mark.mpi
+def test_reduce_in_place_at_a_later_root(comm):
+    """MPICH 4.0's own crashes above 2 KiB."""
+    from mpi4py import MPI
+
+    for size in (1000, 20_000):
+        for place in (np.array, gpucomm.to_device):
+            array = place(np.ones(size))
+            comm.Reduce(*((MPI.IN_PLACE, array) if comm.rank else (array, None)), root=1)
+            assert ((array if place is np.array else array.to_numpy()) == 1 + comm.rank).all()
+
+
+@pytest.mark.mpi
+def test_allgatherv_on_one_rank_heeds_the_displacement(comm):
+    """MPICH 4.0's own does not."""
+    alone, received = comm.Split(comm.rank), np.zeros(3)
+    alone.Allgatherv(np.ones(2), [received, ([2], [1])])
+    alone.Free()
+    assert received.tolist() == [0, 1, 1]
+
+
 @pytest.mark.mpi(env={"GPUCOMM_SCRATCH_LIMIT": "4M"})
 def test_many_in_flight_share_their_scratch(comm):
     from mpi4py import MPI
