@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _demo(pair: job.Team) -> None:
-    heading = machine.setting_lines(pair.setting)
+    heading = machine.testbed_lines(pair.testbed)
     if _NO_GPU in os.environ:
         heading[0] = f"No GPU was found, so this runs on {machine.EMULATOR_CAVEAT}"
     pair.say(*heading, "", _ROW.format("size", "route", "one way", "GB/s", "bytes"))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from types import TracebackType
 
 from gpucomm._base.errors import GpucommError
@@ -18,6 +19,12 @@ def report(
     else:
         sys.__excepthook__(kind, error, traceback)
     sys.stderr.flush()
+
+
+def pause_before_abort() -> None:
+    """An abort discards output that the launcher has not yet forwarded."""
+    sys.stderr.flush()
+    time.sleep(0.2)
 
 
 def command() -> str | None:

@@ -31,7 +31,7 @@ class Team:
     plain: "MPI.Intracomm"
     comm: "MPI.Intracomm"  # wrapped
     device: int
-    setting: dict[str, Any]  # the hardware and the software, for `machine.setting_lines`
+    testbed: dict[str, Any]  # the hardware and the software, for `machine.testbed_lines`
 
     @property
     def leads(self) -> bool:
@@ -134,7 +134,7 @@ def aborting_on_error(world: "MPI.Intracomm") -> Iterator[None]:
         yield
     except Exception as error:
         failure.report(type(error), error, error.__traceback__)
-        time.sleep(0.2)  # an abort discards output that the launcher has not yet forwarded
+        failure.pause_before_abort()
         world.Abort(1)  # other ranks may be waiting for this one
 
 
@@ -152,12 +152,12 @@ def _form_team(plain: "MPI.Intracomm") -> Team:
     node = plain.Split_type(machine.load_mpi().COMM_TYPE_SHARED)
     devices = machine.require_devices()
     device = devices[node.rank % len(devices)]
-    setting = machine.describe_software() | {
+    testbed = machine.describe_software() | {
         "gpus": plain.allgather(device),
         "nodes": plain.allreduce(int(node.rank == 0)),
     }
     node.Free()
-    return Team(plain, gpucomm.wrap(plain), device["ordinal"], setting)
+    return Team(plain, gpucomm.wrap(plain), device["ordinal"], testbed)
 
 
 def routes_taken() -> str:

@@ -74,17 +74,17 @@ def processor() -> str:
     return f"{name}, {os.cpu_count()} cores"
 
 
-def driver_line(setting: dict[str, Any]) -> str:
-    return f"Driver: {EMULATOR_CAVEAT if setting['emulated'] else 'CUDA ' + str(setting['cuda'])}"
+def driver_line(testbed: dict[str, Any]) -> str:
+    return f"Driver: {EMULATOR_CAVEAT if testbed['emulated'] else 'CUDA ' + str(testbed['cuda'])}"
 
 
-def setting_lines(setting: dict[str, Any]) -> list[str]:
+def testbed_lines(testbed: dict[str, Any]) -> list[str]:
     """The heading of anything that prints a timing."""
     return [
-        driver_line(setting),
-        f"Hardware: {_placement(setting['gpus'], setting['nodes'])}",
-        f"Host: {setting['cpu']}",
-        f"MPI: {setting['mpi']}, through mpi4py {setting['mpi4py']}",
+        driver_line(testbed),
+        f"Hardware: {_placement(testbed['gpus'], testbed['nodes'])}",
+        f"Host: {testbed['cpu']}",
+        f"MPI: {testbed['mpi']}, through mpi4py {testbed['mpi4py']}",
     ]
 
 

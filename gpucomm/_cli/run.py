@@ -6,7 +6,6 @@ import pkgutil
 import runpy
 import signal
 import sys
-import time
 from typing import NoReturn
 
 from mpi4py.run import set_abort_status
@@ -68,5 +67,4 @@ def _report(error: BaseException) -> None:
     while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next
     sys.excepthook(type(error), error.with_traceback(frames), frames)
-    sys.stderr.flush()
-    time.sleep(0.2)  # an abort discards output that the launcher has not yet forwarded
+    failure.pause_before_abort()

@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 
-from gpucomm._base.errors import DriverError, GpucommError
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, targets
 from gpucomm._cli.bench.collective_work import OPERATIONS, Memory
@@ -12,6 +11,7 @@ from gpucomm._cli.bench.options import (
     add_mpi_device_option,
     add_only_option,
     require_mpi_device_path,
+    setting_up_buffers,
     sizes,
 )
 from gpucomm._cli.bench.report import Report, as_json, ratio_cells, time_cells, time_headings
@@ -45,13 +45,8 @@ def _compare(options: argparse.Namespace, team: job.Team) -> None:
         require_mpi_device_path(team)
         contenders.append("MPI device")
     report = Report("collectives", options, team)
-    try:
+    with setting_up_buffers(options):
         memory = Memory(team, options.array, options.sizes[-1])
-    except (DriverError, MemoryError) as error:
-        largest = size_text(options.sizes[-1])
-        raise GpucommError(
-            f"cannot set up buffers for a --max-size of {largest}: {error}"
-        ) from None
     headings = time_headings(contenders) + ratio_cells(f"vs {name}" for name in contenders[1:])
     report.say(_line("operation", "size", headings))
 
@@ -76,7 +71,7 @@ def _compare(options: argparse.Namespace, team: job.Team) -> None:
                 {"work": name, "size": size, "seconds": as_json(timings), "ratios": ratios},
                 _line(name, size_text(size), cells),
             )
-        judged += targets.of_collective(name, by_size, team.setting)
+        judged += targets.of_collective(name, by_size, team.testbed)
 
     legend = [
         "The slowest rank's times: the median, ± half the interquartile range.",

@@ -140,7 +140,7 @@ def _compare(options: argparse.Namespace, pair: job.Team) -> None:
         "'vs' divides the time by hand by the view's, so above 1 the view is faster.",
         *(f"  {name:<10}{meaning}" for name, meaning in _MEANINGS.items()),
     ]
-    target = never_slower("Every face", by_face, "view", "by hand", pair.setting)
+    target = never_slower("Every face", by_face, "view", "by hand", pair.testbed)
     report.finish(legend, [target], side=side)
 
 

@@ -11,7 +11,7 @@ _FEWEST_SAMPLES = 5
 _SAMPLES_AIMED_AT = 25
 
 # Does its work the given number of times, and returns the seconds that one time took.
-Contender = Callable[[int], float]
+TimedRun = Callable[[int], float]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def noise_of(*timings: Timing) -> float:
 
 
 def measure(
-    contenders: Mapping[str, Contender],
+    contenders: Mapping[str, TimedRun],
     seconds: float,
     *,
     agree: Callable[[float], float] = float,
@@ -72,7 +72,7 @@ def measure(
     return {name: _summarise(samples[name], repeats[name]) for name in contenders}
 
 
-def _warm_up(run: Contender, sample_seconds: float, agree: Callable[[float], float]) -> int:
+def _warm_up(run: TimedRun, sample_seconds: float, agree: Callable[[float], float]) -> int:
     """Returns how many repeats fill a sample."""
     run(1)  # first use sets up pools and mappings
     repeats = 1

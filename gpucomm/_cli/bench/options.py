@@ -1,9 +1,10 @@
 """The options that benchmarks have in common."""
 
 import argparse
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
-from gpucomm._base.errors import GpucommError
+from gpucomm._base.errors import DriverError, GpucommError
 from gpucomm._base.settings import parse_size
 from gpucomm._cli import job, output
 from gpucomm._cli.bench import arrays, plot
@@ -87,7 +88,7 @@ def require_mpi_device_path(team: job.Team) -> None:
 
     if not all(team.plain.allgather(supports_cuda())):
         raise job.RefusalError(
-            f"--mpi-device: {team.setting['mpi']} does not report CUDA support: load a CUDA-aware "
+            f"--mpi-device: {team.testbed['mpi']} does not report CUDA support: load a CUDA-aware "
             "build, or switch its support on, or leave the flag out"
         )
 
@@ -101,3 +102,15 @@ def sizes(options: argparse.Namespace) -> list[int]:
         raise GpucommError("--min-size is above --max-size")
     powers = (4**exponent for exponent in range(31))
     return sorted({smallest, largest, *(size for size in powers if smallest < size < largest)})
+
+
+@contextlib.contextmanager
+def setting_up_buffers(options: argparse.Namespace) -> Iterator[None]:
+    """Names the option to lower if they do not fit."""
+    try:
+        yield
+    except (DriverError, MemoryError) as error:
+        largest = output.size_text(options.sizes[-1])
+        raise GpucommError(
+            f"cannot set up buffers for a --max-size of {largest}: {error}"
+        ) from None

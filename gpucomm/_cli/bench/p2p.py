@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gpucomm._base.errors import DriverError, GpucommError
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, targets
 from gpucomm._cli.bench.contenders import (
@@ -25,6 +24,7 @@ from gpucomm._cli.bench.options import (
     add_common,
     add_mpi_device_option,
     require_mpi_device_path,
+    setting_up_buffers,
     sizes,
 )
 from gpucomm._cli.bench.report import Report, as_json, ratio_cells, time_cells, time_headings
@@ -75,13 +75,8 @@ def _compare(comparison: _Comparison, options: argparse.Namespace, pair: job.Tea
         comparison = dataclasses.replace(comparison, ratios=comparison.ratios | more)
     contenders = comparison.contenders
     report = Report(comparison.name, options, pair)
-    try:
+    with setting_up_buffers(options):
         buffers = Buffers(pair, options.array, options.sizes[-1])
-    except (DriverError, MemoryError) as error:
-        largest = size_text(options.sizes[-1])
-        raise GpucommError(
-            f"cannot set up buffers for a --max-size of {largest}: {error}"
-        ) from None
     names = time_headings(contender.name for contender in contenders)
     report.say(_line("size", "route", "GB/s", names + ratio_cells(comparison.ratios)))
 
@@ -112,7 +107,7 @@ def _compare(comparison: _Comparison, options: argparse.Namespace, pair: job.Tea
         "GB/s is gpucomm's rate; 'vs' divides it by a baseline's, so above 1 gpucomm is faster.",
         *(f"  {contender.name:<12}{contender.meaning}" for contender in contenders),
     ]
-    report.finish(legend, comparison.judge(by_size, pair.setting))
+    report.finish(legend, comparison.judge(by_size, pair.testbed))
 
 
 def _line(size: str, route: str, rate: str, cells: str) -> str:

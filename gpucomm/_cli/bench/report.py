@@ -11,7 +11,7 @@ import gpucomm
 from gpucomm._base import settings
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, plot
-from gpucomm._cli.bench.measure import Contender, Timing, measure
+from gpucomm._cli.bench.measure import TimedRun, Timing, measure
 from gpucomm._cli.bench.targets import Target
 from gpucomm._cli.output import time_text, write_json
 
@@ -44,10 +44,10 @@ class Report:
         name: str,
         options: argparse.Namespace,
         team: job.Team | None,
-        setting: dict[str, Any] | None = None,
+        testbed: dict[str, Any] | None = None,
         hardware: Sequence[str] = (),
     ) -> None:
-        """Without a team, `setting` and `hardware` describe the machine."""
+        """Without a team, `testbed` and `hardware` describe the machine."""
         self._options, self._team = options, team
         self._leads = team is None or team.leads
         self._has_terminal = job.has_terminal()
@@ -59,8 +59,8 @@ class Report:
             self._results["array"] = options.array
             title += f", on {arrays.KINDS[options.array]}"
         if team is not None:
-            setting, hardware = team.setting, machine.setting_lines(team.setting)
-        self._results |= {"heading": [title, *hardware], **(setting or {})}
+            testbed, hardware = team.testbed, machine.testbed_lines(team.testbed)
+        self._results |= {"heading": [title, *hardware], **(testbed or {})}
         self.say(title, *hardware, "")
 
     def say(self, *lines: str) -> None:
@@ -75,7 +75,7 @@ class Report:
             print(f"\r{text:<70}\r", end="", flush=True)
 
     def measure(
-        self, label: str, contenders: Mapping[str, Contender], seconds: float
+        self, label: str, contenders: Mapping[str, TimedRun], seconds: float
     ) -> dict[str, Timing]:
         return measure(
             contenders,

@@ -50,7 +50,7 @@ def _run(options: argparse.Namespace) -> int:
     every_size = sizes(options)
     gpu = machine.require_devices()[0]
     arrays.require(options.array)
-    setting = {
+    testbed = {
         "gpucomm": machine.version(),
         "emulated": machine.is_emulated(),
         "cuda": machine.cuda_version(),
@@ -58,11 +58,11 @@ def _run(options: argparse.Namespace) -> int:
         "gpus": [gpu],
     }
     hardware = [
-        machine.driver_line(setting),
+        machine.driver_line(testbed),
         f"Hardware: two processes share one {gpu['name']}",
-        f"Host: {setting['cpu']}",
+        f"Host: {testbed['cpu']}",
     ]
-    report = Report("share", options, None, setting, hardware)
+    report = Report("share", options, None, testbed, hardware)
     report.say(_line("size", "step", time_headings(["gpucomm", "torch"]), "vs torch"))
 
     context = multiprocessing.get_context("spawn")
@@ -96,7 +96,7 @@ def _run(options: argparse.Namespace) -> int:
         *(f"  {step:<15}{meaning}" for step, meaning in STEPS.items()),
     ]
     if no_baseline is None:
-        targets = [never_slower("Export and opens", judged, "gpucomm", "torch", setting)]
+        targets = [never_slower("Export and opens", judged, "gpucomm", "torch", testbed)]
         report.finish(legend, targets, no_baseline=None)
     else:
         report.finish([*legend, f"No baseline: {no_baseline}"], no_baseline=no_baseline)

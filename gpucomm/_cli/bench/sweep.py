@@ -131,17 +131,17 @@ class _Sweep:
         self._thresholds = [each for each in THRESHOLDS if _short_name(each) in options.only]
         self._plans = {each.name: plan(each) for each in self._thresholds}
         self._choices: dict[str, dict[str, Any]] = {}
-        self._setting: dict[str, Any] = {}  # the jobs say what the hardware is
+        self._testbed: dict[str, Any] = {}  # the jobs say what the hardware is
 
     @cached_property
     def _report(self) -> Report:
-        hardware = machine.setting_lines(self._setting)
-        return Report("sweep", self._options, None, self._setting, hardware)
+        hardware = machine.testbed_lines(self._testbed)
+        return Report("sweep", self._options, None, self._testbed, hardware)
 
     def run(self) -> None:
         for number in sorted({each.sweep_pass for each in self._thresholds}):
             self._run_pass([each for each in self._thresholds if each.sweep_pass == number])
-        emulated = self._setting["emulated"]
+        emulated = self._testbed["emulated"]
         legend = [
             "A time is the geometric mean of the medians of the setting's work, whose data was",
             "checked. The value in force runs twice, as does one that seems better. The noise is",
@@ -218,5 +218,5 @@ class _Sweep:
             tried = " ".join(f"{name}={value}" for name, value in values.items())
             raise GpucommError(f"the job with {tried} {'hung' if status is None else 'failed'}")
         results, _ = json.JSONDecoder().raw_decode(rest)
-        self._setting = results["setting"]
+        self._testbed = results["setting"]
         return dict(results["timings"])

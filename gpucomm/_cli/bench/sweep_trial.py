@@ -109,4 +109,4 @@ def run(options: argparse.Namespace, team: job.Team) -> None:
         for threshold in THRESHOLDS
         if threshold.name in options.trial["timed"]
     }
-    team.say(RESULTS_MARK + json.dumps({"setting": team.setting, "timings": timings}))
+    team.say(RESULTS_MARK + json.dumps({"setting": team.testbed, "timings": timings}))

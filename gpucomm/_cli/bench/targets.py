@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gpucomm._cli.bench.measure import Timing, noise_of
 from gpucomm._cli.output import figure_text, size_text
 
-Setting = Mapping[str, Any]
+Testbed = Mapping[str, Any]
 TimingsBySize = Mapping[int, Mapping[str, Timing]]
 
 
@@ -46,8 +46,8 @@ class Target:
         return dataclasses.asdict(self) | {"verdict": self.verdict}
 
 
-def _gpu_excuse(setting: Setting) -> str:
-    return "the emulator is no GPU" if setting["emulated"] else ""
+def _gpu_excuse(testbed: Testbed) -> str:
+    return "the emulator is no GPU" if testbed["emulated"] else ""
 
 
 def _speed_up(timings: Mapping[str, Timing], ours: str, *baselines: str) -> tuple[float, float]:
@@ -78,7 +78,7 @@ def never_slower(
     cases: Mapping[str, Mapping[str, Timing]],
     ours: str,
     baseline: str,
-    setting: Setting,
+    testbed: Testbed,
     aim: float | None = None,
 ) -> Target:
     """The worst of the cases, which are named by their keys."""
@@ -87,36 +87,36 @@ def never_slower(
     work = f"{work}, at worst ({worst})" if len(cases) > 1 else f"{work}, {worst}"
     figure, noise = ratios[worst]
     measure = f"time over that of '{baseline}'"
-    return Target(work, measure, figure, "at most", 1, noise, aim, _gpu_excuse(setting))
+    return Target(work, measure, figure, "at most", 1, noise, aim, _gpu_excuse(testbed))
 
 
-def _never_slower_than_staging(work: str, by_size: TimingsBySize, setting: Setting) -> Target:
+def _never_slower_than_staging(work: str, by_size: TimingsBySize, testbed: Testbed) -> Target:
     cases = {size_text(size): timings for size, timings in by_size.items()}
-    return never_slower(work, cases, "gpucomm", "staging", setting)
+    return never_slower(work, cases, "gpucomm", "staging", testbed)
 
 
-def of_messages(by_size: TimingsBySize, setting: Setting) -> list[Target]:
-    excuse = _gpu_excuse(setting) or ("the ranks are on two nodes" if setting["nodes"] > 1 else "")
+def of_messages(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
+    excuse = _gpu_excuse(testbed) or ("the ranks are on two nodes" if testbed["nodes"] > 1 else "")
     targets = [
         _at_size("Same node", by_size, 1 << 30, ("copy",), 0.85, excuse, aim=0.95),
         _at_size("Same node", by_size, 1 << 30, ("staging",), 30, excuse),
-        _never_slower_than_staging("Every size", by_size, setting),
+        _never_slower_than_staging("Every size", by_size, testbed),
     ]
     if 8 in by_size:
         cases = {"8 B": by_size[8]}
-        targets.append(never_slower("Smallest", cases, "gpucomm", "staging", setting, aim=0.7))
+        targets.append(never_slower("Smallest", cases, "gpucomm", "staging", testbed, aim=0.7))
     return targets
 
 
-def of_staged_route(by_size: TimingsBySize, setting: Setting) -> list[Target]:
+def of_staged_route(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
     legs = ("download", "MPI", "upload")
-    return [_at_size("Staged route", by_size, 256 << 20, legs, 0.9, _gpu_excuse(setting))]
+    return [_at_size("Staged route", by_size, 256 << 20, legs, 0.9, _gpu_excuse(testbed))]
 
 
-def of_collective(name: str, by_size: TimingsBySize, setting: Setting) -> list[Target]:
-    targets = [_never_slower_than_staging(name, by_size, setting)]
+def of_collective(name: str, by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
+    targets = [_never_slower_than_staging(name, by_size, testbed)]
     if name == "Allreduce":
         targets.insert(
-            0, _at_size(name, by_size, 256 << 20, ("staging",), 10, _gpu_excuse(setting))
+            0, _at_size(name, by_size, 256 << 20, ("staging",), 10, _gpu_excuse(testbed))
         )
     return targets
