@@ -45,6 +45,7 @@ _NEEDING_MPI = {
 }
 
 if _TYPE_CHECKING:
+    from gpucomm import MPI as MPI
     from gpucomm._comm.classes import Cartcomm as Cartcomm
     from gpucomm._comm.classes import Comm as Comm
     from gpucomm._comm.classes import Distgraphcomm as Distgraphcomm
@@ -63,6 +64,8 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "MPI":
+            return _import_module("gpucomm.MPI")
         if name in _NEEDING_MPI:
             _import_mpi()  # first: under `gpucomm run`, it imports these modules
         elif name not in _NEEDING_NUMPY:

@@ -11,7 +11,8 @@ from mpi4py import MPI
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling
 from gpucomm._comm.collectives import Collectives
-from gpucomm._comm.mailbox import Mailbox, find_mailbox
+from gpucomm._comm.family import find_mailbox
+from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.parcels import ARRAYS_AT_ONCE, Call, Parcel, make_rooms
 
 

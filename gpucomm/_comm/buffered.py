@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from mpi4py import MPI
 
-from gpucomm._comm.mailbox import every_endpoint
+from gpucomm._comm.family import every_endpoint
 from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._comm.request import Request
 from gpucomm._memory.protocols import inspect

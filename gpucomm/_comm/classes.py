@@ -1,37 +1,30 @@
 """The communicator classes, and `wrap`."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError
-from gpucomm._comm import agreement, methods
+from gpucomm._comm import agreement, family
 from gpucomm._comm.buffered import Buffered
 from gpucomm._comm.collectives import Collectives, NeighborCollectives
-from gpucomm._comm.family import family_of
-from gpucomm._comm.guards import (
-    guard_unknown_methods,
-    host_only,
-    pickle_buffers,
-    public_methods,
-    refuse_device_buffers,
-)
-from gpucomm._comm.mailbox import close_mailbox, open_mailbox
-from gpucomm._comm.matched import Message
-from gpucomm._comm.methods import Policy
 from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
 from gpucomm._comm.objects import Objects
-from gpucomm._comm.persistent import Prequest
 from gpucomm._comm.point_to_point import PointToPoint, endpoint_of
+from gpucomm._comm.policies import apply_policies
 from gpucomm._comm.replacing import Replacing
-from gpucomm._comm.request import Request
+from gpucomm._comm.views import (
+    adopt,
+    allocate,
+    endpoint_for_copy,
+    forget_if_freed,
+    live_endpoint,
+    new_view,
+)
 from gpucomm._driver.streams import stream_handle
-from gpucomm._mpi import flaws
 from gpucomm._mpi.table import clear_comm
-from gpucomm._transport.endpoint import Endpoint, existing_endpoint
+from gpucomm._transport.endpoint import Endpoint
 
 AnyComm = TypeVar("AnyComm", bound="Comm")
 View = TypeVar("View", bound="Intracomm")
@@ -47,27 +40,30 @@ class Comm(MPI.Comm):
     _kin: ClassVar[dict[type[MPI.Comm], type["Comm"]]]
 
     def __new__(cls: type[AnyComm], comm: MPI.Comm | None = None) -> AnyComm:
+        if not isinstance(comm, MPI.Comm) or not comm or issubclass(cls, MPI.Intercomm):
+            return allocate(cls, comm)
+        if (endpoint := endpoint_for_copy(comm)) is not None:
+            return new_view(cls, comm, endpoint)
         # Calling a class is local, so it cannot wrap a handle that is not wrapped yet.
-        if issubclass(cls, PointToPoint) and comm and _live_endpoint(comm) is None:
-            return allocate(_unwrapped_form(cls), comm)
-        return allocate(cls, comm)
+        return allocate(_unwrapped_form(cls) if issubclass(cls, PointToPoint) else cls, comm)
 
     def _duplicate(self: AnyComm, plain: Callable[..., AnyComm], *arguments: Any) -> AnyComm:
-        parent = _live_endpoint(self)
+        parent = live_endpoint(self)
         comm = plain(self, *arguments)
-        if parent is None:
-            return comm
-        return adopt(comm, agreement.duplicate_endpoint(parent, comm))
+        if parent is not None:
+            adopt(comm, agreement.duplicate_endpoint(parent, comm))
+        return comm
 
     def _start_duplicating(
         self: AnyComm, plain: Callable[..., tuple[AnyComm, MPI.Request]], info: MPI.Info | None
     ) -> tuple[AnyComm, MPI.Request]:
-        parent = _live_endpoint(self)
+        parent = live_endpoint(self)
         comm, making = plain(self, info)
         if parent is None:
             return comm, making
         endpoint, request = agreement.start_duplicating_endpoint(parent, comm, making)
-        return adopt(comm, endpoint), request
+        adopt(comm, endpoint)
+        return comm, request
 
     def Clone(self: AnyComm) -> AnyComm:
         """Clone an existing communicator."""
@@ -90,13 +86,13 @@ class Comm(MPI.Comm):
         return self._start_duplicating(MPI.Comm.Idup_with_info, info)
 
     def _release(self, plain: Callable[[MPI.Comm], None]) -> None:
-        endpoint = _live_endpoint(self)
+        endpoint = live_endpoint(self)
         if endpoint is not None:
             endpoint.flush()
         plain(self)
         if endpoint is not None:
             endpoint.close()
-            close_mailbox(endpoint)
+            family.unregister(endpoint)
             for member in list(endpoint.family.members.values()):
                 clear_comm(member)
 
@@ -111,7 +107,7 @@ class Comm(MPI.Comm):
     def free(self) -> None:
         """Call `Free` if not null or predefined."""
         if self not in (MPI.COMM_WORLD, MPI.COMM_SELF):
-            _forget_if_freed(self)
+            forget_if_freed(self)
             MPI.Comm.free(self)
 
 
@@ -135,12 +131,18 @@ class Intracomm(
     __slots__ = ()
 
     def nosync(self: View) -> View:
-        """A view that waits for no stream, for a caller that has synchronised already."""
-        return _view(type(self), self, endpoint_of(self).nosync())
+        """A view that waits for no stream, for a caller that has synchronised already.
+
+        On an `on_stream` view it drops that stream too. To be ordered inside one stream and no
+        other, write `comm.nosync().on_stream(stream)`.
+        """
+        return new_view(type(self), self, endpoint_of(self).nosync())
 
     def on_stream(self: View, stream: Any) -> View:
         """A view whose calls are ordered inside `stream`: a handle, or any framework's stream."""
-        return _view(type(self), self, endpoint_of(self).on_stream(stream_handle(stream), stream))
+        return new_view(
+            type(self), self, endpoint_of(self).on_stream(stream_handle(stream), stream)
+        )
 
     if TYPE_CHECKING:
 
@@ -223,11 +225,6 @@ _TOPOLOGIES = {MPI.CART: Cartcomm, MPI.GRAPH: Graphcomm, MPI.DIST_GRAPH: Distgra
 _unwrapped_forms: dict[type, type] = {}
 
 
-def allocate(kind: type[AnyComm], comm: MPI.Comm | None) -> AnyComm:
-    # Our slot makes MPI.Comm every wrapper's C base, so no other __new__ may allocate one.
-    return MPI.Comm.__new__(kind, comm)
-
-
 def _unwrapped_form(kind: type[Comm]) -> Any:
     """A subclass with `_Unwrapped` just before `Intracomm`, so that a user's overrides stay."""
     if issubclass(kind, _Unwrapped):
@@ -237,29 +234,6 @@ def _unwrapped_form(kind: type[Comm]) -> Any:
         members = {"__slots__": (), "__module__": kind.__module__}
         _unwrapped_forms[kind] = type(kind.__name__, bases, members)
     return _unwrapped_forms[kind]
-
-
-def _forget_if_freed(comm: MPI.Comm) -> None:
-    """Freeing a communicator through a plain object leaves its views' handles dangling."""
-    endpoint = getattr(comm, "_endpoint", None)
-    if endpoint is not None and endpoint.is_closed:
-        clear_comm(comm)
-
-
-def _live_endpoint(comm: MPI.Comm) -> Endpoint | None:
-    _forget_if_freed(comm)
-    return existing_endpoint(comm, family_of) if agreement.mpi_is_running() else None
-
-
-def adopt(comm: AnyComm, endpoint: Endpoint) -> AnyComm:
-    comm._endpoint = endpoint
-    open_mailbox(endpoint)
-    endpoint.family.add(comm)
-    return comm
-
-
-def _view(kind: type[AnyComm], comm: MPI.Comm, endpoint: Endpoint) -> AnyComm:
-    return adopt(allocate(kind, comm), endpoint)
 
 
 @overload
@@ -284,7 +258,7 @@ def wrap(comm: MPI.Comm) -> Comm:
         raise GpucommError("wrap needs MPI to be running, but it has been finalised")
     if not MPI.Is_initialized():
         raise GpucommError("wrap needs MPI to be running: call MPI.Init_thread() first")
-    endpoint = _live_endpoint(comm)
+    endpoint = live_endpoint(comm)
     if not comm:
         raise MPI.Exception(MPI.ERR_COMM)
     if comm.Is_inter():
@@ -292,7 +266,7 @@ def wrap(comm: MPI.Comm) -> Comm:
         return Intercomm(comm)
     endpoint = endpoint or agreement.open_endpoint(comm)
     endpoint.family.add(comm)
-    return _view(_TOPOLOGIES.get(comm.Get_topology(), Intracomm), comm, endpoint)
+    return new_view(_TOPOLOGIES.get(comm.Get_topology(), Intracomm), comm, endpoint)
 
 
 def wrap_if_possible(comm: MPI.Comm) -> Endpoint | None:
@@ -305,80 +279,4 @@ def wrap_if_possible(comm: MPI.Comm) -> Endpoint | None:
         return None
 
 
-def _kin_of(maker: Comm | type[Comm], made: MPI.Comm) -> Comm:
-    """A view of `made`, wrapped if its handle is."""
-    kind = next(wrapper for plain, wrapper in maker._kin.items() if isinstance(made, plain))
-    endpoint = _live_endpoint(made)
-    return kind(made) if endpoint is None else _view(kind, made, endpoint)
-
-
-def _making(plain: Callable[..., MPI.Comm], wraps: bool) -> Any:
-    is_class_method = inspect.ismethod(plain)
-    function = getattr(plain, "__func__", plain)
-
-    @functools.wraps(function)
-    def method(maker: Any, *arguments: Any, **keywords: Any) -> Comm:
-        all_ranks_wrap = (
-            is_class_method or _live_endpoint(maker) is not None or agreement.all_ranks_wrap(maker)
-        )
-        if flaws.CREATE_GROUP_CRASHES and function.__name__ == "Create_group":
-            maker.Get_group().Free()  # MPICH makes the group on demand, but forgets to there
-        made = function(maker, *arguments, **keywords)
-        if wraps and all_ranks_wrap:
-            wrap_if_possible(made)
-        return _kin_of(maker, made)
-
-    return classmethod(method) if is_class_method else method
-
-
-def _why_host_only(comm: MPI.Comm) -> str:
-    if isinstance(comm, MPI.Intercomm):
-        return "; pass a host copy, or use the communicator that Merge gives"
-    if agreement.mpi_is_running() and MPI.Query_thread() != MPI.THREAD_MULTIPLE:
-        return f" here: {agreement.THREAD_ADVICE}"
-    return " on a communicator that is not wrapped: call gpucomm.wrap on it, on every rank"
-
-
-def _by_handle(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-    """A method that moves data, for an object whose handle may or may not be wrapped."""
-    takes_objects = methods.COMMUNICATOR[name] is Policy.OBJECTS
-
-    @functools.wraps(plain)
-    def method(self: MPI.Comm, *arguments: Any, **keywords: Any) -> Any:
-        endpoint = _live_endpoint(self)
-        if endpoint is not None:
-            kind = Topocomm if isinstance(self, MPI.Topocomm) else Intracomm
-            view = _view(kind, self, getattr(self, "_endpoint", endpoint))
-            return getattr(view, name)(*arguments, **keywords)
-        if takes_objects:
-            buffers = pickle_buffers(name, arguments, keywords)
-        else:
-            buffers = [*arguments, *keywords.values()]
-        refuse_device_buffers(f"{type(self).__name__}.{name}", buffers, _why_host_only(self))
-        result = plain(self, *arguments, **keywords)
-        return Message(result) if type(result) is MPI.Message else result
-
-    return method
-
-
-def _apply_policies() -> None:
-    for plain_class, wrapper in Comm._kin.items():
-        for name, plain in public_methods(plain_class):
-            policy = methods.COMMUNICATOR.get(name, Policy.HOST_ONLY)
-            if name in vars(wrapper):
-                continue
-            if policy in (Policy.DERIVES, Policy.CONNECTS, Policy.CONVERTS):
-                setattr(wrapper, name, _making(plain, wraps=policy is Policy.DERIVES))
-            elif policy is Policy.HOST_ONLY:
-                setattr(wrapper, name, host_only(name, plain))
-            elif policy in (Policy.DEVICE, Policy.OBJECTS):
-                method = _by_handle(name, plain)
-                if not issubclass(wrapper, Intracomm):  # which have the mixins' own
-                    setattr(wrapper, name, method)
-                setattr(_Unwrapped, name, method)
-    guard_unknown_methods(MPI.Request, Request, methods.REQUEST)
-    guard_unknown_methods(MPI.Prequest, Prequest, methods.REQUEST)
-    guard_unknown_methods(MPI.Message, Message, methods.MESSAGE)
-
-
-_apply_policies()
+apply_policies(Comm._kin, _Unwrapped, wrap_if_possible)

@@ -28,18 +28,31 @@ def pickle_buffers(name: str, arguments: tuple[Any, ...], keywords: dict[str, An
     return [*arguments[position : position + 1], keywords.get(keyword)]
 
 
-def host_only(name: str, plain: Callable[..., Any]) -> Any:
-    """mpi4py's method or class method, refusing device memory in any argument."""
-    is_class_method = inspect.ismethod(plain)
+def around(plain: Callable[..., Any], body: Callable[..., Any]) -> Any:
+    """A method, or a class method if `plain` is one, with its name and signature.
+
+    It calls `body` with the unbound `plain`, and then its own arguments.
+    """
     function = getattr(plain, "__func__", plain)
 
     @functools.wraps(function)
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        owner = self if is_class_method else type(self)
+        return body(function, self, *arguments, **keywords)
+
+    return classmethod(method) if inspect.ismethod(plain) else method
+
+
+def host_only(name: str, plain: Callable[..., Any]) -> Any:
+    """mpi4py's method or class method, refusing device memory in any argument."""
+
+    def guarded(
+        function: Callable[..., Any], self: Any, /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        owner = self if isinstance(self, type) else type(self)
         refuse_device_buffers(f"{owner.__name__}.{name}", (*arguments, *keywords.values()))
         return function(self, *arguments, **keywords)
 
-    return classmethod(method) if is_class_method else method
+    return around(plain, guarded)
 
 
 def public_methods(plain_class: type) -> Iterator[tuple[str, Callable[..., Any]]]:

@@ -1,7 +1,6 @@
-"""What each communicator remembers about the arrays inside objects, and the list of them all."""
+"""What each communicator remembers about the arrays inside objects."""
 
 import threading
-import weakref
 from collections import defaultdict
 
 from gpucomm._transport.endpoint import Endpoint
@@ -15,7 +14,6 @@ class Mailbox:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.public, self.endpoint = endpoint, endpoint.private()
-        self.was_open = not endpoint.is_closed  # one from Idup opens later
         # As in mpi4py, threads that call the same collective on objects take turns.
         self.turns: dict[str, threading.RLock] = {}
         self._lock = threading.Lock()
@@ -43,33 +41,3 @@ class Mailbox:
 
     def tag_of(self, ticket: int) -> int:
         return ticket % self.endpoint.ticket_limit
-
-
-_open: dict[bytes, Mailbox] = {}
-_alive: weakref.WeakValueDictionary[bytes, Mailbox] = weakref.WeakValueDictionary()
-
-
-def open_mailbox(endpoint: Endpoint) -> None:
-    """For a communicator's first endpoint; a later one changes nothing."""
-    if endpoint.identity in _alive:
-        return
-    # A communicator that is freed through its plain handle does not pass `close_mailbox`.
-    for identity, mailbox in _open.copy().items():
-        if not mailbox.endpoint.is_closed:
-            mailbox.was_open = True
-        elif mailbox.was_open:
-            _open.pop(identity, None)
-    _open[endpoint.identity] = _alive[endpoint.identity] = Mailbox(endpoint)
-
-
-def close_mailbox(endpoint: Endpoint) -> None:
-    _open.pop(endpoint.identity, None)
-
-
-def find_mailbox(identity: bytes) -> Mailbox | None:
-    return _open.get(identity) or _alive.get(identity)
-
-
-def every_endpoint() -> list[Endpoint]:
-    """One for each open communicator, whether or not the program still has an object for it."""
-    return [mailbox.endpoint for mailbox in _open.copy().values()]

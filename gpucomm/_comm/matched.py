@@ -5,8 +5,9 @@ from typing import Any
 from mpi4py import MPI
 
 from gpucomm._comm import pickles
+from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.guards import refuse_device_buffers
-from gpucomm._comm.mailbox import Mailbox, find_mailbox
+from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.request import Request
 from gpucomm._transport.endpoint import Endpoint, Match
 
@@ -20,6 +21,12 @@ class Message(MPI.Message):
     _mailbox: Mailbox | None  # for an object's arrays, should the communicator be freed first
     _match: Match | None
 
+    def __new__(cls, message: MPI.Message | None = None) -> "Message":
+        self = super().__new__(cls, message)
+        if isinstance(message, Message) and (match := message._own_match()) is not None:
+            self._endpoint, self._mailbox, self._match = message._endpoint, message._mailbox, match
+        return self
+
     def _own_match(self) -> Match | None:
         return getattr(self, "_match", None)
 
@@ -32,7 +39,7 @@ class Message(MPI.Message):
 
     def __eq__(self, other: object) -> bool:
         if self._own_match() is not None and not MPI.Message.__bool__(self):
-            return self is other
+            return isinstance(other, Message) and other._own_match() is self._match
         return MPI.Message.__eq__(self, other)
 
     def __ne__(self, other: object) -> bool:

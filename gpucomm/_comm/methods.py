@@ -23,7 +23,7 @@ _COLLECTIVES = """
     Reduce Allreduce Reduce_scatter Reduce_scatter_block Scan Exscan
     Neighbor_allgather Neighbor_allgatherv Neighbor_alltoall Neighbor_alltoallv Neighbor_alltoallw
 """
-_SENDS = "Send Bsend Ssend Rsend Recv"
+_POINT_TO_POINT = "Send Bsend Ssend Rsend Recv"
 _FROM_HANDLES = "fromhandle fromint f2py"
 _TO_HANDLES = "toint py2f"
 _HANDLES = f"{_FROM_HANDLES} {_TO_HANDLES}"
@@ -40,7 +40,7 @@ def _table(names: dict[Policy, str]) -> dict[str, Policy]:
 COMMUNICATOR = _table(
     {
         Policy.DEVICE: f"""
-            {_all_forms(_SENDS)} Sendrecv Isendrecv Sendrecv_replace Isendrecv_replace
+            {_all_forms(_POINT_TO_POINT)} Sendrecv Isendrecv Sendrecv_replace Isendrecv_replace
             Probe Iprobe Mprobe Improbe Attach_buffer Detach_buffer Flush_buffer Iflush_buffer
             {_all_forms(_COLLECTIVES)}
         """,

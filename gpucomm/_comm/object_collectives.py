@@ -3,7 +3,7 @@
 Where no rank has a driver they are mpi4py's own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import index
 from typing import Any
 
@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from gpucomm._comm import byte_collectives, object_reductions
 from gpucomm._comm.collectives import neighbors_of
-from gpucomm._comm.object_reductions import Operation, fold, running_totals
+from gpucomm._comm.object_reductions import Combiner, fold, running_totals
 from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._comm.shipment import Shipment
 
@@ -55,12 +55,21 @@ def _allgather(shipment: Shipment, comm: MPI.Comm, obj: Any) -> list[Any]:
 
 
 def _scan(
-    shipment: Shipment, comm: MPI.Intracomm, obj: Any, op: Operation, is_inclusive: bool
+    shipment: Shipment, comm: MPI.Intracomm, obj: Any, op: Combiner, is_inclusive: bool
 ) -> Any:
     if _FAST_REDUCE:
         return object_reductions.scan(shipment, *MPI._commctx_intra(comm), obj, op, is_inclusive)
     totals = running_totals(shipment, op, _gather(shipment, comm, obj, 0))
     return _scatter(shipment, comm, totals if is_inclusive else [None, *totals[:-1]], 0)
+
+
+def _among_neighbors(comm: MPI.Comm, name: str, pack: Callable[..., Any], obj: Any) -> list[Any]:
+    if (shipment := _begin(comm, name)) is None:
+        return list(getattr(MPI.Topocomm, name)(comm, obj))
+    sources, dests = neighbors_of(comm)
+    with shipment:
+        arrived = getattr(byte_collectives, name)(comm, pack(shipment, obj, dests), len(sources))
+        return shipment.open_each(arrived)
 
 
 class ObjectCollectives:
@@ -102,7 +111,7 @@ class ObjectCollectives:
             messages = shipment.pack_each(sendobj, range(shipment.size))
             return shipment.open_each(byte_collectives.alltoall(self, messages))
 
-    def reduce(self: Any, sendobj: Any, op: Operation = MPI.SUM, root: int = 0) -> Any:
+    def reduce(self: Any, sendobj: Any, op: Combiner = MPI.SUM, root: int = 0) -> Any:
         """Reduce to Root."""
         if (shipment := _begin(self, "reduce", root)) is None:
             return MPI.Comm.reduce(self, sendobj, op, root)
@@ -111,7 +120,7 @@ class ObjectCollectives:
                 return fold(shipment, op, _gather(shipment, self, sendobj, root) or [None])
             return object_reductions.reduce(shipment, *MPI._commctx_intra(self), sendobj, op, root)
 
-    def allreduce(self: Any, sendobj: Any, op: Operation = MPI.SUM) -> Any:
+    def allreduce(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Reduce to All."""
         if (shipment := _begin(self, "allreduce")) is None:
             return MPI.Comm.allreduce(self, sendobj, op)
@@ -122,14 +131,14 @@ class ObjectCollectives:
             total = object_reductions.reduce(shipment, duplicate, tag, sendobj, op, 0)
             return _bcast(shipment, duplicate, total, 0)
 
-    def scan(self: Any, sendobj: Any, op: Operation = MPI.SUM) -> Any:
+    def scan(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Inclusive Scan."""
         if (shipment := _begin(self, "scan")) is None:
             return MPI.Intracomm.scan(self, sendobj, op)
         with shipment:
             return _scan(shipment, self, sendobj, op, is_inclusive=True)
 
-    def exscan(self: Any, sendobj: Any, op: Operation = MPI.SUM) -> Any:
+    def exscan(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Exclusive Scan."""
         if (shipment := _begin(self, "exscan")) is None:
             return MPI.Intracomm.exscan(self, sendobj, op)
@@ -142,20 +151,8 @@ class NeighborObjectCollectives:
 
     def neighbor_allgather(self: Any, sendobj: Any) -> list[Any]:
         """Neighbor Gather to All."""
-        if (shipment := _begin(self, "neighbor_allgather")) is None:
-            return MPI.Topocomm.neighbor_allgather(self, sendobj)
-        sources, dests = neighbors_of(self)
-        with shipment:
-            message = shipment.pack(sendobj, dests)
-            arrived = byte_collectives.neighbor_allgather(self, message, len(sources))
-            return shipment.open_each(arrived)
+        return _among_neighbors(self, "neighbor_allgather", Shipment.pack, sendobj)
 
     def neighbor_alltoall(self: Any, sendobj: list[Any]) -> list[Any]:
         """Neighbor All to All."""
-        if (shipment := _begin(self, "neighbor_alltoall")) is None:
-            return MPI.Topocomm.neighbor_alltoall(self, sendobj)
-        sources, dests = neighbors_of(self)
-        with shipment:
-            messages = shipment.pack_each(sendobj, dests)
-            arrived = byte_collectives.neighbor_alltoall(self, messages, len(sources))
-            return shipment.open_each(arrived)
+        return _among_neighbors(self, "neighbor_alltoall", Shipment.pack_each, sendobj)

@@ -16,7 +16,8 @@ from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling, snapshots
 from gpucomm._comm.array_kinds import KINDS, Kind, Room, Snapshot
 from gpucomm._comm.attachments import scrap, send_attachment
-from gpucomm._comm.mailbox import Mailbox, find_mailbox
+from gpucomm._comm.family import find_mailbox
+from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.request import Request
 
 # Each receive that is posted reserves address space.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from mpi4py import MPI
 
-from gpucomm._comm.request import Request, copy_handle
+from gpucomm._comm.request import Request, copy_handle, keep_in_copies
 from gpucomm._message.views import OwnedDatatype
 from gpucomm._transport.endpoint import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE, Endpoint
 
@@ -49,6 +49,7 @@ class Prequest(Request, MPI.Prequest):
         self._pending = None
         if (plan := self._plan) is not None:
             copy_handle(self, plan.native)
+            keep_in_copies(self, plan)
 
     def __bool__(self) -> bool:
         return self._plan is not None or MPI.Request.__bool__(self)
@@ -70,7 +71,9 @@ class Prequest(Request, MPI.Prequest):
         if self._runs_as_ordinary_request(plan):
             raise MPI.Exception(MPI.ERR_REQUEST)
         self._completed()
-        self._pending = plan.start(self)
+        self._pending = pending = plan.start(self)
+        if pending is not None:
+            keep_in_copies(self, (plan, pending))
 
     @classmethod
     def Startall(cls, requests: Sequence[MPI.Prequest]) -> None:
@@ -91,6 +94,7 @@ class Prequest(Request, MPI.Prequest):
             copy_handle(self, MPI.REQUEST_NULL)
             # A transfer that MPI is still carrying needs its buffer.
             self._pending, self._plan = plan.kept, None
+            keep_in_copies(self, None)
 
     def free(self) -> None:
         """Call `Free` if not null."""

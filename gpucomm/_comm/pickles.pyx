@@ -6,7 +6,7 @@ from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.number cimport PyIndex_Check
 
 from gpucomm._comm.attachments cimport host_bytes
-from gpucomm._comm.request cimport new_request
+from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
 from gpucomm._message.message cimport Message, parse_message
@@ -24,14 +24,13 @@ from mpi4py import MPI
 
 from gpucomm._base.errors import DriverError, UnsupportedError
 from gpucomm._comm import parcels, pickling
-from gpucomm._comm.mailbox import find_mailbox
+from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.request import Request
 
 cdef object dumps = MPI.pickle.dumps
 cdef object loads = MPI.pickle.loads
 cdef object allocate = MPI.buffer.allocate
 cdef object buffer_of = MPI.buffer
-cdef object PlainRequest = MPI.Request
 cdef object plain_irecv = MPI.Comm.irecv
 cdef object ndarray = np.ndarray
 cdef frozenset HOLD_NO_ARRAYS = frozenset(
@@ -106,7 +105,7 @@ def send(Endpoint endpoint not None, obj, int dest, int tag, SendMode mode) -> N
 cpdef object isend(Endpoint endpoint, object obj, int dest, int tag, SendMode mode):
     message = prepare_send(endpoint, obj, dest, tag, &mode)
     request = new_request()
-    request._pending = endpoint.isend(request, message, dest, tag, mode)
+    set_pending(request, endpoint.isend(request, message, dest, tag, mode))
     return request
 
 
@@ -221,7 +220,7 @@ cdef object start_receive(Endpoint endpoint, Message room, int source, int tag, 
     if endpoint.channel.has_devices:
         needs = find_mailbox(endpoint.identity), endpoint.hold()
     request = request_that_unpickles(Landing.of(room, needs))
-    request._pending = endpoint.ireceive(request, room, source, tag, match)
+    set_pending(request, endpoint.ireceive(request, room, source, tag, match))
     return request
 
 

@@ -57,11 +57,21 @@ cdef inline object pending_of(request):
     return None if pending == NULL else <object>pending
 
 
-cdef void set_pending(request, pending) noexcept:
-    cdef PyObject *previous = slot_at(request, pending_offset)[0]
-    Py_INCREF(pending)
-    slot_at(request, pending_offset)[0] = <PyObject *>pending
+cdef inline void store(PyObject **slot, value) noexcept:
+    cdef PyObject *previous = slot[0]
+    Py_INCREF(value)
+    slot[0] = <PyObject *>value
     Py_XDECREF(previous)
+
+
+cdef void set_pending(request, pending) noexcept:
+    cdef PyObject **own = slot_at(request, pending_offset)
+    cdef PyObject **copied = slot_at(request, copied_offset)
+    # A copy in a plain class may outlive this request, so it must keep the buffer alive too. An
+    # operation keeps its own, and what mpi4py has put there stays.
+    if copied[0] == <PyObject *>None or copied[0] == own[0]:
+        store(copied, None if type(pending) is Pending else pending)
+    store(own, pending)
 
 
 cdef inline Operation *claim(request) except? NULL:
@@ -95,6 +105,25 @@ cdef inline bint is_bare(request) noexcept:
 
 cdef Py_ssize_t offset_of_handle(request) except -1:
     return <char *>request_slot(request) - <char *><PyObject *>request
+
+
+cdef Py_ssize_t offset_of_copied_field() except -1:
+    """That of `ob_buf`, where mpi4py keeps a request's buffer, and which its copies take over.
+
+    It is found by trial, since the layout depends on the MPI. A word that holds None in a new
+    request is a field for an object, and so may be given another.
+    """
+    cdef Py_ssize_t offset = sizeof(PyObject)
+    request, marker = PlainRequest(), object()
+    while offset < PlainRequest.__basicsize__:
+        if slot_at(request, offset)[0] == <PyObject *>None:
+            store(slot_at(request, offset), marker)
+            copy = PlainRequest(request)
+            store(slot_at(request, offset), None)
+            if slot_at(copy, offset)[0] == <PyObject *>marker:
+                return offset
+        offset += sizeof(PyObject *)
+    return pending_offset  # this mpi4py's copies do not keep a buffer alive, even its own
 
 
 def _turning_engine(str name):
@@ -296,14 +325,22 @@ class Request(PlainRequest):
     __module__ = "gpucomm"
     # What the transfer needs kept alive: its buffer, or its operation. The other is set only on
     # a copy, for which mpi4py may hold a buffer too.
-    __slots__ = ("_is_copy", "_pending")
+    __slots__ = ("_is_copy", "_kept")
 
     def __new__(cls, request=None):
         # Our slot makes MPI.Request every subclass's C base, so no other __new__ may allocate one.
         self = allocate(cls, request)
         if request is not None:
-            self._pending, self._is_copy = pending_of(request), True
+            self._kept, self._is_copy = pending_of(request), True
         return self
+
+    @property
+    def _pending(self):
+        return pending_of(self)
+
+    @_pending.setter
+    def _pending(self, pending):
+        set_pending(self, pending)
 
     def _completed(self):
         self._pending = None
@@ -330,7 +367,8 @@ class Request(PlainRequest):
 
 cdef object request_class = Request
 cdef object allocate = PlainRequest.__new__
-cdef Py_ssize_t pending_offset = offset_of_slot(Request._pending)
+cdef Py_ssize_t pending_offset = offset_of_slot(Request._kept)
+cdef Py_ssize_t copied_offset = offset_of_copied_field()
 cdef Py_ssize_t copy_mark_offset = offset_of_slot(Request._is_copy)
 cdef Py_ssize_t handle_offset = offset_of_handle(Request())
 
@@ -341,3 +379,11 @@ cdef object new_request():
 
 def copy_handle(target: MPI.Request, source: MPI.Request) -> None:
     memcpy(request_slot(target), request_slot(source), mpi.request_size)
+
+
+def keep_in_copies(request: Request, kept: object) -> None:
+    """Have every later copy keep this alive, in place of what they would."""
+    if not is_instance(request, <PyTypeObject *>request_class):
+        raise TypeError(f"expected a gpucomm.Request, got {type(request).__name__}")
+    if copied_offset != pending_offset:
+        store(slot_at(request, copied_offset), kept)

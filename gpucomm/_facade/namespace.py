@@ -2,7 +2,7 @@
 
 from mpi4py import MPI
 
-from gpucomm._comm import agreement, buffered, classes
+from gpucomm._comm import agreement, buffered, classes, views
 from gpucomm._comm.predefined import WRAPPED
 from gpucomm._facade import stand_ins
 
@@ -18,7 +18,8 @@ def _wrap_constants() -> None:
     # In place, because the program may hold them already.
     for comm in _constants.values():
         if (endpoint := classes.wrap_if_possible(comm)) is not None:
-            classes.adopt(comm, endpoint).__class__ = stand_ins.Intracomm
+            views.adopt(comm, endpoint)
+            comm.__class__ = stand_ins.Intracomm
 
 
 def Init_thread(required: int = MPI.THREAD_MULTIPLE) -> int:

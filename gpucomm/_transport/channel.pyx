@@ -223,7 +223,7 @@ cdef Channel *new_channel(int rank, bint has_devices, bytes secret, bytes routes
     channel.size = len(routes)
     channel.has_devices = has_devices
     channel.references = 1
-    channel.closed = 1  # until it is attached
+    channel.closed = -1  # unusable until it is attached, but not closed for good
     memcpy(channel.secret, <char *>secret, sizeof(channel.secret))
     with nogil:
         poll(FROM_CALL)  # lets closed channels give their context ids back

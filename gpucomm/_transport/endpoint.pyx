@@ -115,7 +115,12 @@ cdef class Endpoint:
 
     @property
     def is_closed(self) -> bool:
-        return atomic_load(&self.channel.closed) != 0
+        return atomic_load(&self.channel.closed) > 0
+
+    @property
+    def is_opening(self) -> bool:
+        """Not attached yet, as during Idup."""
+        return atomic_load(&self.channel.closed) < 0
 
     @property
     def has_devices(self) -> bool:

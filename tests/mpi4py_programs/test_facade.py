@@ -222,3 +222,20 @@ def test_types(tmp_path):
     command = [sys.executable, "-m", "mypy", f"--cache-dir={tmp_path}", str(program)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.mpi(launches_itself=True)
+@pytest.mark.parametrize("runner", ["mpi4py", "gpucomm"])
+def test_the_module_is_an_attribute_of_the_package(jobs, runner):
+    jobs.check(
+        """
+        import sys, gpucomm
+
+        assert "mpi4py.MPI" not in sys.modules
+        world = gpucomm.MPI.COMM_WORLD
+        assert isinstance(world, gpucomm.Intracomm) and gpucomm.MPI is sys.modules["gpucomm.MPI"]
+        world.send("text", 1 - world.rank)
+        assert gpucomm.MPI.Message(world.mprobe()).recv() == "text"
+        """,
+        runner=runner,
+    )

@@ -92,6 +92,20 @@ def test_every_collective_on_one_to_five_ranks(comm):
         part.Free()
 
 
+@pytest.mark.mpi(ranks=4, timeout=120)
+def test_any_one_rank_may_reduce_on_the_plain_communicator(comm):
+    from mpi4py import MPI
+
+    def make(seed):
+        return [seed, "x" * 9**5]  # too large for an unmatched send to return
+
+    plain = MPI.Intracomm(comm)
+    for name in REDUCING:
+        expected = run(plain, name, make, root=3)
+        for rank in range(comm.size):
+            assert run(plain if comm.rank == rank else comm, name, make, root=3) == expected, name
+
+
 @pytest.mark.mpi(ranks=3, env={"MPI4PY_RC_FAST_REDUCE": "0", "MPI4PY_PICKLE_PROTOCOL": "2"})
 def test_mpi4pys_settings_are_honoured(comm):
     from mpi4py import MPI
