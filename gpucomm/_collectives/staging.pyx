@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 from gpucomm._base.counters cimport ROUTE_INLINE, count_message
-from gpucomm._collectives.host_memory cimport Expanded, allocate_expanded, contract, expand
+from gpucomm._collectives.host_arithmetic cimport Expanded, allocate_expanded, contract, expand
 from gpucomm._collectives.plan cimport HOST, Staging, is_reduction, is_staged
 from gpucomm._collectives.segment cimport (
     DELIVER, GATHER, Piece, copy, part_of, readable, whole_of, writable,

@@ -9,7 +9,8 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport atomic_load, atomic_store
-from gpucomm._collectives.host_memory cimport copy_on_host, reduce_by_mpi
+from gpucomm._collectives.host_arithmetic cimport reduce_by_mpi
+from gpucomm._collectives.host_memory cimport copy_on_host
 from gpucomm._collectives.plan cimport HOST, Place, Plan
 from gpucomm._collectives.segment cimport (
     COPY, DUE, OVER, RECEIVE, REDUCTION, RUNNING, SEND, Piece,

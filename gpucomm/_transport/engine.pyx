@@ -4,14 +4,12 @@ MPI's poll hook turns it inside MPI's own waits. A helper thread covers the time
 spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and parks when idle.
 """
 
-from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
-
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
     acquire, atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds,
-    pthread_cond_signal, pthread_cond_t, pthread_cond_wait, pthread_create, pthread_join,
+    pthread_cond_signal, pthread_cond_t, pthread_cond_wait, pthread_join,
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_t, release,
-    sched_yield, try_acquire, usleep,
+    sched_yield, start_thread, try_acquire, usleep,
 )
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport Fault
@@ -29,9 +27,6 @@ from gpucomm._transport.roster cimport (
 from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError
-
-cdef extern from "<signal.h>" nogil:
-    int pthread_sigmask(int how, const sigset_t *mask, sigset_t *previous)
 
 cdef enum:
     TURNS_BEFORE_YIELDING = 256
@@ -60,7 +55,7 @@ cdef int passed_requests = 0
 cdef Context *passed_context = NULL
 cdef bint stopped = False
 
-# Guards the arrivals and the helper's parking. Nothing is called while it is held.
+# Guards the arrivals and the helper's parking. Nothing that can block is called while it is held.
 cdef pthread_mutex_t side_lock
 cdef pthread_cond_t wake_up
 cdef Operation *arrivals = NULL
@@ -372,14 +367,9 @@ cdef void *run_helper(void *_unused) noexcept nogil:
 
 cdef int start_helper() except -1:
     global tick_microseconds
-    cdef sigset_t everything, previous
     if mpi.progress_register == NULL and mpi.polled_grequest_start == NULL:
         tick_microseconds = 100
-    # The new thread inherits this mask, so signals keep going to the program's own threads.
-    sigfillset(&everything)
-    pthread_sigmask(SIG_SETMASK, &everything, &previous)
-    cdef int code = pthread_create(&helper, NULL, run_helper, NULL)
-    pthread_sigmask(SIG_SETMASK, &previous, NULL)
+    cdef int code = start_thread(&helper, run_helper)
     if code != 0:
         raise GpucommError(f"cannot start the progress thread: error {code}")
     return 0
