@@ -5,8 +5,13 @@ from libc.stdlib cimport realloc
 from libc.string cimport memset
 
 from gpucomm._collectives.plan cimport HOST, RECEIVE_DEVICE, SEND_DEVICE
+from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._message.blocks cimport FORM_EQUAL
+
+from gpucomm._base import settings
+
+cdef bint may_send_to_self = "local" in settings.ROUTES or "staged" in settings.ROUTES
 
 
 cdef void begin_segment(Segment *segment, int64_t index) noexcept nogil:
@@ -48,8 +53,24 @@ cdef void receive(Segment *segment, Round round, int peer, Piece target) noexcep
         step.peer, step.target = peer, target
 
 
+cdef bint crosses_gpus(const Plan *plan, Place first, Place second) noexcept nogil:
+    if first == HOST or second == HOST:
+        return False
+    cdef const Context *one = plan.workspaces[<int>first].context
+    cdef const Context *other = plan.workspaces[<int>second].context
+    return one != NULL and other != NULL and one.gpu != other.gpu  # a failed rank may have none
+
+
 cdef void copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil:
-    cdef Step *step = add_step(segment, COPY, round, max(source.size, target.size))
+    cdef Step *step
+    if may_send_to_self and source.size == target.size and crosses_gpus(
+        segment.plan, target.place, source.place
+    ):
+        # As a message, so that the path is checked, and avoided if it is faulty.
+        receive(segment, round, segment.plan.channel.rank, target)
+        send(segment, round, segment.plan.channel.rank, source)
+        return
+    step = add_step(segment, COPY, round, max(source.size, target.size))
     if step != NULL:
         step.target, step.source = target, source
 

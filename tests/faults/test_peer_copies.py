@@ -55,6 +55,17 @@ def test_r3_between_two_gpus_of_one_process(comm):
         assert routes_used() == {route: 2}
 
 
+@pytest.mark.mpi(ranks=1, fresh=True)
+def test_r3_between_the_two_buffers_of_a_collective(comm):
+    values = np.arange(MIB // 4, dtype=np.int32)
+    sent = gpucomm.to_device(values, device=0)
+    cuda.corrupt_peer_copies()
+    for name in ("Allreduce", "Allgather", "Alltoall", "Gather", "Scatter", "Scan"):
+        received = gpucomm.to_device(np.zeros_like(values), device=1)
+        getattr(comm, name)(sent, received)
+        assert np.array_equal(received.to_numpy(), values), name
+
+
 @pytest.mark.mpi(env={"GPUCOMM_ROUTES": "ipc,bounce"})
 def test_r3_with_no_other_route_both_ends_raise(comm):
     cuda.use_device(comm.rank)
