@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from gpucomm._base.threads cimport atomic_add, atomic_store
 from gpucomm._collectives.team cimport give_up_ticket, is_served, take_ticket, team_of
 from gpucomm._mpi.table cimport Handle, Status, mpi, request_slot
-from gpucomm._transport.channel cimport attach_channel
+from gpucomm._transport.channel cimport attach_channel, unattached
 from gpucomm._transport.endpoint cimport Endpoint
 from gpucomm._transport.engine cimport (
     FROM_INSIDE_MPI, current_caller, helper_is_wanted, submit, wake_helper,
@@ -19,6 +19,8 @@ from gpucomm._transport.operation cimport (
 )
 
 from mpi4py import MPI
+
+from gpucomm._mpi.flaws import IDUP_POSTS_LATER
 
 
 # An operation of the parent's channel. Index 0 is the program's communicator, and 1 the private.
@@ -64,7 +66,9 @@ cdef Progress await_comms(Operation *operation) noexcept nogil:
         if code != 0:
             fail_mpi(operation, code)
     # Only now, because Open MPI posts further collectives on the parent as it goes.
-    give_up_ticket(team_of(operation.channel))
+    if duplicating.ticket >= 0:
+        give_up_ticket(team_of(operation.channel))
+    atomic_add(&unattached, -1)
     release_channel(duplicating.child)
     return FINISHED
 
@@ -74,7 +78,7 @@ def attach_when_made(
 ) -> Pending:
     """Make `request` stand for `making`, which is making `comm`, and for opening its channel."""
     cdef Pending pending = Pending.__new__(Pending)
-    pending.operation = new_operation(sizeof(Duplicating), await_turn, parent.channel)
+    pending.operation = new_operation(sizeof(Duplicating), await_comms, parent.channel)
     if pending.operation == NULL:
         raise MemoryError
     cdef Duplicating *duplicating = <Duplicating *>pending.operation
@@ -86,7 +90,12 @@ def attach_when_made(
     memcpy(request_slot(request), &pending.operation.grequest, mpi.request_size)
     duplicating.child = child.channel
     atomic_add(&child.channel.references, 1)
-    duplicating.ticket = take_ticket(team_of(parent.channel))
+    atomic_add(&unattached, 1)
+    # On the program's own communicator, calls that take no ticket would overtake those held back.
+    duplicating.ticket = -1
+    if parent.channel.has_devices or IDUP_POSTS_LATER:
+        duplicating.ticket = take_ticket(team_of(parent.channel))
+        pending.operation.advance = await_turn
     with nogil:
         submit(pending.operation)
         wake_helper()

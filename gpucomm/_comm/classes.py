@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError
+from gpucomm._collectives.team import await_turn
 from gpucomm._comm import agreement, family
 from gpucomm._comm.buffered import Buffered
 from gpucomm._comm.collectives import Collectives, NeighborCollectives
@@ -89,6 +90,8 @@ class Comm(MPI.Comm):
         endpoint = live_endpoint(self)
         if endpoint is not None:
             endpoint.flush()
+            if not endpoint.has_devices:
+                await_turn(endpoint)  # what an Idup holds back is yet to be posted on this handle
         plain(self)
         if endpoint is not None:
             endpoint.close()

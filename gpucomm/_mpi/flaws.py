@@ -12,6 +12,7 @@ def _is_mpich_before(*version: int) -> bool:
 REDUCE_IN_PLACE_CRASHES = _is_mpich_before(4, 1)
 LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
 CREATE_GROUP_CRASHES = _is_mpich_before(5)
+IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
 # By the names of their blocking forms.
 BROKEN_PERSISTENT_COLLECTIVES = frozenset(
     name

@@ -53,6 +53,7 @@ cdef struct Table:
         const void *left, void *right, int count, Handle datatype, Handle op) noexcept nogil
     int (*comm_idup)(Handle comm, Handle *duplicate, Handle *request) noexcept nogil
     int (*comm_free)(Handle *comm) noexcept nogil
+    int (*type_free)(Handle *datatype) noexcept nogil
     int (*create_keyval)(void *copy, DeleteCallback, int *key, void *state) noexcept nogil
     int (*set_attribute)(Handle comm, int key, void *value) noexcept nogil
     int (*get_attribute)(Handle comm, int key, void **value, int *found) noexcept nogil

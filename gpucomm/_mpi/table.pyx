@@ -70,6 +70,7 @@ cdef int bind_functions() except -1:
     bind(&mpi.reduce_local, ("MPI_Reduce_local",))
     bind(&mpi.comm_idup, ("MPI_Comm_idup",))
     bind(&mpi.comm_free, ("MPI_Comm_free",))
+    bind(&mpi.type_free, ("MPI_Type_free",))
     bind(&mpi.create_keyval, ("MPI_Comm_create_keyval",))
     bind(&mpi.set_attribute, ("MPI_Comm_set_attr",))
     bind(&mpi.get_attribute, ("MPI_Comm_get_attr",))

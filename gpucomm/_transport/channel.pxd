@@ -1,6 +1,10 @@
+from libc.stdint cimport int64_t
+
 from gpucomm._mpi.table cimport Handle
 from gpucomm._transport.operation cimport Channel
 
+
+cdef int64_t unattached  # atomic; channels that an operation is about to attach
 
 # With one reference, for the caller. `routes` has a bit mask for each rank.
 cdef Channel *new_channel(int rank, bint has_devices, bytes secret, bytes routes) except NULL

@@ -5,15 +5,14 @@ until every peer has finished receiving, though `Free` returns at once. The barr
 messages, since MPI's own could match a collective that a leaving rank has left out.
 """
 
-from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 from posix.unistd cimport getpid
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_exchange, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock, usleep,
+    atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock, usleep,
 )
 from gpucomm._mpi.table cimport STANDARD, mpi, post_receive, post_send
 from gpucomm._transport.engine cimport (
@@ -25,7 +24,7 @@ from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Operation, Peer, Progress, new_operation, release_channel,
     release_operation, request_is_over,
 )
-from gpucomm._transport.repack cimport prepare_repacking
+from gpucomm._transport.repack cimport end_repacking, prepare_repacking
 
 import threading
 
@@ -47,6 +46,8 @@ cdef struct Closing:
     Handle requests[2]
     bint is_posted[2]
 
+
+cdef double SECONDS_TO_ATTACH = 5
 
 cdef object start_lock = threading.Lock()
 cdef int starting_process = 0
@@ -164,14 +165,22 @@ cdef int on_comm_freed(Handle _comm, int _key, void *value, void *_state) noexce
 
 cdef void shut_down() noexcept nogil:
     cdef int pause = 1
+    cdef double deadline = 0
     stop_helper()
     atomic_store(&is_finalising, 1)
-    while open_channels != NULL:
-        close_channel(open_channels)
-    while atomic_load(&unclosed):
+    while True:
+        while open_channels != NULL:
+            close_channel(open_channels)
+        # A peer that has finished an Idup waits for us to close the result. Once the parent has
+        # closed, every peer is here too, so an Idup that stays open was not called by all.
+        if atomic_load(&unclosed):
+            deadline = monotonic_seconds() + SECONDS_TO_ATTACH
+        elif not atomic_load(&unattached) or monotonic_seconds() > deadline:
+            break
         pause = 1 if poll(FROM_CALL) else min(2 * pause, 1000)
         usleep(pause)
     stop_engine()
+    end_repacking()
 
 
 cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:

@@ -8,6 +8,8 @@ from gpucomm._mpi.table cimport Handle
 cdef Handle mebibyte_type
 
 cdef int prepare_repacking() except -1
+# At exit, where some MPICH builds report a datatype that is left.
+cdef void end_repacking() noexcept nogil
 # These need the engine's lock, and return MPI's error code.
 cdef int send_to_self(
     const char *source, int64_t source_count, Handle source_type,

@@ -21,6 +21,11 @@ cdef int prepare_repacking() except -1:
     return 0
 
 
+cdef void end_repacking() noexcept nogil:
+    cdef Handle datatype = mebibyte_type
+    mpi.type_free(&datatype)
+
+
 cdef int send_to_self(
     const char *source, int64_t source_count, Handle source_type,
     char *target, int64_t target_count, Handle target_type,

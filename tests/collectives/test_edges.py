@@ -74,6 +74,25 @@ def test_collectives_around_idup(comm, env):
         assert (before == (2 if requests else 1) * turn).all()
 
 
+@pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
+def test_with_no_driver_an_open_idup_reorders_nothing(comm):
+    from mpi4py import MPI
+
+    from gpucomm._mpi.flaws import IDUP_POSTS_LATER
+
+    parent, total = comm.Dup(), np.ones(4)
+    time.sleep(0.1 * comm.rank)
+    duplicate, making = parent.Idup()
+    requests = [making, parent.Iallreduce(MPI.IN_PLACE, total)]
+    time.sleep(0.02)
+    if not IDUP_POSTS_LATER:
+        requests.append(parent.Ibarrier())
+    parent.Free()
+    MPI.Request.Waitall(requests)
+    duplicate.Free()
+    assert total.tolist() == [2] * 4
+
+
 @pytest.mark.mpi
 def test_persistent_requests_start_in_any_order(comm):
     from mpi4py import MPI

@@ -52,6 +52,14 @@ else:
     buffer.check_seed(0)
 """,
     "device reset": "comm.Barrier()\ncuda.call('cuDevicePrimaryCtxReset_v2', 0)\ngpucomm.trim()",
+    "unmatched sends": "requests = [comm.Isend(Buffer(n).array, peer, 1) for n in (8, MIB)]",
+    "an open collective": "request = comm.Iallreduce(MPI.IN_PLACE, Buffer(MIB).array)",
+    "an open Idup": """
+time.sleep(0.1 * (1 - comm.rank))
+other, request = comm.Idup()
+if comm.rank == 0:
+    request.Wait()
+""",
     "only one rank frees": "other = comm.Dup()\nif comm.rank: other.Free()",
 }
 
