@@ -13,7 +13,7 @@ from gpucomm._comm.family import every_endpoint
 from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._comm.request import Request
 from gpucomm._memory.protocols import inspect
-from gpucomm._message.message import holds_device_memory
+from gpucomm._message.screening import holds_device_memory
 
 
 class _StandIn(np.ndarray[Any, Any]):

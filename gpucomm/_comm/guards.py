@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from gpucomm._base.errors import UnsupportedError
-from gpucomm._message.message import holds_device_memory
+from gpucomm._message.screening import holds_device_memory
 
 # Where the calls on objects take a buffer for the pickle: its position and its keyword.
 _PICKLE_BUFFERS = {"recv": (0, "buf"), "irecv": (0, "buf"), "sendrecv": (3, "recvbuf")}

@@ -6,13 +6,13 @@ from libc.string cimport memcpy
 from gpucomm._base.threads cimport acquire, release
 from gpucomm._comm.point_to_point cimport endpoint_of
 from gpucomm._comm.request cimport new_request
-from gpucomm._comm.snapshots cimport order_after, queue_copy
-from gpucomm._driver.checked cimport context_at, wait_for_stream
+from gpucomm._comm.snapshots cimport context_at, order_after, queue_copy
 from gpucomm._driver.context cimport (
     LANE_DEVICE, Context, enter, lane_stream, leave, relax_capture, restore_capture,
 )
 from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
 from gpucomm._driver.table cimport Fault, driver_error, gc_address, gc_stream
+from gpucomm._memory.consumers cimport wait_for_stream
 from gpucomm._memory.scratch cimport is_overdrawn
 from gpucomm._message.message cimport LAYOUT_BYTES, Buffer, Message, parse_message
 from gpucomm._mpi.table cimport mpi
@@ -21,6 +21,8 @@ from gpucomm._transport.engine cimport engine_lock
 from gpucomm._transport.repack cimport peek
 
 from mpi4py import MPI
+
+from gpucomm._base.errors import DriverError
 
 
 cdef gc_stream unhindered_stream(Context *context) except NULL:
@@ -81,14 +83,18 @@ cdef object replace(comm, request, buf, int dest, int send_tag, int source, int 
     cdef Endpoint endpoint = endpoint_of(comm)
     cdef Message sent = None, received = None
     cdef bint must_drain = False
-    if dest != mpi.proc_null or source != mpi.proc_null:
-        sent = received = parse_message(buf, True, endpoint.is_ordered)
-    if dest != mpi.proc_null and source != mpi.proc_null and received.buffer.size:
-        if is_on_device(&received.buffer.memory):
-            sent = copy_on_device(received, endpoint.stream)
-            must_drain = sent is not received and is_overdrawn()
-        else:
-            sent = copy_on_host(received, endpoint.stream)
+    try:
+        if dest != mpi.proc_null or source != mpi.proc_null:
+            sent = received = parse_message(buf, True, endpoint.is_ordered)
+        if dest != mpi.proc_null and source != mpi.proc_null and received.buffer.size:
+            if is_on_device(&received.buffer.memory):
+                sent = copy_on_device(received, endpoint.stream)
+                must_drain = sent is not received and is_overdrawn()
+            else:
+                sent = copy_on_host(received, endpoint.stream)
+    except DriverError as error:
+        endpoint.fail_exchange(error, dest, send_tag, source, tag)
+        raise
     pending = endpoint.exchange(request, sent, dest, send_tag, received, source, tag, status)
     if must_drain and request is None and endpoint.stream != NULL:
         wait_for_stream(endpoint.stream, context_at(<gc_address><size_t>received.buffer.address))

@@ -6,9 +6,8 @@ block, so each change to it is one step that leaves it whole.
 
 cimport cython
 
-from gpucomm._driver.checked cimport make_current
 from gpucomm._driver.context cimport (
-    is_alive, leave, record_event, recycle_event, relax_capture, restore_capture,
+    enter, is_alive, leave, record_event, recycle_event, relax_capture, restore_capture,
 )
 from gpucomm._driver.devices cimport choose_context, choose_device
 from gpucomm._driver.table cimport (
@@ -93,8 +92,11 @@ cdef int shrink_to(size_t limit) except -1:
 
 cdef Block grow(Context *context, size_t capacity, tuple key):
     global growths, held_bytes
+    cdef Fault fault
     cdef Block block = Block.__new__(Block)
-    cdef int entered = make_current(context)
+    cdef int entered = enter(context, &fault)
+    if entered < 0:
+        raise driver_error(fault)
     try:
         block.allocation = Allocation(capacity, context.device)
     except DriverError as error:

@@ -1,7 +1,8 @@
 from typing import final
 
-from gpucomm._kernels.layout import Layout
-from gpucomm._memory.allocation import Allocation
+import numpy as np
+from numpy.typing import NDArray
+
 from gpucomm._memory.description import Description
 
 def describe_device_array(array: object) -> Description: ...
@@ -17,4 +18,6 @@ class Source:
     def location(self) -> tuple[bytes, int]: ...
     def drop(self) -> None: ...
 
-def packed_copy(array: Description, layout: Layout, capacity: int) -> Allocation: ...
+def gather(
+    array: Description, offsets: NDArray[np.int64], run: int, target: int, capacity: int
+) -> None: ...

@@ -53,7 +53,7 @@ cdef inline void anchor_comm(const Call *call) noexcept nogil:
         )
 
 
-cdef inline void end_turn(const Call *call) noexcept nogil:
+cdef inline void pass_turn(const Call *call) noexcept nogil:
     cdef Channel *channel = call.channel
     if call.comm != channel.comm:
         return

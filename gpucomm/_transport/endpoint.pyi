@@ -74,6 +74,9 @@ class Endpoint:
         receive_tag: int,
         status: MPI.Status | None,
     ) -> object: ...
+    def fail_exchange(
+        self, error: Exception, dest: int, send_tag: int, source: int, receive_tag: int
+    ) -> None: ...
     def probe(
         self, source: int, tag: int, status: MPI.Status | None, blocking: bool, take: bool
     ) -> Match | bool: ...

@@ -25,7 +25,8 @@ from gpucomm._transport.stash cimport ProbeResult, probe
 
 from mpi4py import MPI
 
-from gpucomm._base.errors import DriverError
+from gpucomm._base.errors import DriverError, GpucommError
+from gpucomm._transport.discarding import discard_message
 
 STANDARD_MODE = <int>STANDARD
 SYNCHRONOUS_MODE = <int>SYNCHRONOUS
@@ -261,11 +262,24 @@ cdef class Endpoint:
         """Sendrecv, or with a request Isendrecv."""
         cdef Leg send, receive
         cdef Status *slot = optional_status(status)
-        sent = plan_or_announce(self, &send, send_spec, dest, send_tag, STANDARD)
-        received = plan_receive(self, &receive, receive_spec, source, receive_tag, None)
-        if request is not None:
-            return start(request, &send, sent, &receive, received)
-        run(&send, sent, &receive, received, slot)
+        send.is_announced = False
+        try:
+            sent = plan_or_announce(self, &send, send_spec, dest, send_tag, STANDARD)
+            received = plan_receive(self, &receive, receive_spec, source, receive_tag, None)
+            if request is not None:
+                return start(request, &send, sent, &receive, received)
+            run(&send, sent, &receive, received, slot)
+        except GpucommError:
+            if send.is_announced:
+                discard_message(self, source, receive_tag)
+            raise
+
+    def fail_exchange(self, error, int dest, int send_tag, int source, int receive_tag) -> None:
+        """For one whose send the driver has failed before `exchange` could be called."""
+        cdef Leg leg
+        self.plan_send(&leg, [None, 0, MPI.BYTE], dest, send_tag, STANDARD)
+        if dest != mpi.proc_null and announce_error(&leg.call, error):
+            discard_message(self, source, receive_tag)
 
     def probe(
         self, int source, int tag, status: MPI.Status | None, bint blocking, bint take
@@ -329,7 +343,7 @@ cdef Message plan_or_announce(Endpoint endpoint, Leg *leg, spec, int dest, int t
     try:
         return endpoint.plan_send(leg, spec, dest, tag, mode)
     except DriverError as error:
-        announce_error(&leg.call, error)
+        leg.is_announced = announce_error(&leg.call, error)
         raise
 
 

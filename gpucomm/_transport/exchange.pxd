@@ -14,6 +14,7 @@ cdef struct Leg:
     Handle request  # if there is no operation
     int code  # the same: MPI's error code
     Status status
+    bint is_announced  # a send that could not start has failed the receive that matches it
 
 
 # Either leg may be NULL. If one cannot start, neither does, and nothing is sent.

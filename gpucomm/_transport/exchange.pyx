@@ -3,7 +3,9 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._base.counters cimport ROUTE_HOST
-from gpucomm._base.threads cimport acquire, atomic_add, atomic_load, atomic_store, release
+from gpucomm._base.threads cimport (
+    acquire, atomic_add, atomic_load, atomic_store, monotonic_seconds, release,
+)
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu
@@ -31,7 +33,10 @@ from gpucomm._transport.wire cimport ENVELOPE_SIZE
 
 from gpucomm._base import settings
 
-cdef int64_t inline_limit = settings.INLINE_LIMIT if "inline" in settings.ROUTES else ENVELOPE_SIZE
+cdef int64_t largest_plain_send = (
+    settings.INLINE_LIMIT if "inline" in settings.ROUTES else ENVELOPE_SIZE
+)
+cdef double answer_timeout = settings.ANSWER_TIMEOUT
 
 
 # A nonblocking send and receive behind one request.
@@ -40,6 +45,7 @@ cdef struct Pair:
     Operation *send
     Operation *receive
     bint is_cancelled
+    double deadline
 
 
 cdef bint may_hold_envelope(const Call *call) noexcept nogil:
@@ -48,7 +54,7 @@ cdef bint may_hold_envelope(const Call *call) noexcept nogil:
 
 cdef bint needs_envelope(const Call *call) noexcept nogil:
     return (
-        is_on_device(&call.buffer.memory) and call.buffer.size > inline_limit
+        is_on_device(&call.buffer.memory) and call.buffer.size > largest_plain_send
         and call.mode != BUFFERED
     )
 
@@ -105,10 +111,11 @@ cdef void post(Leg *leg) noexcept nogil:
 
 cdef void abandon(Leg *leg) noexcept nogil:
     if leg != NULL and leg.operation != NULL:
-        leg.operation.is_abandoned = True
+        leg.operation.is_abandoned = leg.operation.is_repeatable = True
         atomic_store(&leg.operation.cancel_wanted, 1)
         submit(leg.operation)
         wait_for(leg.operation, FROM_CALL)
+        leg.is_announced = leg.operation.was_sent
 
 
 cdef void describe_leg(Leg *leg, const char *kind, const char *relation) noexcept nogil:
@@ -120,15 +127,13 @@ cdef void describe_leg(Leg *leg, const char *kind, const char *relation) noexcep
     describe(&leg.operation.activity, kind, relation, call.peer, tag, call.buffer.size)
 
 
-cdef bint prepare(
-    Leg *send, Leg *receive, bint send_needs_one, bint receive_needs_one,
-) noexcept nogil:
+cdef bint prepare(Leg *send, Leg *receive, bint needs_operations) noexcept nogil:
     """Makes the operations that are needed and posts the receive. False if it cannot be done."""
     if send != NULL:
-        prepare_send(send, send_needs_one)
+        prepare_send(send, needs_operations)
     if receive != NULL and is_sound(send):
         if (
-            receive_needs_one or receive.probed != NULL or involves_gpu(&receive.call)
+            needs_operations or receive.probed != NULL or involves_gpu(&receive.call)
             or receive.call.buffer.layout == LAYOUT_MIXED and may_hold_envelope(&receive.call)
         ):
             adopt(receive, prepare_receive(&receive.call))
@@ -213,14 +218,28 @@ cdef void await_receive(Leg *leg, Caller caller) noexcept nogil:
     await_leg(leg, caller)
 
 
-cdef bint send_fails_first(Leg *send, Leg *receive, Caller caller) noexcept nogil:
-    """Then the answer that the receive waits for may never come, and would hide the error."""
+cdef bint is_past_hope(const Operation *failed_send, double *deadline) noexcept nogil:
+    """Whether to cancel the receive of its exchange. `deadline` starts at zero.
+
+    If the peer has had a message or an error from it, the exchange counts as made, and a message
+    left behind would hang its sender or meet a later receive. But an answer may never come.
+    """
+    if deadline[0] == 0:
+        deadline[0] = monotonic_seconds() + answer_timeout
+    return not failed_send.was_sent or monotonic_seconds() > deadline[0]
+
+
+cdef bint receive_is_in_vain(Leg *send, Leg *receive, Caller caller) noexcept nogil:
     cdef Operation *receiving = receive.operation
     cdef Status status
     cdef int idle_turns = 0, done = 0
+    cdef double deadline = 0
     if send.operation == NULL:
         return send.code != 0
-    while not atomic_load(&send.operation.finished):
+    while True:
+        if atomic_load(&send.operation.finished):
+            if not has_failed(send.operation) or is_past_hope(send.operation, &deadline):
+                return has_failed(send.operation)
         if receiving != NULL:
             done = atomic_load(&receiving.finished) or atomic_load(&receiving.has_tail)
         elif mpi.request_status(receive.request, &done, &status) != 0:
@@ -228,13 +247,13 @@ cdef bint send_fails_first(Leg *send, Leg *receive, Caller caller) noexcept nogi
         if done:
             return False
         spin(caller, &idle_turns)
-    return has_failed(send.operation)
 
 
 cdef void transfer_and_wait(Leg *send, Leg *receive, Caller caller) noexcept nogil:
     cdef bint send_is_posted = False
     if send != NULL:
         if send.operation != NULL:
+            send.operation.is_repeatable = receive == NULL
             submit(send.operation)
         elif receive == NULL and atomic_load(&active_operations) == 0:
             post_native_send(send, True)
@@ -244,7 +263,7 @@ cdef void transfer_and_wait(Leg *send, Leg *receive, Caller caller) noexcept nog
     if receive != NULL:
         if receive.operation != NULL:
             submit(receive.operation)
-        if send != NULL and send_fails_first(send, receive, caller):
+        if send != NULL and receive_is_in_vain(send, receive, caller):
             if receive.operation == NULL:
                 mpi.cancel(&receive.request)
             else:
@@ -264,7 +283,7 @@ cdef void run_blocking(Leg *send, Leg *receive) noexcept nogil:
     cdef bint relaxed = uses_gpu(send) or uses_gpu(receive)
     cdef int capture_mode = relax_capture() if relaxed else 0
     # Only an operation can be traced.
-    if prepare(send, receive, is_tracing, is_tracing):
+    if prepare(send, receive, is_tracing):
         transfer_and_wait(send, receive, FROM_RELAXED_CALL if relaxed else FROM_CALL)
     if relaxed:
         restore_capture(capture_mode)
@@ -275,7 +294,10 @@ cdef Progress await_both(Operation *operation) noexcept nogil:
     cdef Pair *pair = <Pair *>operation
     cdef bint is_sent = pair.send == NULL or atomic_load(&pair.send.finished)
     cdef bint send_has_failed = pair.send != NULL and is_sent and has_failed(pair.send)
-    if (send_has_failed or atomic_load(&operation.cancel_wanted)) and not pair.is_cancelled:
+    if not pair.is_cancelled and (
+        atomic_load(&operation.cancel_wanted)
+        or send_has_failed and is_past_hope(pair.send, &pair.deadline)
+    ):
         pair.is_cancelled = True
         atomic_store(&pair.receive.cancel_wanted, 1)
     if not is_sent or not atomic_load(&pair.receive.finished):
@@ -353,7 +375,7 @@ cdef bint start(Leg *send, Leg *receive, Handle *request, Operation **whole) noe
     # Without a driver there may be no helper thread, and so a plain request stays plain.
     cdef bint is_traced = is_tracing and leg.call.channel.has_devices
     cdef bint needs_operation = is_pair or request == NULL or is_traced
-    if not prepare(send, receive, needs_operation, needs_operation):
+    if not prepare(send, receive, needs_operation):
         return False
     if leg.operation != NULL:
         return start_operations(send, receive, request, whole)

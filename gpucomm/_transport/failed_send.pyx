@@ -12,10 +12,10 @@ from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport acquire, release
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY
 from gpucomm._mpi.table cimport STANDARD, Handle, mpi, post_send
-from gpucomm._transport.call cimport anchor_comm, end_turn, is_my_turn
+from gpucomm._transport.call cimport anchor_comm, is_my_turn, pass_turn
 from gpucomm._transport.engine cimport engine_lock, submit_later, wake_helper
 from gpucomm._transport.operation cimport (
-    DRIVER_FAILURE, FINISHED, MOVED, WAITING, Progress, fail_mpi, new_operation, release_operation,
+    FINISHED, MOVED, WAITING, Progress, fail_mpi, lacks_memory, new_operation, release_operation,
     request_is_over,
 )
 from gpucomm._transport.wire cimport ENVELOPE_SIZE, TEXT_SIZE, EnvelopeBytes
@@ -39,7 +39,7 @@ cdef Progress await_turn(Operation *operation) noexcept nogil:
         STANDARD, &notice.envelope, ENVELOPE_SIZE, mpi.byte, call.peer, call.tag, call.comm,
         &notice.request,
     )
-    end_turn(call)
+    pass_turn(call)
     if code != 0:
         fail_mpi(operation, code)
         return FINISHED
@@ -71,21 +71,22 @@ cdef bint send_notice(const Call *call, Ticket ticket, const char *cause) noexce
 
 cdef bint announce_failure(Operation *send, const Call *call, Ticket *ticket) noexcept nogil:
     # On the private communicator, whoever started the send tells the peer in a way of its own.
-    if send.failure.kind != DRIVER_FAILURE or call.comm != call.channel.comm:
+    if send.failure.fault.call == NULL or call.comm != call.channel.comm:
         return False
-    # Only a send that a nonblocking call has returned from is patient.
-    if send.failure.fault.code == GC_OUT_OF_MEMORY and not send.is_patient:
+    if send.is_repeatable and lacks_memory(send):
         return False
-    return send_notice(call, ticket[0], send.failure.text)
+    send.was_sent = send_notice(call, ticket[0], send.failure.text)
+    return send.was_sent
 
 
-cdef int announce_error(const Call *call, object error) except -1:
+cdef bint announce_error(const Call *call, object error) except -1:
     cdef bytes text = str(error).encode()
     cdef const char *cause = text
+    cdef bint is_announced = False
     if call.comm == call.channel.comm and error.code != GC_OUT_OF_MEMORY:
         with nogil:
             acquire(&engine_lock)
-            send_notice(call, Ticket(False, 0), cause)
+            is_announced = send_notice(call, Ticket(False, 0), cause)
             release(&engine_lock)
             wake_helper()
-    return 0
+    return is_announced

@@ -17,7 +17,7 @@ from gpucomm._memory.samples cimport Sample, acquire_sample, describe_sample, re
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
 from gpucomm._transport.activity cimport FOR_TURN
-from gpucomm._transport.call cimport Ticket, end_turn, is_my_turn
+from gpucomm._transport.call cimport Ticket, is_my_turn, pass_turn
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
 from gpucomm._transport.notes cimport Partner, fail_protocol, start_listening, stop_listening, tell
@@ -52,6 +52,7 @@ cdef struct LargeSend:
     Offer offer
     int64_t untried_routes
     char last_refusal[TEXT_SIZE]
+    Fault last_fault
     Pipeline pipeline
     Sample *sample
 
@@ -88,6 +89,7 @@ cdef void pass_over_after(LargeSend *send, Route route, const Fault *fault) noex
     cdef char why[TEXT_SIZE]
     snprintf(why, TEXT_SIZE, "%s failed with %s", fault.call, result_name(fault.code))
     pass_over(send, route, why)
+    send.last_fault = fault[0]
 
 
 cdef bint can_offer(LargeSend *send, Route route) noexcept nogil:
@@ -136,6 +138,7 @@ cdef int choose_route(LargeSend *send) noexcept nogil:
             if can_offer(send, <Route>route):
                 send.offer.route = route
                 return 0
+    send.operation.failure.fault = send.last_fault
     return fail(
         &send.operation, TRANSFER_FAILURE,
         "no route that GPUCOMM_ROUTES allows can carry this message to rank %d%s%s",
@@ -346,7 +349,7 @@ cdef Progress advance(Operation *operation) noexcept nogil:
             operation.activity.obstacles |= FOR_TURN
             return WAITING
         post_envelope(send)
-        end_turn(&send.call)
+        pass_turn(&send.call)
         return MOVED if send.is_posted else finish(send)
     if not send.is_matched:
         send.is_matched = request_is_over(operation, &send.request, &operation.status)

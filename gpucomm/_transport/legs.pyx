@@ -5,7 +5,6 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.string cimport memcpy
 
-from gpucomm._base.threads cimport atomic_store
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._memory.description cimport Description
 from gpucomm._memory.scratch cimport is_overdrawn
@@ -14,10 +13,14 @@ from gpucomm._mpi.table cimport Handle, copy_status, mpi, request_slot
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.engine cimport FROM_CALL, wait_for
 from gpucomm._transport.exchange cimport run_blocking, start_nonblocking
-from gpucomm._transport.operation cimport MPI_FAILURE, failure_error, has_failed, release_operation
+from gpucomm._transport.operation cimport (
+    MPI_FAILURE, failure_error, has_failed, lacks_memory, release_operation,
+)
 from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 
 from mpi4py import MPI
+
+from gpucomm._base.errors import TransferError
 
 
 @cython.final
@@ -29,10 +32,6 @@ cdef class Pending:
         if self.operation != NULL:
             settle_owner(self.operation)
             release_operation(self.operation)
-
-    def claim(self) -> None:
-        """Say that the caller will raise any failure, so that it need not be logged."""
-        atomic_store(&self.operation.claimed, 1)
 
     def wait(self) -> None:
         with nogil:
@@ -71,6 +70,19 @@ cdef int lend_owner(Leg *leg, Message message) except -1:
     return 0
 
 
+cdef object error_of_call(const Leg *leg):
+    cdef const Operation *operation = leg.operation
+    error = failure_error(&operation.failure)
+    if not lacks_memory(operation) or leg.call.comm != leg.call.channel.comm:
+        return error
+    if operation.is_repeatable and not operation.was_sent:
+        return error
+    # Programs answer that error by calling again, which would put them out of step with the peer.
+    lost = TransferError(f"the message is lost: {error}")
+    lost.__cause__ = error
+    return lost
+
+
 cdef object close_leg(Leg *leg, bint is_over):
     """Lets go of what the leg holds. Returns its error, or None."""
     error = None
@@ -80,7 +92,7 @@ cdef object close_leg(Leg *leg, bint is_over):
     if leg.code != 0:
         error = MPI.Exception(leg.code)
     elif is_over and leg.operation != NULL and has_failed(leg.operation):
-        error = failure_error(&leg.operation.failure)
+        error = error_of_call(leg)
     if leg.operation != NULL:
         release_operation(leg.operation)
     return error

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 from gpucomm._base.counters cimport Route
 from gpucomm._base.threads cimport PolledLock, atomic_load, atomic_store
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault, gc_event
+from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault, gc_event
 from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._transport.activity cimport Activity
 from gpucomm._transport.wire cimport TEXT_SIZE, Note
@@ -94,7 +94,7 @@ cdef enum FailureKind:
 cdef struct Failure:
     FailureKind kind
     int mpi_code
-    Fault fault
+    Fault fault  # zero unless the driver is the cause
     char text[TEXT_SIZE]
 
 
@@ -106,7 +106,8 @@ cdef enum Progress:
 
 # Anything that the engine advances. Each kind embeds this as its first field.
 cdef struct Operation:
-    # Both are called under the engine's lock, and must neither block on a peer nor take the GIL.
+    # Both are called under the engine's lock, and must not block on a peer. Only a user-defined
+    # reduction or attribute callback takes the GIL.
     Progress (*advance)(Operation *) noexcept nogil
     void (*take_note)(Operation *, const Note *) noexcept nogil
     Channel *channel
@@ -131,6 +132,7 @@ cdef struct Operation:
     # The caller that has made its stream wait clears it.
     gc_event tail
 
+    bint is_repeatable  # unless `was_sent`, a failure leaves its call as if never made
     bint is_abandoned  # it was prepared but must not start; it only cleans up
     PyObject *owner  # keeps the buffer alive, unless the caller blocks until the end
     Handle grequest
@@ -174,6 +176,11 @@ cdef bint was_cancelled(Operation *operation) noexcept nogil
 
 cdef inline bint has_failed(const Operation *operation) noexcept nogil:
     return operation.failure.kind != NO_FAILURE
+
+
+cdef inline bint lacks_memory(const Operation *operation) noexcept nogil:
+    cdef const Failure *failure = &operation.failure
+    return failure.kind == DRIVER_FAILURE and failure.fault.code == GC_OUT_OF_MEMORY
 
 
 cdef inline int64_t route_bit(Route route) noexcept nogil:

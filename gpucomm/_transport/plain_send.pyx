@@ -10,7 +10,7 @@ from gpucomm._memory.pinned cimport POOL_SMALL, Slot, return_slot, slot_size, ta
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport Handle, post_send
 from gpucomm._transport.activity cimport FOR_TURN
-from gpucomm._transport.call cimport Ticket, anchor_comm, end_turn, involves_gpu, is_my_turn
+from gpucomm._transport.call cimport Ticket, anchor_comm, involves_gpu, is_my_turn, pass_turn
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport (
     Marker, bind_to_stream, download_in_stream, has_passed, mark_stream, start_copy,
@@ -136,5 +136,5 @@ cdef Progress advance(Operation *operation) noexcept nogil:
     elif announce_failure(operation, &send.call, &send.ticket):
         operation.advance = wind_down
         return wind_down(operation)
-    end_turn(&send.call)
+    pass_turn(&send.call)
     return MOVED if send.is_posted else finish(send)

@@ -18,7 +18,8 @@
 #
 # A sender that fails says FAILED and still waits for DONE. A receiver that fails still takes
 # every chunk. So both ends always reach the end, and neither frees what the other is using.
-# A send of any size that fails before MPI has it leaves an envelope that holds only the failure.
+# A send that the driver fails before MPI has it may leave an envelope with only the failure; see
+# failed_send.pyx.
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.table cimport gc_ipc_event

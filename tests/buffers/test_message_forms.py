@@ -25,6 +25,12 @@ def start():
     return MPI, message
 
 
+def holds_device_memory(spec):
+    from gpucomm._message import screening
+
+    return screening.holds_device_memory(spec)
+
+
 def random_buffer(rng, MPI, arena):
     """Each lies at the start of the arena, so that mpi4py can overrun it unharmed."""
     head = arena[:SIZE]
@@ -124,7 +130,7 @@ def test_forms_read_as_mpi4py_reads_them():
             assert ours["size"] == len(theirs), spec
             seen["sent"] += bool(theirs)
         if not isinstance(theirs, Exception):
-            assert not message.holds_device_memory(spec)
+            assert not holds_device_memory(spec)
     kinds = ("sent", "overrun", TypeError, ValueError, KeyError, BufferError)
     assert all(seen[kind] > 20 for kind in kinds), seen
     for datatype in derived:
@@ -249,21 +255,21 @@ def test_absolute_addresses_are_checked_block_by_block():
 
     for datatype in types_over([low, high, low + 8]):
         assert message.explain([MPI.BOTTOM, 1, datatype])["size"] == datatype.size
-        assert not message.holds_device_memory([MPI.BOTTOM, 1, datatype])
+        assert not holds_device_memory([MPI.BOTTOM, 1, datatype])
     relative = MPI.DOUBLE.Create_hindexed([1, 1], [0, memory.address - low])
     specs = [[MPI.BOTTOM, 1, datatype] for datatype in types_over([low, memory.address, high])]
     specs.append([MPI.buffer.fromaddress(low, 8), 1, relative])
     for spec in specs:
-        assert message.holds_device_memory(spec)
+        assert holds_device_memory(spec)
         with pytest.raises(gpucomm.UnsupportedError, match="device memory"):
             message.explain(spec)
     past_length = [MPI.buffer.fromaddress(memory.address, 0), 1, MPI.INT.Create_contiguous(2)]
-    assert message.holds_device_memory(past_length)
+    assert holds_device_memory(past_length)
     assert message.explain(past_length)["on_device"]
 
 
 def test_holds_device_memory_takes_collective_forms():
-    MPI, message = start()
+    MPI, _ = start()
     memory, host = cuda.Allocation(4096), np.zeros(8, "i4")
     counts, places, types = [2, 2], [0, 4], [MPI.INT, MPI.INT]
     tails = [
@@ -287,10 +293,10 @@ def test_holds_device_memory_takes_collective_forms():
     sources += [(other, False) for other in (None, MPI.IN_PLACE, MPI.BOTTOM, 3, "text")]
     for source, expected in sources:
         for spec in (source, *([source, *tail] for tail in tails)):
-            assert message.holds_device_memory(spec) is expected, spec
-    assert not any(map(message.holds_device_memory, ([], [host], (), {}, [host, 1.5, "?!"])))
+            assert holds_device_memory(spec) is expected, spec
+    assert not any(map(holds_device_memory, ([], [host], (), {}, [host, 1.5, "?!"])))
 
     addresses = [host.ctypes.data, memory.address]
-    assert message.holds_device_memory([MPI.BOTTOM, counts, addresses, types])
-    assert message.holds_device_memory([MPI.BOTTOM, (counts, addresses), MPI.BYTE])
-    assert not message.holds_device_memory([MPI.BOTTOM, [2, 0], addresses, types])
+    assert holds_device_memory([MPI.BOTTOM, counts, addresses, types])
+    assert holds_device_memory([MPI.BOTTOM, (counts, addresses), MPI.BYTE])
+    assert not holds_device_memory([MPI.BOTTOM, [2, 0], addresses, types])

@@ -1,12 +1,14 @@
 """A send that the driver fails takes its place in MPI's order, and fails the matching receive."""
 
+import time
+
 import numpy as np
 import pytest
 
 import gpucomm
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import MIB, Buffer, held, pattern, warm_up
+from tests.support.messages import MIB, Buffer, held, only, pattern, warm_up
 
 pytestmark = [pytest.mark.emulator, pytest.mark.mpi]
 
@@ -92,3 +94,76 @@ def test_a_request_that_runs_out_of_memory_fails_its_receive(comm):
     expected = gpucomm.TransferError if comm.rank else gpucomm.DriverError
     with pytest.raises(expected, match="OUT_OF_MEMORY"):
         request.Wait()
+
+
+def exchange(comm, form, sent, received):
+    peer = 1 - comm.rank
+    if form.endswith("replace"):
+        received.write(sent.read())
+        arguments = (received.array, peer, 0, peer)
+    else:
+        arguments = (sent.array, peer, 0, received.array, peer)
+    return lambda: (request := getattr(comm, form)(*arguments)) and request.Wait()
+
+
+@pytest.mark.parametrize("form", ["Sendrecv", "Isendrecv", "Sendrecv_replace"])
+def test_a_failed_exchange_ends_on_both_ranks_and_leaves_no_message(comm, form):
+    warm_up(comm, 1000, MIB)
+    for view, size, symbol, code in (
+        (comm, MIB, "cuPointerGetAttributes", 999),
+        (comm, MIB, "cuStreamIsCapturing", 999),
+        (comm, 1000, "cuMemcpyDtoHAsync", 999),
+        (comm.nosync(), 1000, "cuMemcpyDtoHAsync", 999),
+        (comm.nosync(), 1000, "cuMemcpyDtoHAsync", 2),
+    ):
+        if code == 2 and form.endswith("replace"):
+            continue  # it fails while it is set up, and so can be repeated
+        received = Buffer(size)
+        call = exchange(view, form, Buffer(size, seed=1), received)
+        if comm.rank == 0:
+            cuda.inject_fault(symbol, code)
+        else:
+            time.sleep(0.02)
+        is_repeat_unsafe = code == 2 and form == "Sendrecv"
+        expected = gpucomm.TransferError if comm.rank or is_repeat_unsafe else gpucomm.DriverError
+        with pytest.raises(expected, match=symbol):
+            call()
+        cuda.clear_faults()
+        comm.Barrier()
+        exchange(view, form, Buffer(size, seed=2 + comm.rank), received)()
+        received.check_seed(3 - comm.rank)
+
+
+@pytest.mark.parametrize("env", [{"GPUCOMM_ANSWER_TIMEOUT": "0.5"}])
+def test_a_failed_exchange_gives_up_on_an_answer_and_takes_no_later_one(comm, env):
+    buffer = Buffer(MIB, seed=1)
+    if comm.rank == 0:
+        cuda.inject_fault("cuStreamIsCapturing", 999, nth=1)
+        with pytest.raises(gpucomm.DriverError):
+            comm.Sendrecv(buffer.array, 1, recvbuf=Buffer(MIB).array)
+        comm.Sendrecv(buffer.array, 1, recvbuf=(answer := Buffer(MIB)).array)
+        answer.check_seed(1)
+    else:
+        with pytest.raises(gpucomm.TransferError):
+            comm.Recv(buffer.array, 0)
+        comm.Recv(buffer.array, 0)
+        comm.Send(buffer.array, 0)
+
+
+@pytest.mark.parametrize("env", [only("staged")])
+@pytest.mark.parametrize("symbol", ["cuMemcpyDtoHAsync", "cuMemcpyHtoDAsync"])
+def test_running_out_of_memory_midway_does_not_invite_a_repeat(comm, env, symbol):
+    buffer = Buffer(MIB)
+    if comm.rank == symbol.endswith("HtoDAsync"):
+        cuda.inject_fault(symbol, 2, nth=1)
+    with pytest.raises(gpucomm.TransferError, match=f"{symbol} failed with CUDA_ERROR_OUT_OF"):
+        (comm.Recv if comm.rank else comm.Send)(buffer.array, 1 - comm.rank)
+
+
+@pytest.mark.parametrize("env", [{"GPUCOMM_ROUTES": "inline,ipc"}])
+def test_a_send_whose_last_route_the_driver_fails(comm, env):
+    buffer = Buffer(MIB)
+    cuda.inject_fault("cuIpcGetMemHandle", 999)
+    with pytest.raises(gpucomm.TransferError, match=r"no route.*cuIpcGetMemHandle"):
+        (comm.Recv if comm.rank else comm.Send)(buffer.array, 1 - comm.rank)
+    cuda.clear_faults()

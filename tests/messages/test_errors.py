@@ -134,7 +134,7 @@ def test_memory_that_cannot_be_pinned_is_no_error(comm):
 
 
 @pytest.mark.emulator
-@pytest.mark.mpi
+@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "0.5"})
 def test_a_failed_send_does_not_leave_its_sendrecv_waiting(comm):
     view, peer = comm.nosync(), 1 - comm.rank
     warm_up(comm, 1000)

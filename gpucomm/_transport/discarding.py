@@ -1,0 +1,31 @@
+"""The receive of an exchange that counts as made, though its send could not start."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import time
+from typing import TYPE_CHECKING
+
+from mpi4py import MPI
+
+from gpucomm._base import settings
+from gpucomm._base.errors import GpucommError
+from gpucomm._message.message import own_bytes
+
+if TYPE_CHECKING:
+    from gpucomm._transport.endpoint import Endpoint
+
+
+def discard_message(endpoint: Endpoint, source: int, tag: int) -> None:
+    """Left behind, it would hang its sender or meet a later receive. But it may be an answer that
+    never comes, so the wait is limited. It lands on the host, since the driver may be broken."""
+    deadline = time.monotonic() + settings.ANSWER_TIMEOUT
+    with contextlib.suppress(GpucommError, MPI.Exception, OSError):
+        while source != MPI.PROC_NULL and time.monotonic() < deadline:
+            match = endpoint.probe(source, tag, None, False, True)
+            if not isinstance(match, bool):
+                room = own_bytes(mmap.mmap(-1, max(match.size, 1)))
+                endpoint.receive(room, source, tag, None, match)
+                return
+            time.sleep(0.001)
