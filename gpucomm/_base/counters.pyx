@@ -1,10 +1,10 @@
 """Messages and bytes per route, and why faster ways were passed over."""
 
-from libc.string cimport strcmp, strdup
+from libc.string cimport memset, strcmp, strdup
 
 from gpucomm._base.log cimport LOG_INFO, log
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
 
@@ -75,3 +75,10 @@ def reset() -> None:
         atomic_store(&sizes[route], 0)
     for index in range(atomic_load(&reason_count)):
         atomic_store(&occurrences[index], 0)
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    memset(&append_lock, 0, sizeof(append_lock))
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)

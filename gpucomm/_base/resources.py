@@ -18,6 +18,7 @@ class _Resource:
 
 
 _resources: dict[str, _Resource] = {}
+_cache_clearers: list[Callable[[], None]] = []
 
 
 def register(
@@ -28,6 +29,11 @@ def register(
     trim: Callable[[], None],
 ) -> None:
     _resources[name] = _Resource(report, reset, trim)
+
+
+def register_cache(clear: Callable[[], None]) -> None:
+    """For a cache whose entries keep pool memory from being idle. `trim` empties it first."""
+    _cache_clearers.append(clear)
 
 
 def stats() -> dict[str, Any]:
@@ -45,5 +51,7 @@ def reset_stats() -> None:
 
 def trim() -> None:
     """Release idle pool memory and idle mappings of peer memory. May wait for the GPU."""
+    for clear in _cache_clearers:
+        clear()
     for resource in reversed(list(_resources.values())):
         resource.trim()

@@ -6,13 +6,13 @@ from libc.string cimport memcpy
 from gpucomm._base.threads cimport acquire, release
 from gpucomm._comm.point_to_point cimport endpoint_of
 from gpucomm._comm.request cimport new_request
-from gpucomm._comm.snapshots cimport context_at, order_after, queue_copy
+from gpucomm._comm.snapshots cimport order_after, queue_copy
+from gpucomm._driver.checked cimport context_at, wait_for_stream
 from gpucomm._driver.context cimport (
     LANE_DEVICE, Context, enter, lane_stream, leave, relax_capture, restore_capture,
 )
 from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
 from gpucomm._driver.table cimport Fault, driver_error, gc_address, gc_stream
-from gpucomm._memory.consumers cimport wait_for_stream
 from gpucomm._memory.scratch cimport is_overdrawn
 from gpucomm._message.message cimport LAYOUT_BYTES, Buffer, Message, parse_message
 from gpucomm._mpi.table cimport mpi

@@ -7,7 +7,6 @@ from gpucomm._memory.scratch cimport Scratch
 # These need the GIL, and refuse a stream under capture. A stream may be in any context; the
 # legacy and per-thread handles stand for those of `context`.
 
-cdef Context *context_at(gc_address address) except NULL
 # Makes `later` wait for the work that is in `earlier` now.
 cdef int order_after(Context *context, gc_stream later, gc_stream earlier) except -1
 # Queues a copy of the `size` bytes at `address`, or of those that `layout` picks unless it is None.

@@ -1,53 +1,22 @@
 """Copies of device arrays, queued in a stream, for sends that must not see later changes."""
 
-from gpucomm._driver.context cimport (
-    context_from_handle, context_of_memory, enter, leave, order_streams,
-)
-from gpucomm._driver.pointer cimport Memory, query_memory
+from gpucomm._driver.checked cimport context_at, context_of, make_current, make_current_for
+from gpucomm._driver.context cimport context_from_handle, leave, order_streams
+from gpucomm._driver.devices cimport choose_context, choose_device
+from gpucomm._driver.pointer cimport MEMORY_HOST, Memory, query_memory
 from gpucomm._driver.table cimport (
-    GC_CAPTURE_IMPLICIT, GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, Fault, check, cu, driver_error,
-    failed, gc_context, gc_result,
+    GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, Fault, check, cu, driver_error, failed, gc_context,
 )
 from gpucomm._kernels.pack cimport queue_pack
 from gpucomm._memory.consumers cimport consumer_stream
 from gpucomm._memory.scratch cimport borrow
-
-from gpucomm._base.errors import UnsupportedError
-
-
-cdef Context *context_at(gc_address address) except NULL:
-    cdef Fault fault
-    cdef Memory memory
-    cdef Context *context = NULL
-    if query_memory(address, &memory, &fault) == 0:
-        with nogil:
-            context = context_of_memory(&memory, &fault)
-    if context == NULL:
-        raise driver_error(fault)
-    return context
-
-
-cdef int make_current(Context *context) except -1:
-    cdef Fault fault
-    cdef int entered = enter(context, &fault)
-    if entered < 0:
-        raise driver_error(fault)
-    return entered
 
 
 cdef Context *home_of(gc_stream stream, Context *context) except NULL:
     """The stream's context, unless the stream is under capture."""
     cdef Fault fault
     cdef gc_context handle = NULL
-    cdef int capturing = 0
-    cdef int entered = make_current(context)
-    cdef gc_result code = cu.stream_is_capturing(stream, &capturing)
-    leave(entered)
-    if capturing or code == GC_CAPTURE_IMPLICIT:
-        raise UnsupportedError(
-            "the stream is under CUDA graph capture, and a message cannot be part of a graph"
-        )
-    check(code, "cuStreamIsCapturing")
+    leave(make_current_for(context, stream))
     if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:
         return context
     check(cu.stream_context(stream, &handle), "cuStreamGetCtx")
@@ -116,4 +85,13 @@ def pack(
 
 def make_wait(gc_address address, size_t later, size_t earlier) -> None:
     """Order two streams. The legacy and per-thread handles are those of the address's context."""
-    order_after(context_at(address), <gc_stream>later, <gc_stream>earlier)
+    cdef Fault fault
+    cdef Memory memory
+    cdef Context *context
+    if query_memory(address, &memory, &fault) < 0:
+        raise driver_error(fault)
+    if memory.kind == MEMORY_HOST:  # CuPy can allocate system memory
+        context = choose_context(choose_device(None))
+    else:
+        context = context_of(&memory)
+    order_after(context, <gc_stream>later, <gc_stream>earlier)

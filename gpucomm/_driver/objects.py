@@ -182,6 +182,14 @@ _own_events: weakref.WeakValueDictionary[bytes, Event] = weakref.WeakValueDictio
 _opening = threading.RLock()  # a finalizer may use an event
 
 
+def _forget_parent() -> None:
+    global _opening
+    _opening = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+
+
 def _this_process() -> tuple[bytes, int]:
     return _IMPORT_TOKEN, os.getpid()
 

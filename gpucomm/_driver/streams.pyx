@@ -3,12 +3,12 @@
 cimport cython
 from libc.string cimport memcpy
 
+from gpucomm._driver.checked cimport make_current
 from gpucomm._driver.context cimport Context, enter, is_alive, leave
 from gpucomm._driver.devices cimport choose_context, choose_device
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_STREAM_LEGACY,
-    GC_STREAM_NON_BLOCKING, Fault, check, cu, driver_error, gc_event, gc_ipc_event, gc_result,
-    gc_stream,
+    GC_STREAM_NON_BLOCKING, Fault, check, cu, gc_event, gc_ipc_event, gc_result, gc_stream,
 )
 
 import operator
@@ -42,16 +42,12 @@ def stream_handle(stream) -> int:
     return handle or LEGACY_STREAM
 
 
-cdef int make_current(Context *context) except -1:
-    cdef Fault fault
+cdef int enter_or_refuse(Context *context) except -1:
     if not is_alive(context):
         raise DriverUnavailableError(
             "the context of this stream or event has ended, or belongs to a parent process"
         )
-    cdef int entered = enter(context, &fault)
-    if entered < 0:
-        raise driver_error(fault)
-    return entered
+    return make_current(context)
 
 
 cdef int enter_if_alive(Context *context) noexcept nogil:
@@ -80,7 +76,7 @@ cdef class OwnedStream:
         cdef gc_stream stream = NULL
         cdef unsigned flags = GC_STREAM_NON_BLOCKING if non_blocking else 0
         self.context = choose_context(choose_device(device))
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.stream_create(&stream, flags), "cuStreamCreate")
         self.stream = stream
@@ -102,16 +98,16 @@ cdef class OwnedStream:
         return self.context.device
 
     def query(self) -> bool:
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         return <bint>finish_query(entered, cu.stream_query(self.stream), "cuStreamQuery")
 
     def synchronize(self) -> None:
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.stream_synchronize(self.stream), "cuStreamSynchronize")
 
     def wait(self, OwnedEvent event not None) -> None:
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.stream_wait_event(self.stream, event.event, 0), "cuStreamWaitEvent")
 
@@ -133,7 +129,7 @@ cdef class OwnedEvent:
         if exported is not None and len(exported) != <Py_ssize_t>sizeof(handle):
             raise ValueError("this is not the handle of an interprocess event")
         self.context = choose_context(ordinal)
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         if exported is None:
             with nogil:
                 finish(entered, cu.event_create(&event, flags | GC_EVENT_DISABLE_TIMING),
@@ -158,21 +154,21 @@ cdef class OwnedEvent:
 
     def export(self) -> bytes:
         cdef gc_ipc_event handle
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.ipc_export_event(&handle, self.event), "cuIpcGetEventHandle")
         return handle.bytes[:sizeof(handle)]
 
     def record(self, size_t stream) -> None:
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.event_record(self.event, <gc_stream>stream), "cuEventRecord")
 
     def query(self) -> bool:
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         return <bint>finish_query(entered, cu.event_query(self.event), "cuEventQuery")
 
     def synchronize(self) -> None:
-        cdef int entered = make_current(self.context)
+        cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.event_synchronize(self.event), "cuEventSynchronize")

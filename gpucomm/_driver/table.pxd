@@ -41,9 +41,7 @@ cdef extern from "gpucomm/driver.h" nogil:
         GC_STUB_LIBRARY
         GC_NO_DEVICE
         GC_INVALID_DEVICE
-        GC_INVALID_CONTEXT
         GC_ALREADY_MAPPED
-        GC_INVALID_HANDLE
         GC_NOT_READY
         GC_CONTEXT_IS_DESTROYED
         GC_NOT_SUPPORTED
@@ -63,17 +61,13 @@ cdef extern from "gpucomm/driver.h" nogil:
         GC_JIT_INPUT_PTX
         GC_JIT_ERROR_LOG
         GC_JIT_ERROR_LOG_SIZE
-        GC_DEVICE_UNIFIED_ADDRESSING
         GC_DEVICE_CAPABILITY_MAJOR
         GC_DEVICE_CAPABILITY_MINOR
-        GC_DEVICE_IPC_EVENTS
         GC_STREAM_NON_BLOCKING
         GC_CAPTURE_MODE_RELAXED
         GC_EVENT_DISABLE_TIMING
         GC_EVENT_INTERPROCESS
-        GC_HOST_ALLOC_PORTABLE
         GC_HOST_REGISTER_PORTABLE
-        GC_ATTACH_GLOBAL
         GC_IPC_LAZY_PEER_ACCESS
 
     ctypedef struct gc_driver:
@@ -115,7 +109,6 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*fill_bytes)(gc_address, unsigned char, size_t, gc_stream) noexcept nogil
         gc_result (*device_alloc)(gc_address *, size_t) noexcept nogil
         gc_result (*device_free)(gc_address) noexcept nogil
-        gc_result (*managed_alloc)(gc_address *, size_t, unsigned) noexcept nogil
         gc_result (*pinned_alloc)(void **, size_t, unsigned) noexcept nogil
         gc_result (*pinned_free)(void *) noexcept nogil
         gc_result (*host_register)(void *, size_t, unsigned) noexcept nogil

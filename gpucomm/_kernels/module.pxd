@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault, gc_address, gc_stream
+from gpucomm._driver.table cimport Fault, gc_stream
 
 
 cdef extern from "gpucomm/kernels/parameters.h" nogil:
@@ -30,6 +30,3 @@ cdef const char *why_no_kernels(Context *context) noexcept nogil
 cdef int launch(
     Context *context, gc_stream stream, gc_kernel kernel, void *parameters, int64_t items,
     Fault *fault) noexcept nogil
-
-# The context of device memory, for the entries that Python calls. Needs the GIL.
-cdef Context *context_at(gc_address address) except NULL

@@ -2,20 +2,17 @@
 
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, getenv
-from libc.string cimport strcmp, strlen
+from libc.string cimport memset, strcmp, strlen
 
 from gpucomm._base.log cimport LOG_DEBUG, log
 from gpucomm._base.threads cimport (
-    atomic_load, atomic_store, monotonic_seconds, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock,
+    atomic_load, atomic_store, monotonic_seconds, pthread_atfork, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock,
 )
-from gpucomm._driver.context cimport (
-    context_of_memory, enter, leave, relax_capture, restore_capture,
-)
-from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
+from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport (
-    GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX, GC_OUT_OF_MEMORY, cu,
-    driver_error, failed, gc_function, gc_link, gc_module, result_name,
+    GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX, GC_OUT_OF_MEMORY, cu, failed,
+    gc_function, gc_link, gc_module, result_name,
 )
 
 from pathlib import Path
@@ -165,14 +162,8 @@ cdef int launch(
     ) else 0
 
 
-cdef Context *context_at(gc_address address) except NULL:
-    cdef Fault fault
-    cdef Memory memory
-    cdef Context *context = NULL
-    if query_memory(address, &memory, &fault) == 0:
-        if not is_on_device(&memory):
-            raise ValueError("a kernel works on device memory")
-        context = context_of_memory(&memory, &fault)
-    if context == NULL:
-        raise driver_error(fault)
-    return context
+cdef void after_fork_in_child() noexcept nogil:
+    memset(&load_lock, 0, sizeof(load_lock))
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)

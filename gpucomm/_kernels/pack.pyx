@@ -4,12 +4,9 @@ from libc.string cimport memset
 
 from gpucomm._base.counters cimport count_fallback
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
-from gpucomm._driver.table cimport GC_INVALID_VALUE, driver_error, failed
+from gpucomm._driver.table cimport GC_INVALID_VALUE, failed
 from gpucomm._kernels.copies cimport move_by_copies
-from gpucomm._kernels.layout cimport Layout
-from gpucomm._kernels.module cimport (
-    GC_MOVE_FEW_AXES, GC_MOVE_MANY_AXES, context_at, launch, why_no_kernels,
-)
+from gpucomm._kernels.module cimport GC_MOVE_FEW_AXES, GC_MOVE_MANY_AXES, launch, why_no_kernels
 from gpucomm._kernels.run_tables cimport keep_for_stream, table_on_device
 
 cdef extern from "gpucomm/kernels/parameters.h" nogil:
@@ -155,29 +152,3 @@ cdef int queue_unpack_range(
 
 cdef bint queueing_may_block(Context *context) noexcept nogil:
     return why_no_kernels(context) != NULL
-
-
-def move(
-    Layout layout not None, gc_address base, gc_address packed, int64_t nbytes, size_t stream, *,
-    bint unpack, int64_t first_byte=0,
-):
-    """`queue_pack_range` or `queue_unpack_range`, in the context of the memory at `packed`."""
-    cdef Fault fault
-    cdef Context *context = context_at(packed)
-    cdef int result
-    queue = queue_unpack_range if unpack else queue_pack_range
-    with nogil:
-        result = queue(
-            context, <gc_stream>stream, &layout.data, base, packed, first_byte, nbytes, &fault
-        )
-    if result < 0:
-        raise driver_error(fault)
-
-
-def may_block(gc_address packed):
-    """`queueing_may_block`, for the context of the memory at `packed`."""
-    cdef Context *context = context_at(packed)
-    cdef bint blocks
-    with nogil:
-        blocks = queueing_may_block(context)
-    return blocks

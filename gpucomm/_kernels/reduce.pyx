@@ -1,11 +1,10 @@
 """Combines several operands element by element: by one kernel, or by its twin on the host."""
 
 from gpucomm._driver.context cimport enter, leave
-from gpucomm._driver.table cimport GC_INVALID_VALUE, GC_NOT_SUPPORTED, driver_error, failed
+from gpucomm._driver.table cimport GC_INVALID_VALUE, GC_NOT_SUPPORTED, failed
 from gpucomm._kernels.module cimport (
     GC_REDUCE_BFLOAT16, GC_REDUCE_FLOAT16, GC_REDUCE_FLOAT32, GC_REDUCE_FLOAT64, GC_REDUCE_INT8,
-    GC_REDUCE_INT16, GC_REDUCE_INT32, GC_REDUCE_INT64, context_at, gc_kernel, launch,
-    why_no_kernels,
+    GC_REDUCE_INT16, GC_REDUCE_INT32, GC_REDUCE_INT64, gc_kernel, launch, why_no_kernels,
 )
 
 cdef extern from "gpucomm/kernels/host.h" nogil:
@@ -132,47 +131,3 @@ cdef void narrow_on_host(
     gc_element element, void *target, const float *source, int64_t elements,
 ) noexcept nogil:
     gc_narrow_on_host(element, target, source, elements)
-
-
-# The rest is for tests.
-
-OPERATORS = {
-    "sum": GC_SUM, "prod": GC_PROD, "max": GC_MAX, "min": GC_MIN, "land": GC_LAND, "lor": GC_LOR,
-    "lxor": GC_LXOR, "band": GC_BAND, "bor": GC_BOR, "bxor": GC_BXOR,
-}
-ELEMENTS = {
-    "int8": GC_INT8, "uint8": GC_UINT8, "int16": GC_INT16, "uint16": GC_UINT16, "int32": GC_INT32,
-    "uint32": GC_UINT32, "int64": GC_INT64, "uint64": GC_UINT64, "float16": GC_FLOAT16,
-    "bfloat16": GC_BFLOAT16, "float32": GC_FLOAT32, "float64": GC_FLOAT64,
-    "complex64": GC_COMPLEX64, "complex128": GC_COMPLEX128, "bool": GC_BOOL,
-}
-
-
-def is_defined(str operator, str element):
-    return can_reduce(OPERATORS[operator], ELEMENTS[element])
-
-
-def on_device(str operator, str element, gc_address target, sources, int64_t elements, stream):
-    """`queue_reduce`, in the target's context. `sources` is a dict of the structure's fields."""
-    cdef Fault fault
-    cdef Sources operands = dict(are_wide=False, target_is_wide=False) | sources
-    if queue_reduce(
-        context_at(target), <gc_stream><size_t>stream, OPERATORS[operator], ELEMENTS[element],
-        target, &operands, elements, &fault,
-    ) < 0:
-        raise driver_error(fault)
-
-
-def on_host(str operator, str element, gc_address target, sources, int64_t elements):
-    cdef Sources operands = dict(are_wide=False, target_is_wide=False) | sources
-    if not is_defined(operator, element) or operands.count < 1 or elements < 0:
-        raise ValueError("a reduction that is not defined")
-    reduce_on_host(OPERATORS[operator], ELEMENTS[element], target, &operands, elements)
-
-
-def widen(str element, gc_address target, gc_address source, size_t elements):
-    widen_on_host(ELEMENTS[element], <float *>target, <void *>source, elements)
-
-
-def narrow(str element, gc_address target, gc_address source, size_t elements):
-    narrow_on_host(ELEMENTS[element], <void *>target, <float *>source, elements)

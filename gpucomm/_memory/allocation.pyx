@@ -2,45 +2,14 @@
 
 cimport cython
 
+from gpucomm._driver.checked cimport context_at, make_current, make_current_for
 from gpucomm._driver.context cimport (
-    Context, context_of_memory, enter, free_memory, leave, order_streams, relax_capture,
-    restore_capture,
+    Context, free_memory, leave, order_streams, relax_capture, restore_capture,
 )
 from gpucomm._driver.devices cimport choose_context, choose_device
-from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport (
     GC_STREAM_LEGACY, Fault, check, cu, driver_error, gc_address, gc_result, gc_stream,
 )
-from gpucomm._memory.consumers cimport wait_for_stream
-from gpucomm._memory.description cimport Description
-
-from gpucomm._base.errors import BufferAccessError
-
-
-cdef int make_current(Context *context) except -1:
-    cdef Fault fault
-    cdef int entered = enter(context, &fault)
-    if entered < 0:
-        raise driver_error(fault)
-    return entered
-
-
-cdef Context *context_at(gc_address address) except NULL:
-    cdef Fault fault
-    cdef Memory memory
-    cdef Context *context
-    if query_memory(address, &memory, &fault) < 0:
-        raise driver_error(fault)
-    if not is_on_device(&memory):
-        raise BufferAccessError(
-            f"there is no device memory at {address:#x} any more: "
-            "its context has ended, or this process was forked from its owner"
-        )
-    with nogil:
-        context = context_of_memory(&memory, &fault)
-    if context == NULL:
-        raise driver_error(fault)
-    return context
 
 
 @cython.final
@@ -76,8 +45,9 @@ cdef class Allocation:
 cdef int copy(gc_address device, size_t host, size_t size, bint to_device) except -1:
     if size == 0:
         return 0
-    cdef int entered = make_current(context_at(device))
+    cdef int entered = make_current_for(context_at(device), GC_STREAM_LEGACY)
     with nogil:
+        mode = relax_capture()
         try:
             if to_device:
                 check(cu.copy_to_device(device, <void *>host, size, GC_STREAM_LEGACY),
@@ -87,6 +57,7 @@ cdef int copy(gc_address device, size_t host, size_t size, bint to_device) excep
                       "cuMemcpyDtoHAsync")
             check(cu.stream_synchronize(GC_STREAM_LEGACY), "cuStreamSynchronize")
         finally:
+            restore_capture(mode)
             leave(entered)
     return 0
 
@@ -108,9 +79,3 @@ def make_stream_wait(gc_address address, size_t stream) -> None:
         result = order_streams(context, <gc_stream>stream, context, GC_STREAM_LEGACY, &fault)
     if result < 0:
         raise driver_error(fault)
-
-
-def synchronize(Description array not None) -> None:
-    """Wait for the work that was queued on a described array's stream."""
-    if array.stream != NULL:
-        wait_for_stream(array.stream, context_at(array.address))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, SupportsIndex
 
 import numpy as np
 
@@ -135,18 +135,25 @@ class DeviceArray(Described):
                 f"cannot copy into a view that is not contiguous (shape {target.shape}, "
                 f"strides {target.strides})"
             )
-        host = _host_array(values)
+        order: Literal["C", "F"] = "C" if target.c_contiguous else "F"
+        is_raw_bits = target.dtype.names == (target.element.name,)
+        if isinstance(values, list | tuple | range) and not is_raw_bits:
+            # Only with the type at hand does NumPy read a tuple as a record, and check ranges.
+            host = np.empty(target.shape, target.dtype, order)
+            host[...] = values
+        else:
+            host = _host_array(values)
         source = describe(host)
         same_type = source.element.name == target.element.name
         same_order = source.c_contiguous if target.c_contiguous else source.f_contiguous
         if not (same_type and same_order and source.shape == target.shape):
-            if not same_type and target.dtype.names == (target.element.name,):
+            if not same_type and is_raw_bits:
                 raise BufferTypeError(
                     f"cannot convert {host.dtype} to {target.element.name}; "
                     "for a type that NumPy lacks, import ml_dtypes first"
                 )
             dtype = host.dtype if same_type else target.dtype
-            converted = np.empty(target.shape, dtype, "C" if target.c_contiguous else "F")
+            converted = np.empty(target.shape, dtype, order)
             converted[...] = values if np.isscalar(values) else host
             source = describe(converted)
         allocation.upload(target.address, source.address, target.nbytes)

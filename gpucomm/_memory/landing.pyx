@@ -14,7 +14,7 @@ from posix.mman cimport (
 )
 
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
 
@@ -115,4 +115,14 @@ def _reset() -> None:
     atomic_store(&mappings_made, 0)
 
 
+cdef void before_fork() noexcept nogil:
+    """A child inherits the areas, so it needs the lists whole. The lock's holders never wait."""
+    pthread_mutex_lock(&lock)
+
+
+cdef void after_fork() noexcept nogil:
+    pthread_mutex_unlock(&lock)
+
+
+pthread_atfork(before_fork, after_fork, after_fork)
 resources.register("landing", report=_report, reset=_reset, trim=_trim)

@@ -6,13 +6,14 @@ registered it, and a failure to pin costs speed but never a message.
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap,
 )
 
 from gpucomm._base.counters cimport count_fallback
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_mutex_lock, pthread_mutex_t,
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport enter, leave, unregister_memory
@@ -196,5 +197,18 @@ def _reset() -> None:
     atomic_store(&growths, 0)
 
 
+cdef void after_fork_in_child() noexcept nogil:
+    """The blocks are not inherited, and the child may map something else at their addresses."""
+    cdef Pool *pool
+    cdef int name
+    memset(&lock, 0, sizeof(lock))
+    for name in range(<int>POOL_COUNT):
+        pool = &pools[name]
+        pool.blocks, pool.idle, pool.slots, pool.slots_out = NULL, NULL, 0, 0
+    atomic_store(&pinned_bytes, 0)
+    atomic_store(&bytes_in_use, 0)
+
+
 configure(settings.PINNED_LIMIT)
+pthread_atfork(NULL, NULL, after_fork_in_child)
 resources.register("pinned", report=_report, reset=_reset, trim=_trim)

@@ -3,12 +3,11 @@
 cimport cython
 from cpython.buffer cimport PyObject_CheckBuffer
 
-from gpucomm._driver.context cimport Context, context_of_memory, enter, leave
-from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._driver.checked cimport context_in_use, context_of, make_current, wait_for_stream
+from gpucomm._driver.context cimport Context, context_of_memory, leave
+from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
 from gpucomm._driver.table cimport GC_STREAM_LEGACY, Fault, driver_error, gc_stream
-from gpucomm._memory.consumers cimport (
-    carry_over, consumer_stream, context_in_use, wait_for_stream,
-)
+from gpucomm._memory.consumers cimport carry_over, consumer_stream
 from gpucomm._memory.description cimport Described, new_description
 from gpucomm._memory.dlpack cimport (
     DL_CUDA, DL_MAJOR, DL_MINOR, dl_exchange, dl_versioned, find_exchange, is_cuda_device,
@@ -53,6 +52,7 @@ cdef class Reader:
 
     cdef Protocol protocol
     cdef bint is_torch
+    cdef bint is_hybrid  # both a NumPy array and a GPU array, as Numba's mapped and managed ones
     cdef const dl_exchange *exchange
     cdef object current_stream  # the framework's, as a function from a device to a handle
 
@@ -67,6 +67,7 @@ cdef bint reads_numpy_fields = numpy_layout_is_known()
 cdef Reader new_reader(type cls):
     cdef Reader reader = Reader.__new__(Reader)
     reader.is_torch = frameworks.is_torch(cls)
+    reader.is_hybrid = issubclass(cls, ndarray) and hasattr(cls, "__cuda_array_interface__")
     reader.exchange = find_exchange(cls)
     reader.current_stream = frameworks.stream_finder(cls)
     if issubclass(cls, ndarray) and reads_numpy_fields:
@@ -148,9 +149,7 @@ cdef int read_dlpack(
             stream = no_ordering
     if context != NULL:
         # Without a current context, a producer's runtime calls would create one on device 0.
-        entered = enter(context, &fault)
-        if entered < 0:
-            raise driver_error(fault)
+        entered = make_current(context)
     try:
         if context != NULL:
             array.stream = consumer_stream(context)
@@ -219,8 +218,10 @@ cdef gc_stream named_stream(Description array, object source, Reader reader) exc
     if array.stream != NULL:
         return array.stream
     if not array.claims_cuda:
-        # A host array's class over managed memory, as Numba has, may name a stream even so.
+        # A host array's class may name a stream even so. Numba's views leave that to their base.
         interface = getattr(source, "__cuda_array_interface__", None)
+        if interface is None and reader.is_hybrid:
+            interface = getattr(source.base, "__cuda_array_interface__", None)
         return NULL if interface is None else interface_stream(interface)
     if reader.current_stream is not None:
         return <gc_stream><size_t>reader.current_stream(array.claimed_device)
@@ -237,7 +238,13 @@ cdef gc_stream find_stream(Description array, object source, Reader reader) exce
 
 cdef int finish_gpu_work(Description array, object source, Reader reader) except -1:
     """A GPU array may lie in host memory, which MPI will use at once, knowing of no stream."""
-    cdef Context *context = context_in_use(array.claimed_device)
+    cdef Context *context = NULL
+    if array.claims_cuda and array.claimed_device >= 0:
+        context = context_in_use(array.claimed_device)
+    elif array.memory.kind == MEMORY_PINNED:
+        context = context_of(&array.memory)
+    elif array.claims_cuda:
+        context = context_in_use(-1)
     return 0 if context == NULL else wait_for_stream(find_stream(array, source, reader), context)
 
 
@@ -276,7 +283,7 @@ cdef Description find_array(object source, int purpose):
     if purpose & WITH_STREAM and is_on_device(&array.memory):
         array.stream = find_stream(array, source, reader)
         return array
-    if purpose & WITH_STREAM and array.claims_cuda and array.nbytes:
+    if purpose & WITH_STREAM and (array.claims_cuda or reader.is_hybrid) and array.nbytes:
         finish_gpu_work(array, source, reader)
     array.stream = NULL
     return array

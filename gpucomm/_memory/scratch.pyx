@@ -6,8 +6,9 @@ block, so each change to it is one step that leaves it whole.
 
 cimport cython
 
+from gpucomm._driver.checked cimport make_current
 from gpucomm._driver.context cimport (
-    enter, is_alive, leave, record_event, recycle_event, relax_capture, restore_capture,
+    is_alive, leave, record_event, recycle_event, relax_capture, restore_capture,
 )
 from gpucomm._driver.devices cimport choose_context, choose_device
 from gpucomm._driver.table cimport (
@@ -92,11 +93,8 @@ cdef int shrink_to(size_t limit) except -1:
 
 cdef Block grow(Context *context, size_t capacity, tuple key):
     global growths, held_bytes
-    cdef Fault fault
     cdef Block block = Block.__new__(Block)
-    cdef int entered = enter(context, &fault)
-    if entered < 0:
-        raise driver_error(fault)
+    cdef int entered = make_current(context)
     try:
         block.allocation = Allocation(capacity, context.device)
     except DriverError as error:

@@ -17,7 +17,6 @@ cdef class Facts:
     cdef int64_t extent
     cdef int64_t true_low  # one item's bytes lie in [true_low, true_high)
     cdef int64_t true_high
-    cdef int64_t serial
     cdef list anchors  # None until they are needed
     cdef object item_layout  # the same
 

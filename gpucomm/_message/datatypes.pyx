@@ -1,18 +1,18 @@
 """Finds the MPI datatype of a message, and remembers what each datatype is like."""
 
 cimport cython
-from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 
+from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport Fault, driver_error, driver_loaded
 from gpucomm._memory.elements cimport Element
 from gpucomm._message.message cimport LAYOUT_BYTES, LAYOUT_MIXED, LAYOUT_UNIFORM
-
-import os
+from gpucomm._mpi.table cimport bind
 
 from mpi4py import MPI
 
-from gpucomm._base.errors import BufferAccessError, BufferTypeError, GpucommError
+from gpucomm._base import resources
+from gpucomm._base.errors import BufferAccessError, BufferTypeError
 from gpucomm._message import decoding
 
 cdef enum:
@@ -34,10 +34,15 @@ cdef class Facts:
 
 cdef dict by_handle = {}
 cdef dict by_typecode = {}
-cdef dict derived_by_handle = {}
+cdef tuple NULL_HANDLES = (0, MPI.DATATYPE_NULL.handle)
 # MPI gives a freed type's handle to a new one, so each derived type is marked with a serial number.
+cdef dict derived_by_serial = {}
 cdef object serial_key = None
 cdef int64_t last_serial = 0
+# A ring of the serial numbers of freed types, whose facts can hold a large run table. Any thread
+# writes it without the GIL. A number that the reader misses only leaves its facts until `trim`.
+cdef int64_t freed_serials[MAX_DERIVED]
+cdef int64_t freed_count = 0, forgotten_count = 0
 
 
 cdef int copy_nothing(
@@ -47,7 +52,18 @@ cdef int copy_nothing(
     return 0
 
 
-cdef int delete_nothing(void *datatype, int keyval, void *value, void *state) noexcept nogil:
+cdef int note_freed(void *datatype, int keyval, void *serial, void *state) noexcept nogil:
+    atomic_store(&freed_serials[(atomic_add(&freed_count, 1) - 1) % MAX_DERIVED], <int64_t>serial)
+    return 0
+
+
+cdef int forget_freed() except -1:
+    global forgotten_count
+    cdef int64_t index, end = atomic_load(&freed_count)
+    cdef int64_t start = max(forgotten_count, end - <int64_t>MAX_DERIVED)
+    forgotten_count = end
+    for index in range(start, end):
+        derived_by_serial.pop(atomic_load(&freed_serials[index % MAX_DERIVED]), None)
     return 0
 
 
@@ -55,12 +71,9 @@ cdef object create_serial_key():
     # The callbacks of mpi4py's own keys take the GIL. MPI may run them under its lock, on the
     # thread that completes a freed type's last operation, which would deadlock.
     cdef int keyval = 0
-    path = os.fsencode(MPI.__file__)
-    cdef void *library = dlopen(path, RTLD_NOW)
-    cdef void *create = dlsym(library, "MPI_Type_create_keyval") if library != NULL else NULL
-    if create == NULL:
-        raise GpucommError(f"cannot find MPI_Type_create_keyval through {MPI.__file__}")
-    code = (<CreateKeyval>create)(<void *>copy_nothing, <void *>delete_nothing, &keyval, NULL)
+    cdef CreateKeyval create = NULL
+    bind(&create, ("MPI_Type_create_keyval",))
+    code = create(<void *>copy_nothing, <void *>note_freed, &keyval, NULL)
     if code != 0:
         raise MPI.Exception(code)
     return keyval
@@ -70,7 +83,7 @@ cdef Facts measure(object datatype):
     cdef Facts facts = Facts.__new__(Facts)
     facts.handle = datatype.handle
     # On Open MPI 4.1, which has no such type, mpi4py's FLOAT16_T has the handle 0.
-    facts.is_null = datatype == MPI.DATATYPE_NULL or facts.handle == 0
+    facts.is_null = facts.handle in NULL_HANDLES
     if facts.is_null:
         return facts
     facts.is_derived = not datatype.is_predefined
@@ -91,9 +104,10 @@ cdef Facts facts_of(object datatype):
     cdef Facts facts = <Facts>by_handle.get(handle)
     if facts is not None:
         return facts
-    facts = <Facts>derived_by_handle.get(handle)
-    if facts is not None and datatype.Get_attr(serial_key) == facts.serial:
-        return facts
+    if serial_key is not None and handle not in NULL_HANDLES:
+        facts = <Facts>derived_by_serial.get(datatype.Get_attr(serial_key))
+        if facts is not None and facts.handle == <uintptr_t>handle:
+            return facts
 
     facts = measure(datatype)
     if not facts.is_derived:
@@ -104,11 +118,12 @@ cdef Facts facts_of(object datatype):
         key = create_serial_key()
         serial_key = key if serial_key is None else serial_key
     last_serial += 1
-    facts.serial = last_serial
-    datatype.Set_attr(serial_key, facts.serial)
-    if len(derived_by_handle) >= MAX_DERIVED:
-        derived_by_handle.clear()
-    derived_by_handle[handle] = facts
+    serial = last_serial
+    datatype.Set_attr(serial_key, serial)
+    forget_freed()
+    if len(derived_by_serial) >= MAX_DERIVED:
+        derived_by_serial.clear()
+    derived_by_serial[serial] = facts
     return facts
 
 
@@ -172,3 +187,6 @@ cdef bint reaches_device(object datatype, Facts facts, object address, object co
             if is_on_device(&memory):
                 return True
     return False
+
+
+resources.register_cache(derived_by_serial.clear)

@@ -62,7 +62,9 @@ cdef class Attachment:
     def finish_work(self) -> bool:
         """Waits for the context, since work on any of its streams may still use the memory.
 
-        False means that a graph is being captured, which forbids the wait: try again later.
+        False means that a graph was being captured: nothing was waited for, so try again later.
+        The attempt has invalidated that capture. CUDA cannot say beforehand whether any stream
+        of a context is being captured.
         """
         cdef Fault fault
         cdef gc_result code = GC_SUCCESS

@@ -15,7 +15,7 @@ _HEAD = struct.Struct("<16sQ?BH")
 _UNREADABLE = "the exporting process sent a reply that cannot be read"
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     allocation: bytes
     device: int
     offset: int
@@ -51,24 +51,26 @@ def encode(source: Source) -> bytes:
     )
 
 
-def decode(content: bytes) -> Layout:
+def decode(content: bytes) -> Placement:
     try:
         return _decode(content)
     except (struct.error, TypeError, ValueError) as error:
         raise SharingError(f"{_UNREADABLE}: {error}") from None
 
 
-def check_fit(layout: Layout, size: int) -> None:
-    """Raises unless the layout is that of an array within an allocation of that size."""
+def check_fit(placement: Placement, size: int) -> None:
+    """Raises unless the placement is that of an array within an allocation of that size."""
     try:
-        array = describe_memory(0, layout.shape, layout.strides, layout.element, 0, False, None)
+        array = describe_memory(
+            0, placement.shape, placement.strides, placement.element, 0, False, None
+        )
     except ValueError as error:
         raise SharingError(f"{_UNREADABLE}: {error}") from None
-    if layout.offset + array.low < 0 or layout.offset + array.high > size:
+    if placement.offset + array.low < 0 or placement.offset + array.high > size:
         raise SharingError(f"{_UNREADABLE}: the array lies outside its allocation")
 
 
-def _decode(content: bytes) -> Layout:
+def _decode(content: bytes) -> Placement:
     uuid, offset, readonly, ndim, allocation_size = _HEAD.unpack_from(content)
     if uuid not in _uuids():
         raise SharingError(
@@ -80,7 +82,7 @@ def _decode(content: bytes) -> Layout:
     element = element_of(rest[allocation_size:].decode())
     if element.dtype.hasobject:
         raise ValueError("the elements are Python objects")
-    return Layout(
+    return Placement(
         rest[:allocation_size],
         _uuids().index(uuid),
         offset,

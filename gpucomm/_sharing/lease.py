@@ -34,7 +34,7 @@ class Pin:
 class Lease:
     """Ends when its `Pin` dies."""
 
-    _layout: layout.Layout
+    _placement: layout.Placement
 
     def __init__(self, exporter: bytes, token: bytes, pin: Pin) -> None:
         self.token = token
@@ -66,9 +66,9 @@ class Lease:
         raise SharingError(f"the exporting process failed: {content.decode(errors='replace')}")
 
     def attach(self) -> None:
-        self._layout = layout.decode(self.confirm())
+        self._placement = layout.decode(self.confirm())
         try:
-            self._attachment.attach(self._layout.allocation, self._layout.device)
+            self._attachment.attach(self._placement.allocation, self._placement.device)
         except DriverError as error:
             if not self.connection.is_alive():
                 raise connection.ConnectionLost from None
@@ -76,10 +76,10 @@ class Lease:
                 f"the exporter's memory cannot be mapped: {error}. CUDA IPC does not work in "
                 "every container, nor reliably on WSL2"
             ) from error
-        layout.check_fit(self._layout, self._attachment.size)
+        layout.check_fit(self._placement, self._attachment.size)
 
     def new_view(self, pin: Pin) -> SharedView:
-        _, device, offset, shape, strides, element, readonly = self._layout
+        _, device, offset, shape, strides, element, readonly = self._placement
         address = self._attachment.base + offset
         view = SharedView._wrap(address, shape, strides, element, device, readonly, pin)
         view._lease = self

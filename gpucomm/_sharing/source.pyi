@@ -1,8 +1,7 @@
 from typing import final
 
-import numpy as np
-from numpy.typing import NDArray
-
+from gpucomm._kernels.layout import Layout
+from gpucomm._memory.allocation import Allocation
 from gpucomm._memory.description import Description
 
 def describe_device_array(array: object) -> Description: ...
@@ -18,6 +17,4 @@ class Source:
     def location(self) -> tuple[bytes, int]: ...
     def drop(self) -> None: ...
 
-def gather(
-    array: Description, offsets: NDArray[np.int64], run: int, target: int, capacity: int
-) -> None: ...
+def packed_copy(array: Description, layout: Layout, capacity: int) -> Allocation: ...

@@ -1,22 +1,26 @@
 """The exporter's array, and the point in its stream that consumers come after."""
 
 cimport cython
-from libc.stdint cimport int64_t
 
+from gpucomm._driver.checked cimport context_of, make_current, make_current_for, wait_for_stream
 from gpucomm._driver.context cimport (
-    Context, context_of_memory, enter, is_alive, leave, record_event, recycle_event,
+    LANE_DEVICE, Context, enter, is_alive, lane_stream, leave, record_event, recycle_event,
     relax_capture, restore_capture,
 )
+from gpucomm._driver.devices cimport choose_device
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, is_on_device
 from gpucomm._driver.table cimport (
-    GC_CAPTURE_IMPLICIT, GC_CONTEXT_IS_DESTROYED, GC_NOT_READY, GC_SUCCESS, Fault, check, cu,
-    driver_error, gc_address, gc_event, gc_result,
+    GC_CONTEXT_IS_DESTROYED, GC_NOT_READY, GC_SUCCESS, Fault, cu, driver_error, failed, gc_address,
+    gc_event, gc_stream,
 )
+from gpucomm._kernels.layout cimport Layout, LayoutData
+from gpucomm._kernels.pack cimport queue_pack
 from gpucomm._memory.description cimport Description
 from gpucomm._memory.exports cimport Exported, export_memory
 from gpucomm._memory.protocols cimport WITH_STREAM, read_array
 
-from gpucomm._base.errors import BufferAccessError, BufferTypeError, UnsupportedError
+from gpucomm._base.errors import BufferAccessError, BufferTypeError
+from gpucomm._memory.allocation import Allocation
 
 cdef dict ALLOCATOR_CURES = {
     "pool": (
@@ -44,32 +48,6 @@ def describe_device_array(array) -> Description:
     return found
 
 
-cdef Context *context_of(Description array) except NULL:
-    cdef Fault fault
-    cdef Context *context
-    with nogil:
-        context = context_of_memory(&array.memory, &fault)
-    if context == NULL:
-        raise driver_error(fault)
-    return context
-
-
-cdef int enter_for_stream(Context *context, Description array) except -1:
-    """Makes the context current, unless the array's stream is recording a graph."""
-    cdef Fault fault
-    cdef int status = 0
-    cdef int entered = enter(context, &fault)
-    if entered < 0:
-        raise driver_error(fault)
-    cdef gc_result code = cu.stream_is_capturing(array.stream, &status)
-    if code == GC_SUCCESS and status == 0:
-        return entered
-    leave(entered)
-    if code != GC_CAPTURE_IMPLICIT:
-        check(code, "cuStreamIsCapturing")
-    raise UnsupportedError("cannot share an array while its stream is being captured into a graph")
-
-
 @cython.final
 cdef class Source:
     """Call `is_ready` on one thread at a time, and `drop` only once no call can be under way."""
@@ -85,6 +63,8 @@ cdef class Source:
         cdef int status
         self.array = array
         self.device = array.memory.device if is_on_device(&array.memory) else array.claimed_device
+        if self.device < 0:  # empty, with neither an address nor a device
+            self.device = choose_device(None)
         if array.nbytes == 0:
             return
         if array.memory.kind != MEMORY_DEVICE:
@@ -94,8 +74,8 @@ cdef class Source:
             )
         if array.is_copy:
             raise BufferAccessError("the array exports only copies of itself: pass copy=True")
-        self.context = context_of(array)
-        cdef int entered = enter_for_stream(self.context, array)
+        self.context = context_of(&array.memory)
+        cdef int entered = make_current_for(self.context, array.stream)
         with nogil:
             status = export_memory(&array.memory, &self.exported, &fault)
             if status == 0:
@@ -146,33 +126,46 @@ cdef class Source:
         self.queued_work = NULL
 
 
-@cython.boundscheck(False)
-@cython.wraparound(False)
-def gather(
-    Description array not None, const int64_t[::1] offsets, size_t run, gc_address target,
-    size_t capacity,
-) -> None:
-    """Pack the runs at those offsets into `target`, zero the rest of it, and wait for both.
+cdef int pack_and_pad(
+    Context *context, const LayoutData *layout, gc_address base, gc_address target,
+    size_t capacity, Fault *fault,
+) noexcept nogil:
+    cdef size_t size = layout.size
+    cdef gc_stream lane = lane_stream(context, LANE_DEVICE, fault)
+    if lane == NULL:
+        return -1
+    if layout.is_contiguous:  # which needs no kernels loaded
+        if failed(
+            cu.copy_on_device(target, base + layout.offset, size, lane), "cuMemcpyDtoDAsync", fault
+        ):
+            return -1
+    elif queue_pack(context, lane, layout, base, target, size, fault) < 0:
+        return -1
+    if size < capacity and failed(
+        cu.fill_bytes(target + size, 0, capacity - size, lane), "cuMemsetD8Async", fault
+    ):
+        return -1
+    return -1 if failed(cu.stream_synchronize(lane), "cuStreamSynchronize", fault) else 0
 
-    All of it comes after the work on the array's stream.
-    """
-    cdef Py_ssize_t index
-    cdef size_t filled = run * <size_t>offsets.shape[0]
-    cdef int entered = enter_for_stream(context_of(array), array)
-    with nogil:
-        try:
-            for index in range(offsets.shape[0]):
-                check(
-                    cu.copy_on_device(
-                        target + index * run, array.address + offsets[index], run, array.stream
-                    ),
-                    "cuMemcpyDtoDAsync",
-                )
-            if filled < capacity:
-                check(
-                    cu.fill_bytes(target + filled, 0, capacity - filled, array.stream),
-                    "cuMemsetD8Async",
-                )
-            check(cu.stream_synchronize(array.stream), "cuStreamSynchronize")
-        finally:
-            leave(entered)
+
+def packed_copy(Description array not None, Layout layout not None, size_t capacity) -> Allocation:
+    """The layout's bytes and then zeros, after the work on the array's stream. It waits."""
+    cdef Fault fault
+    cdef gc_address target
+    cdef int result
+    cdef Context *context = context_of(&array.memory)
+    wait_for_stream(array.stream, context)
+    # Allocated in the array's context, so that one kernel can reach both.
+    cdef int entered = make_current(context)
+    try:
+        memory = Allocation(capacity, context.device)
+        target = memory.address
+        with nogil:
+            mode = relax_capture()
+            result = pack_and_pad(context, &layout.data, array.address, target, capacity, &fault)
+            restore_capture(mode)
+    finally:
+        leave(entered)
+    if result < 0:
+        raise driver_error(fault)
+    return memory

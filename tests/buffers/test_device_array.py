@@ -113,6 +113,40 @@ def test_assignment_changes_only_its_part():
         array[0] = np.zeros(3)
 
 
+def test_a_tuple_is_assigned_as_a_record():
+    expected = np.zeros(4, [("id", "i8"), ("mass", "f8"), ("place", "i2", 2)])
+    array = gpucomm.to_device(expected)
+    for key, values in [
+        (..., (1, 2.5, [3, 4])),
+        (1, (2**60 + 1, 0.5, 7)),
+        (slice(2, 4), [(5, 1.5, (0, 1)), (6, 3.5, (2, 3))]),
+    ]:
+        array[key] = expected[key] = values
+        np.testing.assert_array_equal(array.to_numpy(), expected)
+
+
+@pytest.mark.filterwarnings("error")  # NumPy 1 only warns
+@pytest.mark.parametrize("values", [300, [300], (-1,), range(256, 257)], ids=repr)
+def test_an_integer_that_does_not_fit_is_refused(values):
+    array = gpucomm.to_device(np.array([7], np.uint8))
+    with pytest.raises((OverflowError, DeprecationWarning)):
+        array[...] = values
+    assert array.to_numpy().tolist() == [7]
+
+
+def test_copies_leave_captures_intact():
+    array = gpucomm.to_device([1, 2])
+    with cuda.Stream().capturing():
+        array[0] = 3
+        assert array.to_numpy().tolist() == [3, 2]
+    # The legacy stream, which copies use, would join this capture.
+    with cuda.Stream(blocking=True).capturing():
+        with pytest.raises(gpucomm.UnsupportedError, match="graph capture"):
+            array.to_numpy()
+        with pytest.raises(gpucomm.UnsupportedError, match="graph capture"):
+            array[0] = 4
+
+
 def test_assignment_in_fortran_order(memory):
     array = gpucomm.DeviceArray._wrap(memory.address, (4, 5), (4, 16), "i4", 0, False, None)
     array[...] = HOST[0]

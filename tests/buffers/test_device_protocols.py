@@ -2,6 +2,7 @@
 
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -201,13 +202,71 @@ def test_m12_a_cuda_claim_over_host_memory_is_host(framework):
 @pytest.mark.parametrize("framework", TYPED)
 def test_a_gpu_array_in_pinned_memory_is_waited_for(framework, stream):
     with cuda.Allocation(64, "pinned") as pinned:
-        host = np.frombuffer(export("raw", pinned.address, 64, "u1"), "u1")
-        host[:] = 0
+        host = zeros_over(pinned)
         array = export(framework, pinned.address, 64, "u1", stream=stream.handle)
         stream.delay(0.02)
         stream.fill(pinned.address, 9, 64)
         assert describe(array).kind == "pinned"
         assert (host == 9).all()
+
+
+class Mapped(np.ndarray):
+    """As with Numba's, a view has no `stream`, so asking for its interface fails."""
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.__array_interface__ | {"stream": self.stream}
+
+
+def zeros_over(pinned):
+    host = np.frombuffer(export("raw", pinned.address, 64, "u1"), "u1")
+    host[:] = 0
+    return host
+
+
+@pytest.mark.parametrize("is_slice", [False, True])
+def test_a_numpy_subclass_that_names_a_stream_is_waited_for(stream, is_slice):
+    with cuda.Allocation(64, "pinned") as pinned:
+        mapped = zeros_over(pinned).view(Mapped)
+        mapped.stream = stream.handle
+        array = mapped[2:][:8] if is_slice else mapped
+        with stream.hold(0.1):
+            stream.fill(pinned.address, 9, 64)
+            assert describe(array).kind == "pinned"
+            assert (array == 9).all()
+        with stream.hold() as latch:
+            describe(array, ordered=False)
+            describe(array.view(np.ndarray))
+            describe(array.copy())
+        stream.synchronize()
+        assert not latch.timed_out
+
+
+@pytest.mark.parametrize("other_gpu", [False, pytest.param(True, marks=pytest.mark.emulator)])
+def test_a_pinned_array_is_waited_for_in_its_own_context(other_gpu):
+    def look():
+        context = cuda.use_device(1) if other_gpu else 0
+        describe(array)
+        assert cuda.current_context() == context
+        return host.copy()
+
+    cuda.use_device(0)
+    with cuda.Allocation(64, "pinned") as pinned, ThreadPoolExecutor(1) as new_thread:
+        host, legacy = zeros_over(pinned), cuda.legacy_stream()
+        array = export("numba", pinned.address, 64, "u1")
+        legacy.delay(0.1)
+        legacy.fill(pinned.address, 9, 64)
+        assert (new_thread.submit(look).result() == 9).all()
+
+
+def test_the_wait_for_a_pinned_array_leaves_captures_intact(stream):
+    with cuda.Allocation(64, "pinned") as pinned, ThreadPoolExecutor(1) as other_thread:
+        array = export("numba", pinned.address, 64, "u1", stream=stream.handle)
+        with stream.capturing(), pytest.raises(gpucomm.UnsupportedError, match="graph capture"):
+            describe(array)
+        with cuda.Stream().capturing():
+            assert describe(array).kind == "pinned"
+            assert other_thread.submit(describe, array).result().kind == "pinned"
 
 
 @pytest.mark.parametrize("framework", TYPED)

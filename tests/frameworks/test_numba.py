@@ -74,3 +74,14 @@ def test_messages_follow_the_arrays_stream(comm):
         return array, address_of(array)
 
     scenarios.check_stream_order(comm, allocate, handle, scenarios.EXPORTABLE)
+
+
+def test_a_mapped_array_and_its_slices_are_waited_for(numba_cuda):
+    numba_cuda.current_context()
+    stream = cuda.Stream()
+    mapped = numba_cuda.mapped_array(64, "u1", stream=numba_cuda.external_stream(stream.handle))
+    for value, array in enumerate((mapped, mapped[8:]), 1):
+        stream.delay(0.1)
+        stream.fill(mapped.ctypes.data, value, 64)
+        assert describe(array).kind == "pinned"
+        assert set(array.tolist()) == {value}

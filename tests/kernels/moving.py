@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 import gpucomm
-from gpucomm._kernels import pack
+from gpucomm._kernels import entries
 from gpucomm._kernels.layout import Layout
 from tests.support import cuda
 
@@ -67,7 +67,9 @@ class Bench:
     def queue(self, layout, origin=0, nbytes=None, *, packed_at=0, unpack=False, first=0):
         nbytes = layout.size if nbytes is None else nbytes
         base, packed = self.strided.address + origin, self.packed.address + packed_at
-        pack.move(layout, base, packed, nbytes, self.stream.handle, unpack=unpack, first_byte=first)
+        entries.move(
+            layout, base, packed, nbytes, self.stream.handle, unpack=unpack, first_byte=first
+        )
 
     def check(self, dims, blocks, nbytes=None, *, shift=0, packed_shift=0, layout=None, first=0):
         """Pack, and unpack unless the layout overlaps itself. Every other byte must stay."""
@@ -153,9 +155,9 @@ def check_far_apart():
             ends = Layout(dims, blocks), memory.address, bench.packed.address, 32
             values += 32
             bench.packed.write(values)
-            pack.move(*ends, bench.stream.handle, unpack=True)
+            entries.move(*ends, bench.stream.handle, unpack=True)
             bench.stream.fill(bench.packed.address, 0, 32)
-            pack.move(*ends, bench.stream.handle, unpack=False)
+            entries.move(*ends, bench.stream.handle, unpack=False)
             bench.stream.synchronize()
             landed = [memory.read(int(at), 8) for at in byte_offsets(dims, blocks)[::8]]
             assert np.array_equal(landed, values)
@@ -171,9 +173,9 @@ def check_separate_allocations():
             ends = Layout([], [(part.address, 64) for part in chosen]), 0, bench.packed.address
             data = np.random.default_rng(len(chosen)).integers(0, 256, 64 * len(chosen), np.uint8)
             bench.packed.write(data)
-            pack.move(*ends, len(data), bench.stream.handle, unpack=True)
+            entries.move(*ends, len(data), bench.stream.handle, unpack=True)
             bench.stream.fill(bench.packed.address, 0, len(data))
-            pack.move(*ends, len(data), bench.stream.handle, unpack=False)
+            entries.move(*ends, len(data), bench.stream.handle, unpack=False)
             bench.stream.synchronize()
             assert np.array_equal(np.concatenate([part.read() for part in chosen]), data)
             assert np.array_equal(bench.packed.read(0, len(data)), data)

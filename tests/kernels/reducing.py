@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from gpucomm._kernels import reduce
+from gpucomm._kernels import entries
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 REALS = ["float16", "bfloat16", "float32", "float64"]
@@ -113,9 +113,9 @@ def check(bench, operator, element, operands, *, shifts=(0, 0, 0, 0), own_index=
         return operator, element, base + target, sources, length
 
     bench.strided.write(before)
-    reduce.on_device(*arguments(bench.strided.address), bench.stream.handle)
+    entries.on_device(*arguments(bench.strided.address), bench.stream.handle)
     bench.stream.synchronize()
-    reduce.on_host(*arguments(before.ctypes.data))
+    entries.on_host(*arguments(before.ctypes.data))
     case = f"{operator} {element} {count=} {length=} {shifts=} {own_index=} {alias=}"
     assert np.array_equal(before, after), f"host: {case}"
     assert np.array_equal(bench.strided.read(0, len(after)), after), f"device: {case}"

@@ -13,7 +13,7 @@ import pytest
 import gpucomm
 from gpucomm._base.errors import DriverError
 from gpucomm._driver import table
-from gpucomm._kernels import module, pack
+from gpucomm._kernels import entries, module
 from gpucomm._kernels.layout import Layout
 from tests.contract.process import ROOT, Process
 from tests.kernels import moving
@@ -26,7 +26,7 @@ BACKWARDS = [(20, -64)], IRREGULAR
 
 def may_block():
     with cuda.Allocation(1) as memory:
-        return pack.may_block(memory.address)
+        return entries.may_block(memory.address)
 
 
 def in_new_context(function, *arguments):
@@ -167,7 +167,7 @@ def unpack_on_the_legacy_stream():
     layout, data = Layout([(20, 64)], IRREGULAR), np.arange(640).astype(np.uint8)
     with cuda.Allocation(layout.high) as strided, cuda.Allocation(640) as packed:
         packed.write(data)
-        pack.move(layout, strided.address, packed.address, 640, 1, unpack=True)
+        entries.move(layout, strided.address, packed.address, 640, 1, unpack=True)
         cuda.synchronize()
         assert np.array_equal(strided.read()[moving.byte_offsets([(20, 64)], IRREGULAR)], data)
 

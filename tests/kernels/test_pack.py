@@ -7,7 +7,7 @@ import pytest
 
 import gpucomm
 from gpucomm._base.errors import DriverError
-from gpucomm._kernels import pack
+from gpucomm._kernels import entries
 from gpucomm._kernels.layout import Layout
 from tests.kernels import moving
 from tests.kernels.moving import Bench, byte_offsets
@@ -26,7 +26,7 @@ def table_stats():
 def test_this_driver_runs_the_kernels(bench):
     bench.check([(100, 24)], [(0, 8)])
     assert moving.fallbacks() == {}
-    assert not pack.may_block(bench.packed.address)
+    assert not entries.may_block(bench.packed.address)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -87,7 +87,7 @@ def test_indices_beyond_32_bits(bench):
     bench.strided.write(row)
     with cuda.Allocation(layout.size) as packed:
         ends = bench.strided.address, packed.address
-        pack.move(layout, *ends, layout.size, bench.stream.handle, unpack=False)
+        entries.move(layout, *ends, layout.size, bench.stream.handle, unpack=False)
         bench.stream.synchronize()
         assert np.array_equal(packed.read(layout.size - 200 * 251), np.tile(row[::-1], 200))
 
@@ -128,7 +128,7 @@ def test_a_face_takes_one_launch_whatever_its_runs(bench, axis):
         with cuda.Allocation(side**3) as cube:
             before = cuda.counters()
             ends = Layout(dims, [(0, 1)]), cube.address, bench.packed.address
-            pack.move(*ends, side**2, bench.stream.handle, unpack=False)
+            entries.move(*ends, side**2, bench.stream.handle, unpack=False)
             after = cuda.counters()
         return {name: after[name] - before[name] for name in after if name.startswith("cu")}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpucomm._base.errors import DriverError
-from gpucomm._kernels import reduce
+from gpucomm._kernels import entries
 from tests.contract.process import Process
 from tests.kernels import reducing
 from tests.kernels.moving import Bench
@@ -27,13 +27,13 @@ def sources_at(address, stride=256, count=2):
 
 
 def test_what_mpi_allows_is_defined():
-    pairs = itertools.product(reduce.OPERATORS, reduce.ELEMENTS)
-    assert {pair for pair in pairs if reduce.is_defined(*pair)} == set(DEFINED)
+    pairs = itertools.product(entries.OPERATORS, entries.ELEMENTS)
+    assert {pair for pair in pairs if entries.is_defined(*pair)} == set(DEFINED)
 
 
-@pytest.mark.parametrize("element", reduce.ELEMENTS)
+@pytest.mark.parametrize("element", entries.ELEMENTS)
 def test_every_operator(bench, element):
-    for operator, count in itertools.product(reduce.OPERATORS, [1, 2, 5]):
+    for operator, count in itertools.product(entries.OPERATORS, [1, 2, 5]):
         if (operator, element) in DEFINED:
             check(bench, operator, element, operands_of(element, count, 1003))
 
@@ -63,7 +63,7 @@ def test_nothing_past_the_last_element_is_read(bench):
         with cuda.Allocation(shift + nbytes) as memory:
             memory.write(data, shift)
             at = memory.address + shift
-            reduce.on_device("sum", "uint8", at, sources_at(at, 0, 3), nbytes, bench.stream.handle)
+            entries.on_device("sum", "uint8", at, sources_at(at, 0, 3), nbytes, bench.stream.handle)
             bench.stream.synchronize()
             assert np.array_equal(memory.read(shift), 3 * data)
 
@@ -80,7 +80,7 @@ def test_offsets_beyond_32_bits(bench):
     with cuda.Allocation(nbytes) as memory:
         at = memory.address
         bench.stream.fill(at, 5, nbytes)
-        reduce.on_device("sum", "uint8", at, sources_at(at, 0), nbytes, bench.stream.handle)
+        entries.on_device("sum", "uint8", at, sources_at(at, 0), nbytes, bench.stream.handle)
         bench.stream.synchronize()
         assert (memory.read(0, 8192) == 10).all() and (memory.read(nbytes - 8192) == 10).all()
 
@@ -120,11 +120,11 @@ def converted(convert, element, values, dtype):
 @np.errstate(all="ignore")
 def test_conversions_on_the_host(element):
     shorts = np.resize(ALL_SHORTS, len(ALL_SHORTS) + 5).view(reducing.dtype_of(element))
-    wide = converted(reduce.widen, element, shorts, np.float32)
+    wide = converted(entries.widen, element, shorts, np.float32)
     exact = narrowed("float32", widened(element, shorts))
     assert narrowed("float32", wide).tobytes() == exact.tobytes()
     values = around_every_tie(element)
-    short = converted(reduce.narrow, element, values, np.uint16)
+    short = converted(entries.narrow, element, values, np.uint16)
     assert np.array_equal(short, narrowed(element, values).view(np.uint16))
 
 
@@ -133,7 +133,7 @@ def test_bfloat16_rounds_as_ml_dtypes_does():
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     values = around_every_tie("bfloat16")
     values = values[~np.isnan(values)]
-    short = converted(reduce.narrow, "bfloat16", values, np.uint16)
+    short = converted(entries.narrow, "bfloat16", values, np.uint16)
     assert np.array_equal(short, values.astype(bfloat16).view(np.uint16))
 
 
@@ -144,7 +144,7 @@ def test_the_host_keeps_subnormals_in_a_thread_that_flushes_them():
     if not torch.set_flush_denormal(True):
         pytest.skip("this processor cannot flush")
     try:
-        reduce.on_host("sum", "float32", at, sources_at(at, 0), len(values))
+        entries.on_host("sum", "float32", at, sources_at(at, 0), len(values))
         still_flushes = not (values.view(np.float32) * 2).view(np.uint32).any()
     finally:
         torch.set_flush_denormal(False)
@@ -161,10 +161,10 @@ def test_every_kind_of_memory(bench, kind):
 def test_queueing_waits_for_nothing_and_keeps_the_streams_order(bench):
     operands, target = bench.strided.address, bench.packed.address
     arguments = "sum", "uint8", target, sources_at(operands), 256, bench.stream.handle
-    reduce.on_device(*arguments)
+    entries.on_device(*arguments)
     with bench.stream.hold() as latch:
         bench.stream.fill(operands, 7, 512)
-        reduce.on_device(*arguments)
+        entries.on_device(*arguments)
         bench.stream.fill(operands, 9, 512)
         assert not bench.stream.is_idle()
     bench.stream.synchronize()
@@ -185,7 +185,7 @@ def test_any_count_takes_one_launch(bench):
 def test_an_undefined_reduction_is_refused(bench, operator, count, length):
     at = bench.strided.address
     with pytest.raises(DriverError, match="not defined"):
-        reduce.on_device(operator, "float32", at, sources_at(at, 256, count), length, 0)
+        entries.on_device(operator, "float32", at, sources_at(at, 256, count), length, 0)
 
 
 def try_to_reduce():

@@ -257,3 +257,27 @@ def test_truncation_and_cancelling_write_no_more_than_they_should(comm, env):
         comm.Sendrecv(b"", 0, 0, target.like(view), 0, 0)
         target.check()
     assert routes_used()["inline"] > 0
+
+
+@pytest.mark.mpi(ranks=1, fresh=True)
+def test_the_run_tables_of_freed_datatypes_are_released(comm):
+    from mpi4py import MPI
+
+    def send_with(datatype):
+        expected = arena.expected[[0, 3, 4, 9]].tobytes()
+        assert bytes_sent(comm, [array, 1, datatype]) == expected
+        return gpucomm.stats()["run_tables"]
+
+    arena = Arena(KIB)
+    array = arena.like(arena.model(KIB, "u1"))
+    # All made first, so that none has the handle of a freed one.
+    kept, *others = (MPI.BYTE.Create_indexed([1, 2, 1], [0, 3, 9]).Commit() for _ in range(20))
+    one_table = send_with(kept)["bytes"]
+    for datatype in others:
+        assert send_with(datatype)["bytes"] <= 4 * one_table
+        datatype.Free()
+    assert send_with(kept)["uploads"] == 20
+    kept.Free()
+    cuda.synchronize()
+    gpucomm.trim()
+    assert gpucomm.stats()["run_tables"]["bytes"] == 0

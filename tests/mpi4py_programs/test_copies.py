@@ -127,7 +127,6 @@ def test_a_copy_of_a_communicator_that_idup_is_still_making(comm):
     if comm.rank == 0:
         with mpi_error(MPI.ERR_COMM):
             new.Dup()
-        gpucomm.wrap(MPI.COMM_SELF).Dup().Free()  # which looks for communicators to forget
         comm.send(None, 1)
     request.Wait()
     for each in (new, *copies):

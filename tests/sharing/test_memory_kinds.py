@@ -68,6 +68,27 @@ def test_a_copy_comes_after_the_arrays_stream(step):
         assert (view.to_numpy() == 9).all()
 
 
+def test_a_copy_of_an_array_and_a_stream_in_other_contexts():
+    whole = numbered()
+    with cuda.pushed(cuda.create_context()):
+        stream = cuda.Stream()
+    with cuda.pushed(cuda.create_context()):
+        array = Foreign(whole, whole[..., ::2], stream=stream)
+    with gpucomm.share(array, copy=True) as export, export.handle.open() as view:
+        np.testing.assert_array_equal(view.to_numpy(), whole[..., ::2])
+
+
+def test_a_copy_without_kernels(new_peer):
+    peer = new_peer(CUDA_DISABLE_PTX_JIT="1")
+    peer.run("from tests.sharing.arrays import LAYOUTS, Foreign, numbered; whole = numbered()")
+    for name in ("rows", "every other", "reversed with gaps"):
+        peer.run(
+            "export = gpucomm.share(Foreign(whole, LAYOUTS[name](whole)), copy=True)", name=name
+        )
+        arrived = peer.run("export.handle.open().to_numpy()")
+        np.testing.assert_array_equal(arrived, LAYOUTS[name](numbered()))
+
+
 def test_a_view_is_passed_on_by_its_handle_or_as_a_copy(consumer):
     with gpucomm.share(gpucomm.to_device(np.arange(3))) as export:
         consumer.run("view = handle.open()", handle=export.handle)

@@ -9,7 +9,7 @@ import pytest
 import gpucomm
 from tests.sharing.arrays import LAYOUTS, Foreign, numbered
 from tests.sharing.peer import ROOT, eventually
-from tests.support import cuda
+from tests.support import cuda, exporters
 
 FACTS = "view.shape, view.strides, view.dtype, view.readonly"
 
@@ -161,11 +161,33 @@ def test_an_interprocess_event_orders_later_work(consumer):
         consumer.run("del own, event")
 
 
-def test_a_capturing_stream_is_refused_and_left_intact():
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_capturing_stream_is_refused_and_left_intact(copy):
     stream = cuda.Stream()
     array = Foreign(numbered(), stream=stream)
     with stream.capturing(), pytest.raises(gpucomm.UnsupportedError, match="captured"):
-        gpucomm.share(array)
+        gpucomm.share(array, copy=copy)
+
+
+@pytest.mark.parametrize("layout", ["whole", "every other"])
+def test_a_copy_leaves_another_streams_capture_intact(layout):
+    whole = numbered()
+    part = LAYOUTS[layout](whole)
+    array = Foreign(whole, part, stream=cuda.Stream())
+    with cuda.Stream().capturing():
+        export = gpucomm.share(array, copy=True)
+    with export, export.handle.open() as view:
+        np.testing.assert_array_equal(view.to_numpy(), part)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("device", [0, 1])
+def test_an_empty_array_that_names_no_gpu_is_on_the_current_one(device):
+    cuda.call("cuInit", 0)
+    with cuda.pushed(cuda.get("cuDevicePrimaryCtxRetain", device)):
+        export = gpucomm.share(exporters.export("numba", 0, 0, "f4"))
+    with export, export.handle.open() as view:
+        assert (view.shape, view.device) == ((0,), device)
 
 
 @pytest.mark.emulator
