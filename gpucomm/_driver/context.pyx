@@ -262,9 +262,9 @@ cdef int relax_capture() noexcept nogil:
     cdef ThreadState *thread = this_thread()
     cdef int mode = GC_CAPTURE_MODE_RELAXED
     thread.relaxations += 1
-    if thread.relaxations > 1 or cu.exchange_capture_mode(&mode) != GC_SUCCESS:
+    if thread.relaxations > 1 or cu.exchange_capture_mode == NULL:  # NULL without a driver
         return NOTHING_TO_RESTORE
-    return mode
+    return mode if cu.exchange_capture_mode(&mode) == GC_SUCCESS else NOTHING_TO_RESTORE
 
 
 cdef void restore_capture(int mode) noexcept nogil:
