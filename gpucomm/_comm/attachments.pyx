@@ -3,7 +3,6 @@ ever for one whose send has failed; an empty message therefore goes in its place
 """
 
 from gpucomm._base.threads cimport atomic_add, atomic_load
-from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
 from gpucomm._transport.endpoint cimport Endpoint
 from gpucomm._transport.engine cimport submit, wake_helper
@@ -13,24 +12,6 @@ from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Operation, Progress, fail_mpi, has_failed, new_operation,
     release_operation, request_is_over,
 )
-
-from mpi4py import MPI
-
-
-cdef Message host_bytes(object owner, char *address, Py_ssize_t size):
-    cdef Message message = Message.__new__(Message)
-    message.owner = owner
-    message.buffer.address = address
-    message.buffer.count = message.buffer.size = size
-    message.buffer.datatype = mpi.byte
-    message.buffer.layout = LAYOUT_BYTES
-    return message
-
-
-def scrap(Py_ssize_t size) -> object:
-    """A host buffer for bytes that nobody will read."""
-    memory = MPI.buffer.allocate(size)
-    return host_bytes(memory, <char *><size_t>memory.address, size)
 
 
 cdef struct Escort:

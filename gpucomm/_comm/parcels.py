@@ -15,10 +15,11 @@ from gpucomm._base import log, settings
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling, snapshots
 from gpucomm._comm.array_kinds import KINDS, Kind, Room, Snapshot
-from gpucomm._comm.attachments import scrap, send_attachment
+from gpucomm._comm.attachments import send_attachment
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.request import Request
+from gpucomm._message.own_memory import scrap
 
 # Each receive that is posted reserves address space.
 ARRAYS_AT_ONCE = 64

@@ -5,11 +5,11 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.number cimport PyIndex_Check
 
-from gpucomm._comm.attachments cimport host_bytes
 from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
 from gpucomm._message.message cimport Message, parse_message
+from gpucomm._message.own_memory cimport host_bytes
 from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
 from gpucomm._transport.endpoint cimport Endpoint, Match
 from gpucomm._transport.exchange cimport Leg
@@ -26,6 +26,7 @@ from gpucomm._base.errors import DriverError, UnsupportedError
 from gpucomm._comm import parcels, pickling
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.request import Request
+from gpucomm._transport.discarding import discard_message
 
 cdef object dumps = MPI.pickle.dumps
 cdef object loads = MPI.pickle.loads
@@ -75,8 +76,11 @@ cpdef tuple serialise(object obj):
     return pickling.dumps(obj)
 
 
-cdef Message prepare_send(Endpoint endpoint, object obj, int dest, int tag, SendMode *mode):
-    """Pickles the object, and starts sending the device arrays in it."""
+cdef Message prepare_send(
+    Endpoint endpoint, object obj, int dest, int tag, SendMode *mode, tuple receive=None,
+):
+    """Pickles the object, and starts sending the device arrays in it. `receive` is the source and
+    tag of an exchange's other half."""
     cdef Leg leg
     if dest == mpi.proc_null:
         return None
@@ -89,7 +93,8 @@ cdef Message prepare_send(Endpoint endpoint, object obj, int dest, int tag, Send
                 endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
             )
         except DriverError as error:
-            announce_error(&leg.call, error)
+            if announce_error(&leg.call, error) and receive is not None:
+                discard_message(endpoint, *receive)
             raise
         # As a large pickle does, wait for the receive: else snapshots could fill the GPU.
         if is_large and mode[0] == STANDARD:
@@ -102,11 +107,15 @@ def send(Endpoint endpoint not None, obj, int dest, int tag, SendMode mode) -> N
     endpoint.send(message, dest, tag, mode)
 
 
-cpdef object isend(Endpoint endpoint, object obj, int dest, int tag, SendMode mode):
-    message = prepare_send(endpoint, obj, dest, tag, &mode)
+cdef inline object start_send(Endpoint endpoint, Message message, int dest, int tag, SendMode mode):
     request = new_request()
     set_pending(request, endpoint.isend(request, message, dest, tag, mode))
     return request
+
+
+cpdef object isend(Endpoint endpoint, object obj, int dest, int tag, SendMode mode):
+    message = prepare_send(endpoint, obj, dest, tag, &mode)
+    return start_send(endpoint, message, dest, tag, mode)
 
 
 cdef Message new_room(object size):
@@ -169,7 +178,9 @@ def exchange(
     if status is not None and not isinstance(status, MPI.Status):
         raise TypeError(f"expected an MPI.Status, got {type(status).__name__}")
     endpoint.probe(source, tag, None, False, False)  # refuses a bad receive before any send
-    request = isend(endpoint, obj, dest, send_tag, STANDARD)
+    cdef SendMode mode = STANDARD
+    message = prepare_send(endpoint, obj, dest, send_tag, &mode, (source, tag))
+    request = start_send(endpoint, message, dest, send_tag, mode)
     try:
         data = take(endpoint, room, source, tag, status)
     finally:

@@ -14,11 +14,12 @@ import threading
 from mpi4py import MPI
 
 from gpucomm._base.errors import TransferError
-from gpucomm._comm.attachments import scrap, send_attachment
+from gpucomm._comm.attachments import send_attachment
 from gpucomm._comm.broadcasts import announce, broadcast
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.parcels import Call, Parcel
 from gpucomm._comm.pickles import serialise
+from gpucomm._message.own_memory import scrap
 
 cdef object loads = MPI.pickle.loads
 cdef object buffer_of = MPI.buffer

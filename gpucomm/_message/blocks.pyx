@@ -30,7 +30,8 @@ cdef type Datatype = MPI.Datatype, RawPointer = MPI.buffer
 cdef object BOTTOM = MPI.BOTTOM
 cdef uintptr_t BOTTOM_ADDRESS = int(MPI.BOTTOM)
 # Most MPIs have no such type. mpi4py then has a null one, which only its identity tells apart.
-cdef object BFLOAT16 = getattr(MPI, "BFLOAT16_T", None), FLOAT16 = MPI.FLOAT16_T
+cdef object BFLOAT16 = getattr(MPI, "BFLOAT16_T", None)
+cdef object FLOAT16 = getattr(MPI, "FLOAT16_T", None)  # both came with mpi4py 4.1
 
 
 @cython.final

@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._memory.description cimport Description
-from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
+from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, read_array
 from gpucomm._message.datatypes cimport (
     Facts, facts_of, facts_of_typecode, infer_facts, reaches_device,
 )
@@ -132,11 +132,6 @@ cdef int hold_datatype(Message message) except -1:
         message.buffer.datatype = message.datatype.handle
         message.owns_datatype = True
     return 0
-
-
-def own_bytes(host_buffer) -> Message:
-    """A message in host memory of gpucomm's own, about which the driver is not asked."""
-    return build(host_buffer, None, None, MPI.BYTE, FOR_WRITING | WITHOUT_DRIVER)
 
 
 def explain(spec, bint writable=False, bint ordered=True) -> dict[str, object]:

@@ -6,13 +6,13 @@ messages, since MPI's own could match a collective that a leaving rank has left 
 """
 
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from posix.unistd cimport getpid
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds, pthread_mutex_lock,
-    pthread_mutex_t, pthread_mutex_unlock, usleep,
+    atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds, pthread_atfork,
+    pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, usleep,
 )
 from gpucomm._mpi.table cimport STANDARD, mpi, post_receive, post_send
 from gpucomm._transport.engine cimport (
@@ -275,4 +275,9 @@ def _report() -> dict[str, int]:
     return {"open": count, "closing": atomic_load(&unclosed)}
 
 
+cdef void after_fork_in_child() noexcept nogil:
+    memset(&lock, 0, sizeof(lock))
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)
 resources.register("communicators", report=_report, reset=lambda: None, trim=lambda: None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import time
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from mpi4py import MPI
 
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._message.message import own_bytes
+from gpucomm._message.own_memory import scrap
 
 if TYPE_CHECKING:
     from gpucomm._transport.endpoint import Endpoint
@@ -21,11 +20,10 @@ def discard_message(endpoint: Endpoint, source: int, tag: int) -> None:
     """Left behind, it would hang its sender or meet a later receive. But it may be an answer that
     never comes, so the wait is limited. It lands on the host, since the driver may be broken."""
     deadline = time.monotonic() + settings.ANSWER_TIMEOUT
-    with contextlib.suppress(GpucommError, MPI.Exception, OSError):
+    with contextlib.suppress(GpucommError, MPI.Exception, MemoryError):
         while source != MPI.PROC_NULL and time.monotonic() < deadline:
             match = endpoint.probe(source, tag, None, False, True)
             if not isinstance(match, bool):
-                room = own_bytes(mmap.mmap(-1, max(match.size, 1)))
-                endpoint.receive(room, source, tag, None, match)
+                endpoint.receive(scrap(match.size), source, tag, None, match)
                 return
             time.sleep(0.001)

@@ -134,6 +134,15 @@ def test_a_failed_exchange_ends_on_both_ranks_and_leaves_no_message(comm, form):
         received.check_seed(3 - comm.rank)
 
 
+def test_a_failed_exchange_of_objects_leaves_no_message(comm):
+    peer, array = 1 - comm.rank, gpucomm.to_device(pattern(MIB))
+    if comm.rank == 0:
+        cuda.inject_fault("cuMemcpyDtoDAsync", 999, nth=1)
+    with pytest.raises(gpucomm.TransferError if comm.rank else gpucomm.DriverError):
+        comm.sendrecv(bytes(MIB) if comm.rank else [array], peer, source=peer)
+    assert comm.sendrecv("next", peer, source=peer) == "next"
+
+
 @pytest.mark.parametrize("env", [{"GPUCOMM_ANSWER_TIMEOUT": "0.5"}])
 def test_a_failed_exchange_gives_up_on_an_answer_and_takes_no_later_one(comm, env):
     buffer = Buffer(MIB, seed=1)

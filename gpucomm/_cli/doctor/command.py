@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import gpucomm
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import job, launch, machine, output
+from gpucomm._cli import failure, job, launch, machine, output
 from gpucomm._cli.bench import arrays
 from gpucomm._cli.bench.options import seconds_above_zero
 from gpucomm._cli.doctor import cures, launcher, summary, surroundings
@@ -84,7 +84,7 @@ class _Examination:
             # Any rank may be the first to abort, so each of them speaks.
             sys.stderr.write(f"gpucomm: if MPI fails now, {suspicion.text}; {suspicion.cure}\n")
             self._write_json([suspicion])
-            time.sleep(0.2)  # an abort discards output that the launcher has not yet forwarded
+            failure.pause_before_abort()
         mpi = machine.load_mpi()
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         world = mpi.COMM_WORLD
