@@ -7,8 +7,15 @@ from gpucomm._base.threads cimport atomic_load
 from gpucomm._mpi.table cimport Handle, Status, mpi
 from gpucomm._transport.engine cimport FROM_CALL, active_operations, spin, wait_for, wait_native
 
+from mpi4py import MPI
+
+from gpucomm._mpi import flaws
+
 cdef enum:
     FEW = 16
+
+cdef bint waitall_may_hang = flaws.WAITALL_HANGS_AFTER_FAILURE
+cdef int error_in_status = MPI.ERR_IN_STATUS
 
 
 cdef int wait_for_one(const Awaited *awaited) noexcept nogil:
@@ -37,7 +44,17 @@ cdef void turn_engine_until_complete(const void *slot) noexcept nogil:
         spin(FROM_CALL, &idle_turns)
 
 
+cdef int wait_for_each(const Awaited *awaited, int count) noexcept nogil:
+    cdef int index, code = 0
+    for index in range(count):
+        if wait_for_one(&awaited[index]) != 0:
+            code = error_in_status
+    return code
+
+
 cdef int wait_for_all(const Awaited *awaited, int count) noexcept nogil:
+    if waitall_may_hang:
+        return wait_for_each(awaited, count)
     # First MPI's array of statuses, and then its array of handles.
     cdef Status room[2 * FEW]
     cdef Status *statuses = room

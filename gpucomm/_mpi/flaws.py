@@ -1,4 +1,4 @@
-"""Calls that crash, or give wrong data, in some MPIs. docs/outside-facts.md describes each."""
+"""Calls that crash, hang or give wrong data, in some MPIs. docs/outside-facts.md describes each."""
 
 from mpi4py import MPI
 
@@ -13,6 +13,7 @@ REDUCE_IN_PLACE_CRASHES = _is_mpich_before(4, 1)
 LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
 CREATE_GROUP_CRASHES = _is_mpich_before(5)
 IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
+WAITALL_HANGS_AFTER_FAILURE = _VENDOR == "Open MPI" and _VERSION < (5,)
 # By the names of their blocking forms.
 BROKEN_PERSISTENT_COLLECTIVES = frozenset(
     name
