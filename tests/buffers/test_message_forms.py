@@ -79,12 +79,17 @@ def outcome(call, *arguments):
         return error
 
 
+def has_float16(MPI):
+    """Open MPI 4.1 and mpi4py 4.0 have none."""
+    return hasattr(MPI, "FLOAT16_T") and MPI.FLOAT16_T.handle != 0
+
+
 def as_mpi4py_can_take(spec, MPI):
-    """On Open MPI 4.1, which has no float16, gpucomm sends its bits and mpi4py fails."""
+    """With no float16, gpucomm sends its bits and mpi4py fails."""
     if isinstance(spec, tuple | list):
         return type(spec)([as_mpi4py_can_take(spec[0], MPI), *spec[1:]])
     is_float16 = isinstance(spec, np.ndarray) and spec.dtype == np.float16
-    return spec.view(np.uint16) if is_float16 and not MPI.FLOAT16_T.handle else spec
+    return spec.view(np.uint16) if is_float16 and not has_float16(MPI) else spec
 
 
 def test_forms_read_as_mpi4py_reads_them():
@@ -151,7 +156,7 @@ def test_datatypes_are_inferred():
     assert inferred(np.zeros(3, "M8[s]")) == (3, MPI.INT64_T)
     for framework in exporters.WITH_STREAM:
         for code in "?iledD":
-            is_missing = code == "e" and not MPI.FLOAT16_T.handle  # on Open MPI 4.1
+            is_missing = code == "e" and not has_float16(MPI)
             expected = (3, MPI.UINT16_T if is_missing else MPI.Datatype.fromcode(code))
             assert inferred(export(framework, memory.address, 3, code)) == expected
         opaque = framework in ("cai", "numba")

@@ -61,9 +61,9 @@ def refuses_what_has_no_arithmetic(comm):
     for op in (MPI.BAND, MPI.MAXLOC):
         with mpi_error("ERR_OP"):
             comm.Allreduce(*halves, op)
-    named = [[array, MPI.FLOAT16_T] for array in halves]
-    comm.Allreduce(*named)
-    assert halves[1].to_numpy().tolist() == [2] * 4
+    if hasattr(MPI, "FLOAT16_T"):  # from mpi4py 4.1
+        comm.Allreduce(*[[array, MPI.FLOAT16_T] for array in halves])
+        assert halves[1].to_numpy().tolist() == [2] * 4
 
     def as_float8(managed):
         managed.tensor.code = 10

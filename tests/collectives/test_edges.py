@@ -100,7 +100,8 @@ def test_persistent_requests_start_in_any_order(comm):
     arrays = [gpucomm.to_device(np.full(3, value)) for value in (1, 10)]
     requests = [comm.Allreduce_init(MPI.IN_PLACE, array) for array in arrays]
     bits = np.full(2, 7 * comm.rank, "u2")
-    requests.append(comm.Bcast_init([bits, MPI.BFLOAT16_T], root=1))
+    half = getattr(MPI, "BFLOAT16_T", MPI.UINT16_T)  # from mpi4py 4.1
+    requests.append(comm.Bcast_init([bits, half], root=1))
     gpucomm.Prequest.Startall(requests[:: 1 - 2 * comm.rank])
     gpucomm.Request.Waitall(requests)
     assert [array.to_numpy().tolist() for array in arrays] == [[2] * 3, [20] * 3]

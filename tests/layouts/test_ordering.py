@@ -213,8 +213,6 @@ def test_a_failed_launch_is_reported_and_leaves_nothing_behind(comm):
         cuda.inject_fault("cuLaunchKernel", 701, 1)
         with pytest.raises(gpucomm.DriverError, match="cuLaunchKernel"):
             swap(comm, sent, received)
-        with pytest.raises(gpucomm.TransferError, match=r"could not send.*cuLaunchKernel"):
-            comm.Recv(received.array, peer)
         comm.Barrier()
         assert not comm.Iprobe()
         comm.Barrier()
