@@ -86,7 +86,7 @@ def test_idle_landing_areas_stay_within_their_limit(comm):
 @pytest.mark.mpi(env={"GPUCOMM_IPC_CACHE_LIMIT": "4M", "GPUCOMM_IPC_IDLE_TIMEOUT": "0.3"})
 def test_r1_a_peers_freed_memory_is_let_go(comm):
     received, kept = Buffer(MIB), []
-    for turn in range(40):
+    for turn in range(200):
         if comm.rank == 0:
             kept.append(Buffer(MIB, seed=turn))
             comm.Send(kept[-1].array, 1)
@@ -97,8 +97,12 @@ def test_r1_a_peers_freed_memory_is_let_go(comm):
             received.check_seed(turn)
             # The limit, and the latest allocation.
             assert gpucomm.stats()["ipc_cache"]["mapped_bytes"] <= 6 * MIB
+    for buffer in kept:
+        buffer.free()
     eventually(lambda: gpucomm.stats()["ipc_cache"]["mapped_bytes"] == 0)
-    assert routes_used() == {"ipc": 40}
+    if cuda.EMULATED:
+        eventually(lambda: cuda.counters()["held_bytes"] == 0)
+    assert routes_used() == {"ipc": 200}
 
 
 def context_switches():
