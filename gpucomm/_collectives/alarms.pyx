@@ -12,9 +12,10 @@ from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport atomic_load, atomic_store
 from gpucomm._mpi.collectives cimport EXSCAN, GATHER, REDUCE, REDUCE_SCATTER, SCAN, kind_name
 from gpucomm._mpi.table cimport SYNCHRONOUS, Status, mpi, post_send
+from gpucomm._transport.channel_state cimport Alarm, Channel
 from gpucomm._transport.engine cimport active_operations
 from gpucomm._transport.notes cimport read_notes
-from gpucomm._transport.operation cimport TRANSFER_FAILURE, Alarm, Channel, fail, request_is_over
+from gpucomm._transport.operation cimport TRANSFER_FAILURE, fail, request_is_over
 from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, TEXT_SIZE
 
 

@@ -7,6 +7,7 @@ from gpucomm._base.threads cimport atomic_add, atomic_store
 from gpucomm._collectives.team cimport give_up_ticket, is_served, take_ticket, team_of
 from gpucomm._mpi.table cimport Handle, Status, mpi, request_slot
 from gpucomm._transport.channel cimport attach_channel, unattached
+from gpucomm._transport.channel_state cimport Channel, release_channel
 from gpucomm._transport.endpoint cimport Endpoint
 from gpucomm._transport.engine cimport (
     FROM_INSIDE_MPI, current_caller, helper_is_wanted, submit, wake_helper,
@@ -14,8 +15,7 @@ from gpucomm._transport.engine cimport (
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.legs cimport Pending
 from gpucomm._transport.operation cimport (
-    FINISHED, WAITING, Channel, Operation, Progress, fail_mpi, has_failed, new_operation,
-    release_channel, request_is_over,
+    FINISHED, WAITING, Operation, Progress, fail_mpi, has_failed, new_operation, request_is_over,
 )
 
 from mpi4py import MPI

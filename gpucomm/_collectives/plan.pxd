@@ -11,7 +11,7 @@ from gpucomm._memory.pinned cimport Slot
 from gpucomm._message.blocks cimport Side
 from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, Arguments, Kind
 from gpucomm._mpi.table cimport Handle, mpi
-from gpucomm._transport.operation cimport Channel
+from gpucomm._transport.channel_state cimport Channel
 
 
 # Where bytes are. The two buffers may be on different devices.

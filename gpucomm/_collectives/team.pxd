@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from gpucomm._base.threads cimport atomic_add, atomic_load
 from gpucomm._mpi.table cimport Handle
-from gpucomm._transport.operation cimport Channel
+from gpucomm._transport.channel_state cimport Channel
 
 
 cdef enum:

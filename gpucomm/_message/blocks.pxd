@@ -6,7 +6,7 @@ from gpucomm._driver.table cimport gc_stream
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._memory.description cimport Description
 from gpucomm._message.datatypes cimport Facts
-from gpucomm._message.message cimport Layout
+from gpucomm._message.message cimport Arrangement
 from gpucomm._mpi.collectives cimport Operand
 from gpucomm._mpi.table cimport Handle
 
@@ -28,7 +28,7 @@ cdef struct Block:
     # On the host, for a derived type or one with gaps, which only MPI packs. Else the count is 0.
     int64_t count
     Handle datatype
-    Layout packing
+    Arrangement packing
     bint is_mirrored  # then `address` is that of a packed copy
     char *origin
 

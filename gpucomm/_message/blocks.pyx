@@ -9,7 +9,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._kernels.layout cimport Layout as ByteLayout
+from gpucomm._kernels.layout cimport Layout
 from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._message.datatypes cimport (
     facts_of, facts_of_typecode, infer_facts, is_stand_in, reaches_device,
@@ -136,7 +136,7 @@ cdef int place(
     """Fills in the block of `count` items that lie `offset` bytes into the buffer."""
     cdef Description array = argument.array
     cdef int64_t length = length_of(argument)
-    cdef ByteLayout layout
+    cdef Layout layout
     if count and facts.is_null:
         raise MPI.Exception(MPI.ERR_TYPE)
     if multiply_overflows(count, facts.size, &block.size):

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
 from gpucomm._memory.description cimport Description
-from gpucomm._message.message cimport Layout
+from gpucomm._message.message cimport Arrangement
 
 
 # What a message needs to know of an MPI datatype.
@@ -12,7 +12,7 @@ cdef class Facts:
     cdef uintptr_t handle
     cdef bint is_null  # then all the numbers are zero
     cdef bint is_derived
-    cdef Layout layout
+    cdef Arrangement layout
     cdef int64_t size
     cdef int64_t extent
     cdef int64_t true_low  # one item's bytes lie in [true_low, true_high)

@@ -6,7 +6,7 @@ from gpucomm._kernels.layout cimport LayoutData
 
 
 # How MPI sees a buffer.
-cdef enum Layout:
+cdef enum Arrangement:
     LAYOUT_BYTES  # `size` contiguous bytes; on a device always, if only once they are packed
     LAYOUT_UNIFORM  # a derived type whose basic elements all have one size, 32 or a factor of it
     LAYOUT_MIXED  # any other type: a message of raw bytes could end inside one of its elements
@@ -18,7 +18,7 @@ cdef struct Buffer:
     int64_t count
     uintptr_t datatype  # mpi4py's `Datatype.handle`
     int64_t size  # bytes on the wire: count times the type's size
-    Layout layout
+    Arrangement layout
     Memory memory  # MEMORY_HOST whenever size is 0
     gc_stream stream  # device only: the work to come after; NULL if there is none
     # Device only: where the bytes lie, from `address`; NULL if they are contiguous there.

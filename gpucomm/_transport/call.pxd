@@ -4,7 +4,7 @@ from gpucomm._driver.pointer cimport follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport Handle, SendMode, mpi
-from gpucomm._transport.operation cimport Channel, Peer
+from gpucomm._transport.channel_state cimport Channel, Peer
 
 
 cdef struct Call:

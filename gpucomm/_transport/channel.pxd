@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._mpi.table cimport Handle
-from gpucomm._transport.operation cimport Channel
+from gpucomm._transport.channel_state cimport Channel
 
 
 cdef int64_t unattached  # atomic; channels that an operation is about to attach

@@ -15,14 +15,15 @@ from gpucomm._base.threads cimport (
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, usleep,
 )
 from gpucomm._mpi.table cimport STANDARD, mpi, post_receive, post_send
+from gpucomm._transport.channel_state cimport Peer, release_channel
 from gpucomm._transport.engine cimport (
     FROM_CALL, FROM_INSIDE_MPI, current_caller, is_inside_engine, poll, spin, start_engine,
     stop_engine, stop_helper, submit_later, wake_helper,
 )
 from gpucomm._transport.notes cimport read_notes
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, WAITING, Operation, Peer, Progress, new_operation, release_channel,
-    release_operation, request_is_over,
+    FINISHED, MOVED, WAITING, Operation, Progress, new_operation, release_operation,
+    request_is_over,
 )
 from gpucomm._transport.repack cimport end_repacking, prepare_repacking
 

@@ -1,12 +1,12 @@
 from gpucomm._driver.table cimport gc_stream
 from gpucomm._message.message cimport Message
 from gpucomm._mpi.table cimport SendMode
+from gpucomm._transport.channel_state cimport Channel, Probed
 from gpucomm._transport.exchange cimport Leg
-from gpucomm._transport.operation cimport Channel, Probed
 
 
 cdef class Match:
-    cdef Channel *channel
+    cdef object hold
     cdef Probed *probed
     cdef int source
 

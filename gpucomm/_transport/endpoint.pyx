@@ -16,10 +16,10 @@ from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.channel cimport (
     attach_channel, channel_of, close_channel, flush_held_sends, new_channel,
 )
+from gpucomm._transport.channel_state cimport release_channel
 from gpucomm._transport.exchange cimport may_hold_envelope, start_persistent
 from gpucomm._transport.failed_send cimport announce_error
 from gpucomm._transport.legs cimport run, start
-from gpucomm._transport.operation cimport release_channel
 from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
 
@@ -40,10 +40,7 @@ cdef class Match:
     """A message that a matched probe has taken. Its channel stays usable until it is received."""
 
     def __dealloc__(self):
-        if self.channel != NULL:
-            free(self.probed)
-            atomic_add(&self.channel.operations, -1)
-            release_channel(self.channel)
+        free(self.probed)
 
     @property
     def is_received(self) -> bool:
@@ -299,9 +296,7 @@ cdef class Endpoint:
         if result.taken == NULL:
             return result.found
         match = Match.__new__(Match)
-        atomic_add(&self.channel.references, 1)
-        atomic_add(&self.channel.operations, 1)
-        match.channel, match.probed, match.source = self.channel, result.taken, source
+        match.hold, match.probed, match.source = self.hold(), result.taken, source
         return match
 
     def retain(self, spec: object, int peer, int tag, bint is_send) -> tuple[object, object]:

@@ -15,9 +15,9 @@ from gpucomm._driver.context cimport enter, leave, relax_capture, restore_captur
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport mpi
 from gpucomm._transport.activity cimport begin_activity, check_activity, end_activity, is_tracing
+from gpucomm._transport.channel_state cimport release_channel
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, atomic_publish, has_failed, release_channel,
-    release_operation,
+    FINISHED, MOVED, WAITING, Progress, atomic_publish, has_failed, release_operation,
 )
 from gpucomm._transport.owners cimport disown
 from gpucomm._transport.roster cimport (

@@ -2,7 +2,8 @@ from cpython.object cimport PyObject
 
 from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._transport.call cimport Call
-from gpucomm._transport.operation cimport Operation, Probed
+from gpucomm._transport.channel_state cimport Probed
+from gpucomm._transport.operation cimport Operation
 
 
 # One direction of a call. MPI carries it alone where it can; otherwise an operation does.

@@ -15,6 +15,7 @@ from gpucomm._mpi.table cimport (
 )
 from gpucomm._transport.activity cimport describe, is_tracing
 from gpucomm._transport.call cimport involves_gpu
+from gpucomm._transport.channel_state cimport Channel
 from gpucomm._transport.engine cimport (
     FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, engine_lock, spin, submit, submit_idle,
     wait_for, wait_native, wake_helper,
@@ -23,7 +24,7 @@ from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.host_receive cimport watch_host_receive
 from gpucomm._transport.large_send cimport prepare_large_send
 from gpucomm._transport.operation cimport (
-    FINISHED, WAITING, Channel, Progress, fail_mpi, has_failed, new_operation, record_transfer,
+    FINISHED, WAITING, Progress, fail_mpi, has_failed, new_operation, record_transfer,
     release_operation,
 )
 from gpucomm._transport.plain_send cimport prepare_plain_send

@@ -19,13 +19,13 @@ from gpucomm._memory.landing cimport take_landing
 from gpucomm._memory.pinned cimport POOL_UPLOAD, slot_size
 from gpucomm._memory.samples cimport CORRUPT, SOUND, UNCHECKED, Verdict, check_copies, verdict_on
 from gpucomm._message.message cimport LAYOUT_BYTES
+from gpucomm._transport.channel_state cimport drop_routes, route_bit
 from gpucomm._transport.gpu cimport has_passed, start_copy
 from gpucomm._transport.notes cimport (
     fail_protocol, read_notes, start_listening, stop_listening, tell, was_withdrawn,
 )
 from gpucomm._transport.operation cimport (
-    MOVED, TRANSFER_FAILURE, WAITING, Operation, drop_routes, fail, fail_mpi, has_failed,
-    route_bit,
+    MOVED, TRANSFER_FAILURE, WAITING, Operation, fail, fail_mpi, has_failed,
 )
 from gpucomm._transport.packing cimport has_moved, unpack_behind
 from gpucomm._transport.passthrough cimport why_not_passed

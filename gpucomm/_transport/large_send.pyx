@@ -18,12 +18,13 @@ from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
 from gpucomm._transport.activity cimport FOR_TURN
 from gpucomm._transport.call cimport Ticket, is_my_turn, pass_turn
+from gpucomm._transport.channel_state cimport drop_routes, route_bit
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
 from gpucomm._transport.notes cimport Partner, fail_protocol, start_listening, stop_listening, tell
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, drop_routes, fail, fail_mpi, has_failed,
-    new_operation, record_transfer, request_is_over, route_bit,
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, fail_mpi, has_failed, new_operation,
+    record_transfer, request_is_over,
 )
 from gpucomm._transport.packing cimport Packing, end_pack, has_moved, prepare_pack
 from gpucomm._transport.passthrough cimport why_not_passed

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from gpucomm._transport.operation cimport Channel, Operation
+from gpucomm._transport.channel_state cimport Channel
+from gpucomm._transport.operation cimport Operation
 from gpucomm._transport.wire cimport Note, NoteKind
 
 

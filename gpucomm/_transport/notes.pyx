@@ -8,10 +8,11 @@ from gpucomm._base.threads cimport atomic_store
 from gpucomm._mpi.table cimport (
     STANDARD, Handle, Status, bytes_in, mpi, post_receive, post_send, source_of,
 )
+from gpucomm._transport.channel_state cimport Alarm, Withdrawal
 from gpucomm._transport.engine cimport submit_later
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Alarm, Progress, Withdrawal, fail, new_operation,
-    release_operation, request_is_over,
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, new_operation, release_operation,
+    request_is_over,
 )
 from gpucomm._transport.roster cimport keep_in_view
 from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, NOTE_WITHDRAWN, TEXT_SIZE, NoteBody

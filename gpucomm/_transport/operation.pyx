@@ -1,4 +1,4 @@
-"""Operations and channels: their lifetimes and their failures."""
+"""Operations: their lifetimes and their failures."""
 
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
@@ -34,26 +34,6 @@ cdef Operation *new_operation(
 cdef void release_operation(Operation *operation) noexcept nogil:
     if atomic_add(&operation.references, -1) == 0:
         free(operation)
-
-
-cdef void release_channel(Channel *channel) noexcept nogil:
-    cdef Withdrawal *withdrawal
-    cdef Probed *probed
-    cdef Alarm *alarm
-    if atomic_add(&channel.references, -1) > 0:
-        return
-    while channel.withdrawals != NULL:
-        withdrawal, channel.withdrawals = channel.withdrawals, channel.withdrawals.next
-        free(withdrawal)
-    while channel.stash != NULL:
-        probed, channel.stash = channel.stash, channel.stash.next
-        free(probed)
-    while channel.alarms != NULL:
-        alarm, channel.alarms = channel.alarms, channel.alarms.next
-        free(alarm)
-    free(channel.team)
-    free(channel.peers)
-    free(channel)
 
 
 cdef int fail(Operation *operation, FailureKind kind, const char *template, ...) noexcept nogil:

@@ -1,6 +1,7 @@
 from gpucomm._mpi.table cimport Status
 from gpucomm._transport.call cimport Call
-from gpucomm._transport.operation cimport Operation, Probed
+from gpucomm._transport.channel_state cimport Probed
+from gpucomm._transport.operation cimport Operation
 
 
 # All run on the user's thread, before the operation is submitted.

@@ -10,10 +10,11 @@ from gpucomm._memory.landing cimport Landing, return_landing
 from gpucomm._memory.mappings cimport Mapping
 from gpucomm._mpi.table cimport Handle, mpi
 from gpucomm._transport.call cimport Call
+from gpucomm._transport.channel_state cimport Channel
 from gpucomm._transport.gpu cimport Marker, drop_marker
 from gpucomm._transport.notes cimport Partner
 from gpucomm._transport.operation cimport (
-    FINISHED, Channel, Operation, Progress, fail_mpi, has_failed, record_transfer,
+    FINISHED, Operation, Progress, fail_mpi, has_failed, record_transfer,
 )
 from gpucomm._transport.packing cimport Packing, has_moved, unpack_behind
 from gpucomm._transport.pipeline cimport Pipeline, is_empty

@@ -1,5 +1,5 @@
 from gpucomm._mpi.table cimport Status
-from gpucomm._transport.operation cimport Channel, Probed
+from gpucomm._transport.channel_state cimport Channel, Probed
 
 
 cdef struct ProbeResult:

@@ -1,5 +1,5 @@
 from gpucomm._transport.activity cimport Activity
-from gpucomm._transport.operation cimport Channel
+from gpucomm._transport.channel_state cimport Channel
 
 
 # On the stack of a thread that is blocked inside MPI.

@@ -1,0 +1,25 @@
+"""The state that a communicator's views and operations share. channel.pyx opens and closes it."""
+
+from libc.stdlib cimport free
+
+from gpucomm._base.threads cimport atomic_add
+
+
+cdef void release_channel(Channel *channel) noexcept nogil:
+    cdef Withdrawal *withdrawal
+    cdef Probed *probed
+    cdef Alarm *alarm
+    if atomic_add(&channel.references, -1) > 0:
+        return
+    while channel.withdrawals != NULL:
+        withdrawal, channel.withdrawals = channel.withdrawals, channel.withdrawals.next
+        free(withdrawal)
+    while channel.stash != NULL:
+        probed, channel.stash = channel.stash, channel.stash.next
+        free(probed)
+    while channel.alarms != NULL:
+        alarm, channel.alarms = channel.alarms, channel.alarms.next
+        free(alarm)
+    free(channel.team)
+    free(channel.peers)
+    free(channel)
