@@ -228,7 +228,8 @@ cdef bint all_suit_mpi(Call call) except -1:
     cdef Plan *plan = &call.plan
     cdef int code, flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
     flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
-    flags |= is_flawed_when_persistent(plan)
+    # With no driver there are no schedules, and only those may start in any order.
+    flags |= plan.channel.has_devices and is_flawed_when_persistent(plan)
     with nogil:
         await_tickets(team_of(plan.channel))
         code = unite_flags(&flags, collective_comm(plan.channel), NULL)

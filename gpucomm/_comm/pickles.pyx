@@ -15,6 +15,7 @@ from gpucomm._transport.endpoint cimport Endpoint, Match
 from gpucomm._transport.exchange cimport Leg
 from gpucomm._transport.failed_send cimport announce_error
 
+import contextlib
 import threading
 import warnings
 
@@ -22,7 +23,7 @@ import mpi4py
 import numpy as np
 from mpi4py import MPI
 
-from gpucomm._base.errors import DriverError, UnsupportedError
+from gpucomm._base.errors import GpucommError, UnsupportedError
 from gpucomm._comm import parcels, pickling
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.request import Request
@@ -76,6 +77,14 @@ cpdef tuple serialise(object obj):
     return pickling.dumps(obj)
 
 
+cdef int discard_object(Message pickled) except -1:
+    """Its sender holds copies of its arrays until it is unpickled, even if that fails."""
+    if pickled is not None:
+        with contextlib.suppress(Exception):
+            loads(pickled.owner)
+    return 0
+
+
 cdef Message prepare_send(
     Endpoint endpoint, object obj, int dest, int tag, SendMode *mode, tuple receive=None,
 ):
@@ -92,9 +101,9 @@ cdef Message prepare_send(
             data, is_large = parcels.dispatch(
                 endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
             )
-        except DriverError as error:
+        except GpucommError as error:
             if announce_error(&leg.call, error) and receive is not None:
-                discard_message(endpoint, *receive)
+                discard_object(discard_message(endpoint, *receive))
             raise
         # As a large pickle does, wait for the receive: else snapshots could fill the GPU.
         if is_large and mode[0] == STANDARD:

@@ -16,14 +16,17 @@ if TYPE_CHECKING:
     from gpucomm._transport.endpoint import Endpoint
 
 
-def discard_message(endpoint: Endpoint, source: int, tag: int) -> None:
+def discard_message(endpoint: Endpoint, source: int, tag: int) -> object:
     """Left behind, it would hang its sender or meet a later receive. But it may be an answer that
-    never comes, so the wait is limited. It lands on the host, since the driver may be broken."""
+    never comes, so the wait is limited. It lands on the host, since the driver may be broken.
+    Returns the message that holds it, or None."""
     deadline = time.monotonic() + settings.ANSWER_TIMEOUT
     with contextlib.suppress(GpucommError, MPI.Exception, MemoryError):
         while source != MPI.PROC_NULL and time.monotonic() < deadline:
             match = endpoint.probe(source, tag, None, False, True)
             if not isinstance(match, bool):
-                endpoint.receive(scrap(match.size), source, tag, None, match)
-                return
+                room = scrap(match.size)
+                endpoint.receive(room, source, tag, None, match)
+                return room
             time.sleep(0.001)
+    return None

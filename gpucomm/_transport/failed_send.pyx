@@ -20,6 +20,8 @@ from gpucomm._transport.operation cimport (
 )
 from gpucomm._transport.wire cimport ENVELOPE_SIZE, TEXT_SIZE, EnvelopeBytes
 
+from gpucomm._base.errors import DriverError
+
 
 cdef struct Notice:
     Operation operation
@@ -83,7 +85,10 @@ cdef bint announce_error(const Call *call, object error) except -1:
     cdef bytes text = str(error).encode()
     cdef const char *cause = text
     cdef bint is_announced = False
-    if call.comm == call.channel.comm and error.code != GC_OUT_OF_MEMORY:
+    cdef bint driver_is_why = isinstance(error.__cause__, DriverError)
+    if isinstance(error, DriverError):
+        driver_is_why = error.code != GC_OUT_OF_MEMORY
+    if driver_is_why and call.comm == call.channel.comm:
         with nogil:
             acquire(&engine_lock)
             is_announced = send_notice(call, Ticket(False, 0), cause)

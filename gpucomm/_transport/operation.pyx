@@ -66,8 +66,11 @@ cdef object failure_error(const Failure *failure):
         return MPI.Exception(failure.mpi_code)
     if failure.kind == DRIVER_FAILURE:
         return driver_error(failure.fault)
-    error = UnsupportedError if failure.kind == UNSUPPORTED_FAILURE else TransferError
-    return error((<const char *>failure.text).decode("utf-8", "replace"))
+    kind = UnsupportedError if failure.kind == UNSUPPORTED_FAILURE else TransferError
+    error = kind((<const char *>failure.text).decode("utf-8", "replace"))
+    if failure.fault.call != NULL:
+        error.__cause__ = driver_error(failure.fault)
+    return error
 
 
 cdef void record_transfer(

@@ -93,6 +93,23 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
     assert total.tolist() == [2] * 4
 
 
+@pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
+def test_with_no_driver_a_persistent_request_is_mpis_own(comm):
+    """Nothing else may start in any order there."""
+    from mpi4py import MPI
+
+    arguments = (np.zeros(2), np.zeros(1))
+    try:
+        MPI.COMM_WORLD.Scatter_init(*arguments).Free()
+    except NotImplementedError:
+        expected = False
+    else:
+        expected = True
+    request = comm.Scatter_init(*arguments)
+    assert (request._plan is None) == expected
+    request.Free()
+
+
 @pytest.mark.mpi
 def test_persistent_requests_start_in_any_order(comm):
     from mpi4py import MPI
@@ -109,8 +126,7 @@ def test_persistent_requests_start_in_any_order(comm):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("env", [{}, {"GPUCOMM_DRIVER": "none"}], ids=["driver", "none"])
-def test_persistent_requests_on_host_buffers_move_new_data_each_time(comm, env):
+def test_persistent_requests_on_host_buffers_move_new_data_each_time(comm):
     """MPICH 4's own do not."""
     part, whole = np.zeros(1), np.zeros(2)
     gather, allgather = comm.Gather_init(part, whole), comm.Allgather_init(part, whole)

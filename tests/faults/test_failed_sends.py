@@ -8,7 +8,7 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import MIB, Buffer, held, only, pattern, warm_up
+from tests.support.messages import MIB, Buffer, eventually, held, only, pattern, warm_up
 
 pytestmark = [pytest.mark.emulator, pytest.mark.mpi]
 
@@ -139,8 +139,9 @@ def test_a_failed_exchange_of_objects_leaves_no_message(comm):
     if comm.rank == 0:
         cuda.inject_fault("cuMemcpyDtoDAsync", 999, nth=1)
     with pytest.raises(gpucomm.TransferError if comm.rank else gpucomm.DriverError):
-        comm.sendrecv(bytes(MIB) if comm.rank else [array], peer, source=peer)
+        comm.sendrecv([array], peer, source=peer)
     assert comm.sendrecv("next", peer, source=peer) == "next"
+    eventually(lambda: (pool := gpucomm.stats()["scratch"])["bytes"] == pool["idle_bytes"])
 
 
 @pytest.mark.parametrize("env", [{"GPUCOMM_ANSWER_TIMEOUT": "0.5"}])
@@ -175,4 +176,6 @@ def test_a_send_whose_last_route_the_driver_fails(comm, env):
     cuda.inject_fault("cuIpcGetMemHandle", 999)
     with pytest.raises(gpucomm.TransferError, match=r"no route.*cuIpcGetMemHandle"):
         (comm.Recv if comm.rank else comm.Send)(buffer.array, 1 - comm.rank)
+    with pytest.raises(gpucomm.TransferError, match=r"no route.*cuIpcGetMemHandle"):
+        comm.recv(source=0) if comm.rank else comm.send([gpucomm.empty(MIB, "u1")], 1)
     cuda.clear_faults()
