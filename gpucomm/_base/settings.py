@@ -39,9 +39,9 @@ def _size_between(least: str, most: str) -> Callable[[str], int]:
 
 
 def _parse_depth(text: str) -> int:
-    if not (text.isascii() and text.isdecimal() and 1 <= int(text) <= 8):
+    if re.fullmatch("0*[1-8]", text) is None:
         raise ValueError("expected a whole number from 1 to 8")
-    return int(text)
+    return int(text[-1])
 
 
 def _parse_seconds(text: str) -> float:

@@ -120,6 +120,8 @@ cdef class Description:
             raise driver_error(fault)
         if self.nbytes == 0:
             return 0
+        if first > self.address or end < self.address:
+            raise BufferValueError(f"the array at {self.address:#x} runs past the address space")
         if is_on_device(&self.memory):
             if self.memory.size and (
                 first < self.memory.base or end > self.memory.base + self.memory.size

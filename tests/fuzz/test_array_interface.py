@@ -71,3 +71,11 @@ def test_any_dict(random, count):
             base, size = array.allocation
             assert base <= first and end <= base + size, interface
     assert count / 20 < accepted < count
+
+
+def test_a_stride_that_wraps_round_the_address_space():
+    memory = gpucomm.empty(SIZE, np.uint8)
+    interface = {"data": (memory.address, False), "shape": (2,), "typestr": "<f4", "version": 3}
+    source = types.SimpleNamespace(__cuda_array_interface__=interface | {"strides": (-(2**63),)})
+    with pytest.raises(gpucomm.BufferValueError, match="past the address space"):
+        describe(source)
