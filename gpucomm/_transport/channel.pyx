@@ -17,8 +17,8 @@ from gpucomm._base.threads cimport (
 from gpucomm._mpi.table cimport STANDARD, mpi, post_receive, post_send
 from gpucomm._transport.channel_state cimport Peer, release_channel
 from gpucomm._transport.engine cimport (
-    FROM_CALL, FROM_INSIDE_MPI, current_caller, is_inside_engine, poll, spin, start_engine,
-    stop_engine, stop_helper, submit_later, wake_helper,
+    FROM_CALL, FROM_INSIDE_MPI, advance_now, current_caller, is_inside_engine, poll, spin,
+    start_engine, stop_engine, stop_helper, submit_later, wake_helper,
 )
 from gpucomm._transport.notes cimport read_notes
 from gpucomm._transport.operation cimport (
@@ -235,8 +235,11 @@ cdef Channel *new_channel(int rank, bint has_devices, bytes secret, bytes routes
     channel.references = 1
     channel.closed = -1  # unusable until it is attached, but not closed for good
     memcpy(channel.secret, <char *>secret, sizeof(channel.secret))
-    with nogil:
-        poll(FROM_CALL)  # lets closed channels give their context ids back
+    # Closed channels give their context ids back. A poll would pass whenever the helper has the
+    # lock, and a helper that has lost its core would let them pile up.
+    if atomic_load(&unclosed) and not is_inside_engine():
+        with nogil:
+            advance_now(NULL)
     return channel
 
 

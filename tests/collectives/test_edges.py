@@ -87,6 +87,8 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
     time.sleep(0.02)
     if not IDUP_POSTS_LATER:
         requests.append(parent.Ibarrier())
+    if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
+        MPI.Request.Waitall(requests)  # it crashes if an open collective's communicator is freed
     parent.Free()
     MPI.Request.Waitall(requests)
     duplicate.Free()
