@@ -61,7 +61,8 @@ cdef int open_message(Channel *channel, Probed *probed) noexcept nogil:
     code = code or wait_native(&request, &status)
     if code == 0 and is_envelope(channel, probed.content):
         mpi.set_elements(&probed.status, mpi.byte, (<Envelope *>probed.content).size)
-        acknowledge(channel, source_of(&probed.status)[0], <Envelope *>probed.content)
+        if not (<Envelope *>probed.content).failure[0]:  # else nobody would read the note
+            acknowledge(channel, source_of(&probed.status)[0], <Envelope *>probed.content)
     return code
 
 

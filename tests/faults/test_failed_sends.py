@@ -134,6 +134,15 @@ def test_a_failed_exchange_ends_on_both_ranks_and_leaves_no_message(comm, form):
         received.check_seed(3 - comm.rank)
 
 
+def test_a_failed_exchange_with_oneself_lets_its_communicator_close(comm):
+    copy, buffer = comm.Dup(), Buffer(MIB)
+    cuda.inject_fault("cuStreamIsCapturing", 999, nth=1)
+    with pytest.raises(gpucomm.DriverError):
+        copy.Sendrecv(buffer.array, comm.rank, recvbuf=Buffer(MIB).array)
+    copy.Free()
+    eventually(lambda: gpucomm.stats()["communicators"]["closing"] == 0)
+
+
 def test_a_failed_exchange_of_objects_leaves_no_message(comm):
     peer, array = 1 - comm.rank, gpucomm.to_device(pattern(MIB))
     if comm.rank == 0:

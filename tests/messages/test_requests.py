@@ -183,6 +183,8 @@ def test_a_held_send_survives_a_free_through_the_plain_handle(comm):
 def test_no_thread_calls_mpi_below_thread_multiple(comm):
     from mpi4py import MPI
 
+    from gpucomm._mpi import table
+
     assert MPI.Query_thread() == MPI.THREAD_SINGLE
     peer, received, echo = 1 - comm.rank, np.zeros(4), np.zeros(4)
     request = comm.Isendrecv(np.ones(4), MPI.PROC_NULL, 0, received, peer, 9)
@@ -190,7 +192,8 @@ def test_no_thread_calls_mpi_below_thread_multiple(comm):
         MPI.COMM_WORLD.Sendrecv(np.full(4, float(turn)), peer, 0, echo, peer, 0)
         assert echo[0] == turn
     comm.Send(np.full(4, 7.0), peer, 9)
-    MPI.Request.Waitall([request])
+    # With neither a thread nor a hook, only gpucomm's own waits can make progress.
+    (MPI if table.capabilities()["poll_hook"] else gpucomm).Request.Waitall([request])
     assert received.tolist() == [7] * 4
 
 

@@ -41,7 +41,9 @@ def fail_in_turn(comm, symbol, code, call):
         try:
             received, error = call(sent), None
         except gpucomm.GpucommError as caught:
-            received, error = None, caught.with_traceback(None)  # which holds the snapshots
+            # Tracebacks hold the snapshots, and on Python 3.10 its context's does too.
+            received, error = None, caught.with_traceback(None)
+            error.__context__ = None
         await_snapshots()
         was_reached = comm.bcast(cuda.counters()[symbol] >= nth)
         cuda.clear_faults()
