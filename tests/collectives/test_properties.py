@@ -77,6 +77,8 @@ def test_many_in_flight_beside_messages(comm, env, seeds):
         return
     ring, memory = comm.Create_cart([comm.size], [True]), Memory()
     before, after = ring.Shift(0, 1)
+    # Between nodes, MPICH 5.0.2 itself can lose a message to a posted ANY_SOURCE receive.
+    source = before if env else MPI.ANY_SOURCE
     sent = [Buffer(size, seed=ring.rank) for size in (100, 40 * KIB)]
     for seed in seeds:
         shared, local = Random(seed), Random(f"{seed} {ring.rank}")
@@ -89,7 +91,7 @@ def test_many_in_flight_beside_messages(comm, env, seeds):
             for case in batch:
                 case.fill()
             received = [Buffer(buffer.size) for buffer in sent]
-            requests = [ring.Irecv(buffer.array) for buffer in received]
+            requests = [ring.Irecv(buffer.array, source) for buffer in received]
             for case in batch:
                 with case.named_on_failure():
                     case.start()
