@@ -79,7 +79,8 @@ static bool is_intact(const struct end *end)
 
 static bool may_run(const struct copy *copy)
 {
-    return !sticky_error && is_intact(&copy->target) && is_intact(&copy->source);
+    return !is_dropped(copy->operation.id) && is_intact(&copy->target) &&
+           is_intact(&copy->source);
 }
 
 static void copy_row(char *target, const char *source, size_t size, bool corrupt)

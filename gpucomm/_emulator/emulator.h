@@ -77,6 +77,8 @@ extern struct gauges { GAUGES(DECLARE_COUNTER) long long contexts_on[MAX_DEVICES
 /* faults.c */
 
 extern gc_result sticky_error;
+/* Whether a sticky error has struck since the work was queued, even one that has been cleared. */
+bool is_dropped(uint64_t operation_id);
 extern bool corrupt_peer_copies;
 
 gc_result add_faults(const char *text);

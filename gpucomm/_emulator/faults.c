@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 gc_result sticky_error;
+static uint64_t last_revival;
 bool corrupt_peer_copies;
 
 static struct fault {
@@ -80,10 +81,16 @@ gc_result gpucomm_emulator_inject(const char *text)
     return result;
 }
 
+bool is_dropped(uint64_t operation_id)
+{
+    return sticky_error || operation_id < last_revival;
+}
+
 void gpucomm_emulator_clear_faults(void)
 {
     pthread_mutex_lock(&lock);
     fault_count = 0;
+    if (sticky_error) last_revival = new_id();
     sticky_error = GC_SUCCESS;
     corrupt_peer_copies = false;
     pthread_mutex_unlock(&lock);

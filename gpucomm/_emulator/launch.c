@@ -123,7 +123,7 @@ static const struct kernel {
 static void run_launch(struct operation *operation)
 {
     struct launch *launch = running = (struct launch *)operation;
-    if (sticky_error) return;
+    if (is_dropped(operation->id)) return;
     pthread_mutex_unlock(&lock);
     /* Backwards, so that nothing comes to rely on their order. */
     for (launch->thread = launch->thread_count; launch->thread-- > 0 && !launch->faulted;)

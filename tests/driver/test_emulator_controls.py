@@ -133,6 +133,19 @@ def test_a_sticky_error_fails_later_calls():
     cuda.synchronize()
 
 
+def test_clearing_a_sticky_error_does_not_revive_the_work_that_it_dropped():
+    stream = cuda.Stream()
+    with cuda.Allocation(64) as memory:
+        memory.write(np.zeros(64, np.uint8))
+        with stream.hold():
+            stream.fill(memory.address, 7, 64)
+            cuda.inject_fault("cuStreamQuery", ILLEGAL_ADDRESS, nth=1)
+            assert cuda.raw("cuStreamQuery", stream.handle) == ILLEGAL_ADDRESS
+            cuda.clear_faults()
+        stream.synchronize()
+        assert not memory.read().any()
+
+
 def test_faults_from_the_environment_and_corrupt_peer_copies():
     faults = "cuIpcOpenMemHandle=801@1, corrupt-peer-copies"
     with Process(GPUCOMM_EMULATOR_FAULTS=faults) as process, cuda.Allocation(64) as memory:
