@@ -20,7 +20,7 @@ from gpucomm._transport.operation cimport (
 
 from mpi4py import MPI
 
-from gpucomm._mpi.flaws import IDUP_POSTS_LATER
+from gpucomm._mpi import flaws
 
 
 # An operation of the parent's channel. Index 0 is the program's communicator, and 1 the private.
@@ -93,7 +93,7 @@ def attach_when_made(
     atomic_add(&unattached, 1)
     # On the program's own communicator, calls that take no ticket would overtake those held back.
     duplicating.ticket = -1
-    if parent.channel.has_devices or IDUP_POSTS_LATER:
+    if parent.channel.has_devices or flaws.IDUP_POSTS_LATER:
         duplicating.ticket = take_ticket(team_of(parent.channel))
         pending.operation.advance = await_turn
     with nogil:
