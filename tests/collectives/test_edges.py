@@ -85,10 +85,10 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
     duplicate, making = parent.Idup()
     requests = [making, parent.Iallreduce(MPI.IN_PLACE, total)]
     time.sleep(0.02)
-    if not IDUP_POSTS_LATER:
+    if IDUP_POSTS_LATER:  # Open MPI, which also crashes if an open collective's parent is freed
+        MPI.Request.Waitall(requests)
+    else:
         requests.append(parent.Ibarrier())
-    if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
-        MPI.Request.Waitall(requests)  # it crashes if an open collective's communicator is freed
     parent.Free()
     MPI.Request.Waitall(requests)
     duplicate.Free()
