@@ -6,6 +6,7 @@ from posix.unistd cimport getpid
 from gpucomm._base.varargs cimport va_end, va_list, va_start, vsnprintf
 
 from gpucomm._base import settings
+from gpucomm._base.text import printable
 
 log_level = settings.LOG_LEVELS.index(settings.LOG)
 
@@ -25,10 +26,14 @@ cdef void log(int level, const char *template, ...) noexcept nogil:
 
 
 def debug(text: str) -> None:
-    line = text.encode(errors="replace")
+    line = printable(text).encode()
     log(LOG_DEBUG, "%s", <const char *>line)
 
 
 def warning(text: str) -> None:
-    line = text.encode(errors="replace")
+    line = printable(text).encode()
     log(LOG_WARNING, "%s", <const char *>line)
+
+
+for name, nearest in settings.unknown_names().items():
+    warning(f"{name} is not a setting, and is ignored; the nearest is {nearest}")

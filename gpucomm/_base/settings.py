@@ -1,5 +1,6 @@
 """Every setting, declared once and read from the environment at import."""
 
+import difflib
 import math
 import os
 import re
@@ -13,6 +14,16 @@ T = TypeVar("T")
 
 LOG_LEVELS = ("error", "warning", "info", "debug")
 DEVICE_ROUTES = ("inline", "local", "ipc", "bounce", "passthrough", "staged")
+# The emulator reads these itself.
+EMULATOR_NAMES = tuple(
+    f"GPUCOMM_EMULATOR_{name}" for name in ("DEVICES", "MEMORY_MIB", "DELAY_US", "SEED", "FAULTS")
+)
+
+_ON = ("1", "on", "true", "yes")
+_OFF = ("0", "off", "false", "no", "none", "never")
+# As Python's logging and NCCL spell them.
+_OTHER_LEVELS = {"critical": "error", "fatal": "error", "warn": "warning", "trace": "debug"}
+_DRIVER_WORDS = {"emulated": "emulated", "emulator": "emulated"} | dict.fromkeys(_OFF, "none")
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
@@ -44,30 +55,40 @@ def _parse_depth(text: str) -> int:
     return int(text[-1])
 
 
-def _parse_seconds(text: str) -> float:
+def _seconds(text: str) -> float:
     try:
-        seconds = float(text)
+        return float(text.removesuffix("s"))
     except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e9:
-        raise ValueError("expected a number of seconds above zero")
-    return seconds
+        return math.nan
+
+
+def _parse_seconds(text: str) -> float:
+    seconds = math.inf if text.lower() in ("never", "none") else _seconds(text)
+    if not seconds > 0:
+        raise ValueError("expected a number of seconds above zero, or inf")
+    return seconds if seconds <= 1e9 else math.inf
 
 
 def _parse_optional_seconds(text: str) -> float | None:
-    return _parse_seconds(text) if text else None
+    is_off = not text or text.lower() in _OFF or _seconds(text) == 0
+    return None if is_off or _parse_seconds(text) == math.inf else _parse_seconds(text)
 
 
 def _parse_on_or_off(text: str) -> bool:
-    if text.lower() not in ("0", "1", "off", "on"):
-        raise ValueError("expected 1 or on, or 0 or off")
-    return text.lower() in ("1", "on")
+    if text.lower() not in _ON + _OFF:
+        raise ValueError("expected 1, on or true, or 0, off or false")
+    return text.lower() in _ON
 
 
 def _parse_level(text: str) -> str:
-    if text.lower() not in LOG_LEVELS:
+    level = _OTHER_LEVELS.get(text.lower(), text.lower())
+    if level not in LOG_LEVELS:
         raise ValueError(f"expected one of {', '.join(LOG_LEVELS)}")
-    return text.lower()
+    return level
+
+
+def _parse_driver(text: str) -> str:
+    return _DRIVER_WORDS.get(text.lower(), text)
 
 
 def _parse_routes(text: str) -> tuple[str, ...]:
@@ -102,7 +123,7 @@ def _declare(name: str, default: str, parse: Callable[[str], T], help: str) -> T
 DRIVER = _declare(
     "GPUCOMM_DRIVER",
     "",
-    str,
+    _parse_driver,
     "The CUDA driver. Unset: libcuda.so.1, else host only. Also a path, emulated or none.",
 )
 ROUTES = _declare(
@@ -204,3 +225,13 @@ LOG = _declare(
     _parse_level,
     "What goes to standard error: error, warning, info (fallbacks) or debug (every choice).",
 )
+
+
+def unknown_names() -> dict[str, str]:
+    """The variables that look like settings and are not, each with the nearest setting."""
+    known = [*(setting.name for setting in TABLE), *EMULATOR_NAMES]
+    return {
+        name: difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
+        for name in sorted(os.environ)
+        if name.upper().startswith("GPUCOMM") and name not in known
+    }

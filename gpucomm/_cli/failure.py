@@ -6,6 +6,7 @@ import time
 from types import TracebackType
 
 from gpucomm._base.errors import GpucommError
+from gpucomm._base.text import printable
 
 # Anything else is a bug in gpucomm, and keeps its traceback.
 EXPECTED = (GpucommError, OSError, MemoryError)
@@ -15,7 +16,8 @@ def report(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:
     if isinstance(error, EXPECTED):
-        sys.stderr.write(f"gpucomm: {' '.join(str(error).split()) or kind.__name__}\n")
+        line = printable(" ".join(str(error).split()))
+        sys.stderr.write(f"gpucomm: {line or kind.__name__}\n")
     else:
         sys.__excepthook__(kind, error, traceback)
     sys.stderr.flush()

@@ -28,8 +28,9 @@ def run(options: argparse.Namespace) -> int:
             setting.name: {"value": setting.text, "default": setting.default, "help": setting.help}
             for setting in settings.TABLE
         },
+        "unknown_settings": settings.unknown_names(),
     }
-    print(*_lines(facts), sep="\n")
+    output.say(*_lines(facts))
     output.write_json(options.json, facts)
     return 0
 
@@ -87,6 +88,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     for name, setting in facts["settings"].items():
         mark = " " if setting["value"] == setting["default"] else "*"
         yield f"{mark} {name:<{width}}  {setting['value'] or '(unset)'}"
+    for name, nearest in facts["unknown_settings"].items():
+        yield f"? {name:<{width}}  is not a setting; the nearest is {nearest}"
 
 
 def _details(rows: dict[str, Any], part: dict[str, Any]) -> Iterator[str]:

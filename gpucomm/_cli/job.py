@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import gpucomm
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import failure, launch, machine
+from gpucomm._cli import failure, launch, machine, output
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -39,7 +39,7 @@ class Team:
 
     def say(self, *lines: str) -> None:
         if self.leads:
-            print(*lines, sep="\n", flush=True)
+            output.say(*lines)
 
 
 def in_job() -> bool:

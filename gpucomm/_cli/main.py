@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from gpucomm._base.text import printable
 from gpucomm._cli import failure, machine
 
 # The name, the help, and where the function is that adds the options and sets the default `run`.
@@ -45,7 +46,7 @@ class _Parser(argparse.ArgumentParser):
         return super().parse_known_args(*arguments, **keywords)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see '{self.prog} --help')\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see '{self.prog} --help')\n")
 
 
 def _add_commands(parser: _Parser, rows: list[Row]) -> None:

@@ -1,9 +1,15 @@
-"""Figures as text, and the ``--json`` option."""
+"""Printing, figures as text, and the ``--json`` option."""
 
 import argparse
 import json
 import os
 from pathlib import Path
+
+from gpucomm._base.text import printable
+
+
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
 
 
 def size_text(size: int) -> str:

@@ -11,6 +11,7 @@ import os
 
 from gpucomm._base import log, settings
 from gpucomm._base.errors import DriverError, DriverUnavailableError
+from gpucomm._base.text import printable
 
 # Plain libcuda.so may be the toolkit's stub.
 SYSTEM_LIBRARY = "libcuda.so.1"
@@ -71,7 +72,7 @@ cdef int load(str choice) except -1:
         optional_features = fill_table(library, name)
     except DriverUnavailableError as error:
         if choice:
-            raise DriverUnavailableError(f"GPUCOMM_DRIVER={choice}: {error}") from None
+            raise DriverUnavailableError(printable(f"GPUCOMM_DRIVER={choice}: {error}")) from None
         why_unavailable = str(error)
         # No driver is normal; one that is there and refused is worth a word.
         (log.debug if library == NULL else log.warning)(f"driver: host only, because {error}")

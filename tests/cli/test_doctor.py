@@ -73,6 +73,12 @@ def test_a_healthy_machine_passes_on_every_pair(tmp_path):
 
 
 @launches
+def test_control_characters_in_a_variable_are_escaped(doctor):
+    visit = doctor(PYTORCH_ALLOC_CONF="expandable_segments:True,\x1b[2J")
+    assert r"True,\x1b[2J" in visit.text and "\x1b" not in visit.text
+
+
+@launches
 @pytest.mark.emulator
 def test_refused_ipc_and_pinning_cost_only_speed_and_have_their_cures(doctor):
     visit = doctor(GPUCOMM_EMULATOR_FAULTS="cuIpcOpenMemHandle=801,cuMemHostRegister=2")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -40,6 +41,28 @@ def test_info_works_with_no_driver_and_no_mpi(tmp_path):
 )
 def test_a_failure_at_import_is_one_line(name, value):
     assert_one_line_error(gpucomm("info", **{name: value}), name)
+
+
+def test_info_lists_a_name_that_is_no_setting(tmp_path):
+    result = gpucomm("info", "--json", tmp_path / "info.json", gpucomm_route="ipc")
+    assert re.search(r"^\? gpucomm_route .* GPUCOMM_ROUTES$", result.stdout, re.M)
+    facts = json.loads((tmp_path / "info.json").read_text())
+    assert facts["unknown_settings"] == {"gpucomm_route": "GPUCOMM_ROUTES"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("GPUCOMM_ROUTES", "ipc\r\nstaged", r"ipc\r\nstaged"),
+        ("GPUCOMM_\x1b[2J\udcff", "1", r"GPUCOMM_\x1b[2J\udcff"),
+        ("GPUCOMM_DRIVER", "/no/\x1b[2J.so", r"/no/\x1b[2J.so"),
+    ],
+    ids=["value", "name", "driver"],
+)
+def test_control_characters_are_escaped(name, value, shown):
+    result = gpucomm("info", **{name: value})
+    printed = result.stdout + result.stderr
+    assert shown in printed and printed.replace("\n", "").isprintable(), printed
 
 
 def test_other_programs_keep_their_tracebacks(tmp_path):

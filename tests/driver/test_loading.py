@@ -123,6 +123,21 @@ def test_lacking_an_optional_entry_turns_only_its_capability_off(build_stub):
     assert "capability ipc_memory is off, for lack of cuIpcCloseMemHandle" in loaded["log"]
 
 
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("GPUCOMM_ROUTE", "GPUCOMM_ROUTES"),
+        ("gpucomm_routes", "GPUCOMM_ROUTES"),
+        ("GPUCOMM_LOG_LEVEL", "GPUCOMM_LOG"),
+        ("GPUCOMM_EMULATOR_DEVICE", "GPUCOMM_EMULATOR_DEVICES"),
+    ],
+)
+def test_a_name_that_is_no_setting_gets_one_warning(name, nearest):
+    loaded = load(GPUCOMM_DRIVER="Emulated", GPUCOMM_EMULATOR_SEED=1, **{name: "1"})
+    assert re.fullmatch(f".*warning: {name} is not a setting.* {nearest}\n", loaded["log"])
+    assert loaded["library"] == table.EMULATOR_LIBRARY
+
+
 def test_import_starts_neither_cuda_nor_mpi():
     code = """
 import sys, gpucomm

@@ -1,6 +1,8 @@
 """Reading settings from the environment."""
 
+import math
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -76,6 +78,34 @@ def test_values_are_read(read):
     assert (found["ROUTES"], found["LOG"]) == (("ipc", "staged"), "debug")
 
 
+@pytest.mark.parametrize(
+    ("name", "texts", "value"),
+    [
+        ("DRIVER", "Emulated EMULATED emulator", "emulated"),
+        ("DRIVER", "None off", "none"),
+        ("DRIVER", "/opt/Emulated", "/opt/Emulated"),
+        ("NVTX", "true True YES on 1", True),
+        ("NVTX", "false No OFF 0", False),
+        ("LOG", "warn WARN Warning", "warning"),
+        ("LOG", "critical", "error"),
+        ("LOG", "TRACE", "debug"),
+        ("REPORT_WAITS", "0 0.0 0s off never inf", None),
+        ("REPORT_WAITS", "1 1s", 1),
+        ("OPEN_TIMEOUT", "inf Infinity never 1e18", math.inf),
+        ("ANSWER_TIMEOUT", "inf", math.inf),
+        ("ANSWER_TIMEOUT", "2.5s", 2.5),
+    ],
+)
+def test_a_value_means_what_people_mean_by_it(read, name, texts, value):
+    for text in texts.split():
+        assert read(**{f"GPUCOMM_{name}": text})[name] == value, text
+
+
+def test_the_emulators_settings_are_known():
+    source = "".join(path.read_text() for path in Path(settings.__file__).parents[1].rglob("*.c"))
+    assert set(re.findall(r'"(GPUCOMM_EMULATOR_\w+)"', source)) == set(settings.EMULATOR_NAMES)
+
+
 def test_a_blank_value_means_the_default(read):
     defaults = [setting.value for setting in read()["TABLE"]]
     blanks = {setting.name: " " for setting in settings.TABLE}
@@ -105,6 +135,10 @@ def test_each_setting_is_declared_once_with_help():
         ("GPUCOMM_IPC_IDLE_TIMEOUT", "nan", "seconds"),
         ("GPUCOMM_ANSWER_TIMEOUT", "0", "seconds"),
         ("GPUCOMM_ANSWER_TIMEOUT", "soon", "seconds"),
+        ("GPUCOMM_ANSWER_TIMEOUT", "-inf", "seconds"),
+        ("GPUCOMM_REPORT_WAITS", "-1", "seconds"),
+        ("GPUCOMM_REPORT_WAITS", "5ms", "seconds"),
+        ("GPUCOMM_NVTX", "maybe", "true"),
     ],
     ids=lambda value: value[:24],
 )

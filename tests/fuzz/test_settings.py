@@ -37,7 +37,8 @@ def test_any_text(random, count):
         accepted += 1
         value = next(setting.value for setting in module["TABLE"] if setting.name == usual.name)
         if isinstance(value, int | float):  # each must fit the C variable that takes it
-            assert 0 <= value < 2**63 or value == usual.value == math.inf, (usual.name, text)
+            is_for_ever = value == math.inf and isinstance(usual.value, float)
+            assert 0 <= value < 2**63 or is_for_ever, (usual.name, text)
         else:
             assert type(value) is type(usual.value), (usual.name, text)
     assert 0 < accepted < count

@@ -160,7 +160,7 @@ class _Examination:
 
     def _say(self, *lines: str) -> None:
         if self._leads:
-            print(*(line.rstrip() for line in lines), sep="\n", flush=True)
+            output.say(*(line.rstrip(" ") for line in lines))
 
     def _write_json(self, findings: list[Finding]) -> None:
         results = {
