@@ -1,8 +1,39 @@
 """gpucomm's exceptions. Errors of MPI itself stay ``mpi4py.MPI.Exception``."""
 
+import pkgutil
+from typing import Any
+
 
 class GpucommError(Exception):
     """The base of every error that gpucomm raises itself."""
+
+    __module__ = "gpucomm"
+
+    def __init_subclass__(cls) -> None:
+        """A traceback shows only names that a program can catch.
+
+        The classes of this file are public. Any other of gpucomm's goes by its first base's name.
+        """
+        if cls.__module__ == __name__:
+            cls.__module__ = "gpucomm"
+        elif cls.__module__.startswith("gpucomm._"):
+            _private_paths[cls] = f"{cls.__module__}:{cls.__qualname__}"
+            cls.__module__ = "gpucomm"
+            cls.__name__ = cls.__qualname__ = cls.__bases__[0].__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls, arguments, *state = super().__reduce__()
+        if type(self) in _private_paths:  # which pickle would not find by its name
+            return _private_error, (_private_paths[type(self)], *arguments), *state
+        return cls, arguments, *state
+
+
+_private_paths: dict[type, str] = {}
+
+
+def _private_error(path: str, *arguments: object) -> object:
+    """Pickles name this function."""
+    return pkgutil.resolve_name(path)(*arguments)
 
 
 class SettingError(GpucommError, ValueError):

@@ -1,6 +1,6 @@
 """The pools and caches that ``stats``, ``reset_stats`` and ``trim`` reach.
 
-Each registers itself when its module is imported, so this layer knows none of them.
+Each registers itself when its module is imported, so this layer knows only their figures' names.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpucomm._base import counters
+
+# All zero until the module is imported, which for some would start MPI.
+_FIGURES = {
+    "pinned": ("bytes", "bytes_in_use", "growths"),
+    "landing": ("idle_bytes", "growths"),
+    "bounce": ("bytes", "growths"),
+    "scratch": ("bytes", "idle_bytes", "growths"),
+    "run_tables": ("bytes", "uploads"),
+    "ipc_cache": ("mappings", "mapped_bytes", "idle_bytes", "hits", "opens", "closes"),
+    "peer_checks": ("bytes", "checks"),
+    "collectives": ("segments", "rounds"),
+    "communicators": ("open", "closing"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ def register_cache(clear: Callable[[], None]) -> None:
 def stats() -> dict[str, Any]:
     """This process's messages and bytes per route, pool and cache use, and fallback reasons."""
     report: dict[str, Any] = {"routes": counters.routes(), "fallbacks": counters.fallbacks()}
+    report |= {name: dict.fromkeys(figures, 0) for name, figures in _FIGURES.items()}
     return report | {name: resource.report() for name, resource in list(_resources.items())}
 
 
