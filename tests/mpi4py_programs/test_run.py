@@ -1,8 +1,10 @@
 """`gpucomm run`."""
 
 import json
+import py_compile
 import subprocess
 import sys
+import zipapp
 
 import pytest
 
@@ -31,6 +33,40 @@ def test_the_program_starts_as_under_python(jobs, program, monkeypatch):
     assert result.returncode == 0, result.stderr
     expected = subprocess.check_output([sys.executable, *words])
     assert json.loads(result.stdout) == json.loads(expected)
+
+
+CHECKPOINTS = """
+    import atexit, pickle, sys, threading
+
+    class State:
+        pass
+
+    def save(when):
+        copy = pickle.loads(pickle.dumps(State()))
+        print(when, type(copy) is State, sys.argv, sys.path[0], __spec__ and __spec__.name)
+
+    atexit.register(save, "at exit")
+    threading.Thread(target=lambda: (threading.main_thread().join(), save("in a thread"))).start()
+"""
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "1 / 0"])
+@pytest.mark.parametrize("program", ["sub/script.py", "sub", "sub.pyz", "-m sub.script", "-m sub"])
+def test_the_program_stays_main_after_its_last_line(jobs, program, ending, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    for name in ("sub/script.py", "sub/__main__.py"):
+        jobs.write(name, f"{CHECKPOINTS}    {ending}")
+    zipapp.create_archive("sub")
+    result = gpucomm("run", *program.split())
+    expected = subprocess.run([sys.executable, *program.split()], capture_output=True, text=True)
+    assert "in a thread True" in expected.stdout and "at exit True" in expected.stdout
+    assert (result.returncode, result.stdout) == (expected.returncode, expected.stdout)
+
+
+def test_a_compiled_script_runs(jobs, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    py_compile.compile(jobs.write("script.py", "print(__name__)"), "compiled.pyc")
+    assert gpucomm("run", "compiled.pyc").stdout == "__main__\n"
 
 
 def test_a_missing_program_is_one_line():
