@@ -1,13 +1,19 @@
 """GPU-aware, stream-aware messaging for mpi4py, on any MPI."""
 
+import atexit as _atexit
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 # First, so that the command line can report a failure of the imports below in one line.
 from gpucomm._cli import failure as _failure
+from gpucomm._cli import launched as _launched
 
-# isort: split
-from gpucomm import cuda
+try:
+    from gpucomm import cuda  # this reads the settings and opens the driver
+except Exception:
+    _atexit.register(_launched.end_job_if_uncaught)
+    raise
+
 from gpucomm._base.errors import (
     BufferAccessError,
     BufferTypeError,

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any
 import gpucomm
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import failure, launch, machine, output
+from gpucomm._cli.launched import OWN_JOB, in_job
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-_OWN_JOB = "_GPUCOMM_OWN_JOB"
-_RANK_VARIABLES = (_OWN_JOB, "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 
 
 class RefusalError(GpucommError):
@@ -42,14 +40,9 @@ class Team:
             output.say(*lines)
 
 
-def in_job() -> bool:
-    srun_tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
-    return srun_tasks != "1" or any(name in os.environ for name in _RANK_VARIABLES)
-
-
 def has_terminal() -> bool:
     """Whether the output goes to one. A rank sees only what leads to its launcher."""
-    return os.environ.get(_OWN_JOB) == "terminal" if in_job() else sys.stdout.isatty()
+    return os.environ.get(OWN_JOB) == "terminal" if in_job() else sys.stdout.isatty()
 
 
 def add_ranks_option(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +68,7 @@ def ranks_to_start(options: argparse.Namespace) -> int:
 
 
 def own_job_environment() -> dict[str, str]:
-    return {_OWN_JOB: "terminal" if sys.stdout.isatty() else "file"}
+    return {OWN_JOB: "terminal" if sys.stdout.isatty() else "file"}
 
 
 def run_on_pair(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gpucomm._base.text import printable
-from gpucomm._cli import failure, machine
+from gpucomm._cli import failure, launched, machine
 
 # The name, the help, and where the function is that adds the options and sets the default `run`.
 # `run(options)` returns the exit status. No command's module may start MPI when it is imported.
@@ -76,5 +76,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except failure.EXPECTED as error:
         failure.report(type(error), error, None)
+        launched.end_job()
         return 1
     return status

@@ -16,7 +16,7 @@ from typing import Any
 
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import job, launch, machine
+from gpucomm._cli import job, launch, launched, machine
 from gpucomm._cli.bench import arrays, sweep_trial
 from gpucomm._cli.bench.measure import Timing, noise_of
 from gpucomm._cli.bench.options import add_common, add_only_option, sizes
@@ -52,12 +52,12 @@ def _start(options: argparse.Namespace) -> int:
     given, least = sizes(options), sweep_trial.SMALLEST_LARGE_SIZE
     options.sizes = sorted({max(given[0], least), max(given[-1], least)})
     if options.trial is not None:
-        if not job.in_job():
+        if not launched.in_job():
             raise GpucommError("--launcher started no MPI job: give it an mpiexec or an srun")
         arrays.require(options.array)
         body = partial(sweep_trial.run, options)
         return job.run_on_all(body, options, options.trial["settings"])
-    if job.in_job():
+    if launched.in_job():
         raise GpucommError(
             "the sweep starts a job for each trial, so it cannot run inside one: run it once, and "
             "name the launcher, as in --launcher 'srun --nodes 2'"

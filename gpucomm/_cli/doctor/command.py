@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import gpucomm
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import failure, job, launch, machine, output
+from gpucomm._cli import failure, job, launch, launched, machine, output
 from gpucomm._cli.bench import arrays
 from gpucomm._cli.bench.options import seconds_above_zero
 from gpucomm._cli.doctor import cures, launcher, summary, surroundings
@@ -60,7 +60,7 @@ class _Examination:
             self._dog.begin("starting the driver and MPI")
             arrays.require(self._options.array)
             self._software = machine.describe_software()
-            return self._join_job() if job.in_job() else self._start_job()
+            return self._join_job() if launched.in_job() else self._start_job()
         finally:
             self._dog.end()
 
