@@ -1,11 +1,18 @@
 """Takes derived datatypes apart."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from mpi4py import MPI
 
+from gpucomm._base.errors import UnsupportedError
+
+T = TypeVar("T")
+# Works out something about one type. It yields a part, and is sent the same about that part.
+Step = Generator[MPI.Datatype, T, T]
+
+MAX_DEPTH = 1000
 _PAGE = 4096
 _LARGEST_UNIFORM_ELEMENT = 32
 
@@ -23,7 +30,33 @@ def decoded(datatype: MPI.Datatype) -> Iterator[tuple[list[MPI.Datatype], str, d
                 part.Free()
 
 
-def _element_sizes(datatype: MPI.Datatype) -> set[int | None]:
+def walk(step: Callable[[MPI.Datatype], Step[T]], datatype: MPI.Datatype) -> T:
+    """Recursion that does not count against Python's limit."""
+    stack = [step(datatype)]
+    result: Any = None
+    try:
+        while stack:
+            try:
+                part = stack[-1].send(result)
+            except StopIteration as finished:
+                stack.pop()
+                result = finished.value
+                continue
+            if len(stack) > MAX_DEPTH:
+                raise UnsupportedError(
+                    f"the datatype is nested more than {MAX_DEPTH} deep: list its blocks in one "
+                    "struct or indexed type"
+                )
+            stack.append(step(part))
+            result = None
+    finally:
+        while stack:
+            stack.pop().close()  # which frees the parts
+    answer: T = result
+    return answer
+
+
+def _element_sizes(datatype: MPI.Datatype) -> Step[set[int | None]]:
     """None stands for a pair type with a gap, such as DOUBLE_INT."""
     if datatype.size == 0:
         return set()
@@ -31,13 +64,16 @@ def _element_sizes(datatype: MPI.Datatype) -> set[int | None]:
         return {datatype.size if datatype.size == datatype.extent else None}
     with decoded(datatype) as (parts, combiner, arguments):
         lengths = arguments["blocklengths"] if combiner == "STRUCT" else [1]
-        used = (part for part, length in zip(parts, lengths, strict=True) if length)
-        return {size for part in used for size in _element_sizes(part)}
+        sizes: set[int | None] = set()
+        for part, length in zip(parts, lengths, strict=True):
+            if length:
+                sizes |= yield part
+        return sizes
 
 
 def is_uniform(datatype: MPI.Datatype) -> bool:
     """Whether all basic elements have one size, which is 32 or a factor of it."""
-    sizes = _element_sizes(datatype)
+    sizes = walk(_element_sizes, datatype)
     return len(sizes) <= 1 and all(size and _LARGEST_UNIFORM_ELEMENT % size == 0 for size in sizes)
 
 
@@ -46,6 +82,10 @@ def anchors(datatype: MPI.Datatype) -> list[int]:
 
     Each listed block counts, since it can lie anywhere. Of a regular run, the two ends do.
     """
+    return walk(_anchors, datatype)
+
+
+def _anchors(datatype: MPI.Datatype) -> Step[list[int]]:
     if datatype.size == 0:
         return []
     if datatype.is_predefined:
@@ -53,11 +93,15 @@ def anchors(datatype: MPI.Datatype) -> list[int]:
     with decoded(datatype) as (parts, combiner, arguments):
         if combiner in ("SUBARRAY", "DARRAY"):
             return [datatype.true_lb, datatype.true_ub - 1]
-        inner = [(part.extent, anchors(part)) for part in parts]
+        points: list[int] = []
         offsets: set[int] = set()
-        for index, (start, length) in enumerate(_blocks(combiner, arguments, inner[0][0])):
-            extent, points = inner[index if combiner == "STRUCT" else 0]
+        extent = parts[0].extent
+        if combiner != "STRUCT":
+            points = yield parts[0]
+        for index, (start, length) in enumerate(_blocks(combiner, arguments, extent)):
             if length:
+                if combiner == "STRUCT":
+                    extent, points = parts[index].extent, (yield parts[index])
                 ends = (start, start + (length - 1) * extent)
                 offsets.update(end + point for end in ends for point in points)
     return _thinned(offsets)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpucomm._base.errors import UnsupportedError
 from gpucomm._kernels.layout import Layout
-from gpucomm._message.decoding import decoded
+from gpucomm._message.decoding import Step, decoded, walk
 
 _MOST_RUNS = 1 << 27  # a table of 2 GiB
 _EMPTY = Layout((), ())
@@ -19,6 +19,10 @@ Numbers = NDArray[np.int64]
 
 def layout_of(datatype: MPI.Datatype) -> Layout:
     """The bytes of one item, in the order in which they travel."""
+    return walk(_layout, datatype)
+
+
+def _layout(datatype: MPI.Datatype) -> Step[Layout]:
     if datatype.size == 0:
         return _EMPTY
     if datatype.is_predefined:
@@ -26,10 +30,12 @@ def layout_of(datatype: MPI.Datatype) -> Layout:
     with decoded(datatype) as (parts, combiner, arguments):
         if combiner == "STRUCT":
             members = zip(parts, arguments["blocklengths"], arguments["displacements"], strict=True)
-            return _joined(
-                [(layout_of(part).repeated(n, part.extent), at) for part, n, at in members]
-            )
-        return _combined(layout_of(parts[0]), parts[0].extent, combiner, arguments)
+            placed = []
+            for part, length, offset in members:
+                if length:
+                    placed.append(((yield part).repeated(length, part.extent), offset))
+            return _joined(placed)
+        return _combined((yield parts[0]), parts[0].extent, combiner, arguments)
 
 
 def runs_of(layout: Layout) -> Numbers:
