@@ -1,11 +1,11 @@
-/* Fault injection. A fault is SYMBOL=CODE, SYMBOL=CODE@NTH or corrupt-peer-copies. */
+/* Fault injection. A fault is SYMBOL=CODE, SYMBOL=CODE@NTH or one of two names. */
 #include "emulator.h"
 
 #include <stdio.h>
 
 gc_result sticky_error;
 static uint64_t last_revival;
-bool corrupt_peer_copies;
+bool corrupt_peer_copies, deny_hidden_devices;
 
 static struct fault {
     enum call call;
@@ -36,11 +36,15 @@ static gc_result add_fault(const char *text)
         corrupt_peer_copies = true;
         return GC_SUCCESS;
     }
+    if (strcmp(text, "deny-hidden-devices") == 0) {
+        deny_hidden_devices = true;
+        return GC_SUCCESS;
+    }
     sscanf(text, "%63[^=]=%7[0-9]%n@%9[0-9]%n", name, code, &end, nth, &end);
     if (end == 0 || text[end] != '\0' || atoi(code) == 0 || (nth[0] && atoi(nth) == 0))
         return refuse(GC_INVALID_VALUE,
-                      "the fault '%s' is not SYMBOL=CODE, SYMBOL=CODE@NTH or corrupt-peer-copies",
-                      text);
+                      "the fault '%s' is not SYMBOL=CODE, SYMBOL=CODE@NTH, corrupt-peer-copies or "
+                      "deny-hidden-devices", text);
     enum call call = find_call(name);
     if (call == CALL_COUNT) return refuse(GC_INVALID_VALUE, "no entry is named %s", name);
     faults = make_room(faults, &fault_capacity, fault_count, sizeof(*faults));
@@ -92,6 +96,6 @@ void gpucomm_emulator_clear_faults(void)
     fault_count = 0;
     if (sticky_error) last_revival = new_id();
     sticky_error = GC_SUCCESS;
-    corrupt_peer_copies = false;
+    corrupt_peer_copies = deny_hidden_devices = false;
     pthread_mutex_unlock(&lock);
 }

@@ -79,14 +79,14 @@ gc_result cuIpcGetMemHandle(gc_ipc_memory *result, gc_address address)
     return GC_SUCCESS;
 }
 
+/* CUDA_VISIBLE_DEVICES only leaves a device without an ordinal. A cgroup denies its device file. */
 static gc_result check_reachable(uint64_t physical, unsigned flags)
 {
-    for (int device = 0; device < device_count; device++) {
-        if ((uint64_t)physical_device[device] != physical) continue;
-        bool allowed = device == current_context()->device || flags == GC_IPC_LAZY_PEER_ACCESS;
-        return allowed ? GC_SUCCESS : GC_INVALID_VALUE;
-    }
-    return PEER_ACCESS_UNSUPPORTED;
+    if ((uint64_t)physical_device[current_context()->device] == physical) return GC_SUCCESS;
+    bool is_allowed = !deny_hidden_devices;
+    for (int device = 0; device < device_count; device++)
+        is_allowed |= (uint64_t)physical_device[device] == physical;
+    return is_allowed && flags == GC_IPC_LAZY_PEER_ACCESS ? GC_SUCCESS : GC_INVALID_VALUE;
 }
 
 static gc_result open_mapping(struct peer *peer, const struct memory_handle *handle,

@@ -93,8 +93,12 @@ def test_refused_ipc_and_pinning_cost_only_speed_and_have_their_cures(doctor):
 
 @launches
 @pytest.mark.emulator
-def test_a_launcher_that_hides_the_other_gpus_is_named(doctor):
-    visit = doctor(before="os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)")
+def test_hidden_gpus_are_a_finding_only_where_a_cgroup_denies_them(doctor):
+    one_each = "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)"
+    visit = doctor(before=one_each)
+    assert (visit.status, visit.links[0, 1]["route"]) == (0, "ipc")
+    assert "refused" not in visit.text
+    visit = doctor(before=one_each, GPUCOMM_EMULATOR_FAULTS="deny-hidden-devices")
     assert (visit.status, visit.links[0, 1]["route"]) == (0, "staged")
     assert "--gpu-bind=none" in visit.finding("ipc was refused")["cure"]
 
@@ -222,6 +226,8 @@ def test_the_cure_for_refused_ipc_follows_the_surroundings():
     two = dataclasses.replace(one, rank=1, gpu={"uuid": "B"})
     reason = "cuIpcOpenMemHandle failed with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"
     assert "nvidia-smi topo" in cures.cure_for(reason, one, two)
+    blind = dataclasses.replace(two, visible_gpus=["B"])
+    assert "nvidia-smi topo" in cures.cure_for(reason, one, blind)
     contained = dataclasses.replace(two, pid_namespace="pid:[2]")
     assert "different PID namespaces" in cures.cure_for(reason, one, contained)
     assert "WSL" in cures.cure_for(reason, dataclasses.replace(one, is_wsl=True), two)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpucomm
 from tests.contract import calls
 from tests.contract.calls import DEVICE, INVALID_CONTEXT, MIB
 from tests.contract.process import Process
@@ -54,6 +55,18 @@ def test_reopening_gives_the_same_address_and_needs_its_own_close(peer):
     peer.run(calls.close_memory, base)
     assert peer.run(calls.query_pointer, base).type == 0
     calls.free(address)
+
+
+def test_cuda_visible_devices_does_not_block_an_open(allocate):
+    if cuda.device_count() < 2 or not cuda.get("cuDeviceCanAccessPeer", 1, 0):
+        pytest.skip("needs two GPUs with peer access")
+    allocation = allocate(2 * MIB)
+    allocation.write(calls.pattern(1000))
+    with Process(CUDA_VISIBLE_DEVICES=gpucomm.cuda.devices()[1].uuid) as other:
+        other.run(cuda.use_device)
+        base = other.run(calls.open_memory, calls.export(allocation.address))
+        assert np.array_equal(other.run(calls.pull, base, 1000), calls.pattern(1000))
+        other.run(calls.close_memory, base)
 
 
 def test_a_process_cannot_open_its_own_handle(allocate):

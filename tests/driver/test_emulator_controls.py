@@ -55,10 +55,12 @@ def test_no_visible_device(setting):
         assert process.run(cuda.raw, "cuInit", 0) == NO_DEVICE
 
 
-def test_memory_on_a_hidden_device_cannot_be_opened():
-    with Process(CUDA_VISIBLE_DEVICES=1) as process, cuda.Allocation(64) as memory:
+@pytest.mark.parametrize(("visible", "code"), [("1", INVALID_VALUE), ("1,0", 0), ("0", 0)])
+def test_a_cgroup_keeps_a_hidden_devices_memory_from_being_opened(visible, code):
+    confined = {"CUDA_VISIBLE_DEVICES": visible, "GPUCOMM_EMULATOR_FAULTS": "deny-hidden-devices"}
+    with cuda.Allocation(64) as memory, Process(**confined) as process:
         process.run(cuda.use_device)
-        assert process.run(calls.try_open, calls.export(memory.address))[0] != 0
+        assert process.run(calls.try_open, calls.export(memory.address))[0] == code
 
 
 @pytest.mark.parametrize(

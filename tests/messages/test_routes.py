@@ -161,7 +161,7 @@ def test_m8_a_failed_open_is_remembered_by_both(comm):
 
 
 @pytest.mark.emulator
-@pytest.mark.mpi
+@pytest.mark.mpi(env={"GPUCOMM_EMULATOR_FAULTS": "deny-hidden-devices"})
 def test_m8_each_rank_sees_another_gpu_as_device_0():
     import os
 

@@ -19,9 +19,9 @@ _CONTAINER = (
     "--ipc=host (Kubernetes: hostPID and hostIPC)"
 )
 _BINDING = (
-    "let every rank see all of its node's GPUs and pick one in the program: do not set "
-    "CUDA_VISIBLE_DEVICES for each rank, and give srun --gpus-per-node and --gpu-bind=none in "
-    "place of --gpus-per-task"
+    "a cgroup or a container may deny the receiver the sender's GPU: give srun --gpus-per-node and "
+    "--gpu-bind=none in place of --gpus-per-task, or Docker --gpus all; then pick each rank's GPU "
+    "in the program or by CUDA_VISIBLE_DEVICES, which does not block IPC"
 )
 _ALLOCATOR = (
     "allocate with cudaMalloc: for PyTorch drop expandable_segments:True and "
@@ -68,10 +68,10 @@ def cure_for(reason: str, source: Rank, dest: Rank) -> str:
         return "CUDA IPC is unreliable under WSL 2, so use native Linux"
     if source.pid_namespace != dest.pid_namespace:
         return f"the ranks are in different PID namespaces: {_CONTAINER}"
-    if source.gpu is not None and source.gpu["uuid"] not in dest.visible_gpus:
-        return f"the receiver cannot see the sender's GPU: {_BINDING}"
     if "PEER_ACCESS_UNSUPPORTED" in reason:
         return "these GPUs have no peer access: 'nvidia-smi topo -p2p r' shows the pairs that do"
+    if source.gpu is not None and source.gpu["uuid"] not in dest.visible_gpus:
+        return _BINDING
     return f"{_CONTAINER}; outside containers, the driver has no CUDA IPC here, as on Tegra"
 
 
