@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from gpucomm._base import log
@@ -53,17 +54,31 @@ _worker = _Worker()
 def start() -> None:
     worker = _worker
     if not worker.started:
-        worker.started = True
         try:
+            worker.started = True
+            at_exit(_stop)
             threading.Thread(target=worker.run, name="gpucomm-cleanup", daemon=True).start()
-        except RuntimeError:
+        except BaseException:  # after an interrupt there may be two threads, which does no harm
             worker.started = False
             raise
-        at_exit(_stop)
 
 
 def submit(job: Job) -> None:
     _worker.jobs.put(job)
+
+
+class _Trigger(weakref.ref[object]):
+    job: Job
+
+    def __call__(self) -> bool:
+        return self.job()
+
+
+def submit_when_gone(watched: object, job: Job) -> object:
+    """Keep the result. Its callback runs no Python code, in which a signal handler could raise."""
+    trigger = _Trigger(watched, _worker.jobs.put)
+    trigger.job = job
+    return trigger
 
 
 def _stop() -> None:

@@ -133,6 +133,9 @@ class RemoteConnection:
         # Raised first, so that an interrupt cannot lose a notice between reading and counting.
         self._epoch += 1
         try:
+            # Seen before it is taken, for the same reason.
+            if self._socket.recv(1, socket.MSG_PEEK) == bytes([wire.EXITING]):
+                self._exporter_is_exiting = True
             message = self._socket.recv(wire.MAX_REPLY_SIZE)
         except BlockingIOError:
             return
@@ -142,7 +145,6 @@ class RemoteConnection:
             self._lost = True
             raise ConnectionLost
         kind, request = wire.REPLY.unpack_from(message)
-        self._exporter_is_exiting |= kind == wire.EXITING
         # A reply that nobody awaits counts as a notice too: it may have crowded one out.
         if request in self._replies:
             self._epoch -= 1

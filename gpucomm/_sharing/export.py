@@ -14,8 +14,8 @@ from gpucomm._sharing.source import Source, describe_device_array
 class Export:
     """An array on offer to other processes. `share` makes it; leaving a ``with`` revokes it.
 
-    The array stays alive until the export is revoked and every view is closed. Dropping this
-    object does not revoke it, since its handle may be on its way to a consumer.
+    The array stays alive until the export is revoked and every view is closed. Once `handle` has
+    been read, dropping this object does not revoke it, since a consumer may be about to open it.
     """
 
     __slots__ = ("_handle", "_offer")
@@ -27,6 +27,7 @@ class Export:
 
     @property
     def handle(self) -> SharedHandle:
+        self._offer.publish()
         return self._handle
 
     def revoke(self) -> None:
@@ -70,4 +71,4 @@ def share(array: object, *, copy: bool = False) -> Export:
     if len(found.element.name) > wire.MAX_REPLY_SIZE // 8:
         raise BufferTypeError("the array's record type has too many fields: share it as bytes")
     server = listener.get()
-    return Export(server.offer(Source(isolated_copy(found) if copy else found)))
+    return Export(listener.Offer(server, Source(isolated_copy(found) if copy else found)))

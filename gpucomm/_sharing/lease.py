@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 
@@ -32,7 +33,7 @@ class Pin:
 
 
 class Lease:
-    """Ends when its `Pin` dies."""
+    """Ends when its `Pin` dies: at once on its own thread, and in any case in the background."""
 
     _placement: layout.Placement
 
@@ -45,6 +46,7 @@ class Lease:
         self._ending = threading.RLock()
         self.connection, self.number = connection.reserve_lease(exporter)
         self.pin = weakref.ref(pin, self._on_unpinned)
+        self._trigger = background.submit_when_gone(pin, self._end)
         _leases.add(self)
 
     def confirm(self) -> bytes:
@@ -92,29 +94,18 @@ class Lease:
             unpin()
         finally:
             self._closing_thread = None
-            self._end_if_unpinned()
+        if self.pin() is None:
+            self._end()
 
     def finish_work(self) -> None:
         if isinstance(self.connection, connection.RemoteConnection) and self.connection.is_alive():
             self._attachment.finish_work()
 
-    def _end_if_unpinned(self) -> None:
-        if self.pin() is None:
-            done = False
-            try:
-                done = self._end()
-            finally:
-                if not done:
-                    background.submit(self._end)
-
     def _on_unpinned(self, _: object) -> None:
-        if sys.is_finalizing() or threading.get_ident() == self._closing_thread:
-            return
         # Another thread may be a framework's own, which must not wait for the GPU.
-        if threading.get_ident() == self._thread:
-            self._end_if_unpinned()
-        else:
-            background.submit(self._end)
+        is_own_thread = threading.get_ident() == self._thread
+        if is_own_thread and self._closing_thread != self._thread and not sys.is_finalizing():
+            self._end()
 
     def _end(self) -> bool:
         """Unmaps first, since the exporter may free as soon as it hears. False means try again."""
@@ -130,7 +121,7 @@ class Lease:
             if not self.connection.release(self.number):
                 return False
             _leases.discard(self)
-            self.pin = _no_pin  # breaks the cycle through the callback
+            self.pin = self._trigger = _no_pin  # breaks the cycles through the callbacks
             return True
 
 
@@ -144,25 +135,25 @@ def open_view(machine: bytes, exporter: bytes, token: bytes) -> SharedView:
             return _open_once(exporter, token)
         except connection.ConnectionLost:
             pass
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or a kept traceback keeps the lease
+            raise
     raise connection.not_found(machine)
 
 
 def _open_once(exporter: bytes, token: bytes) -> SharedView:
     lease = _latest.get(token)
     pin = None if lease is None else lease.pin()
-    try:
-        if lease is None or pin is None:
-            background.start()
-            _watch_exit()
-            pin = Pin()
-            lease = Lease(exporter, token, pin)
-            lease.attach()
-            _latest[token] = lease
-        elif not lease.connection.stands(lease.epoch):
-            lease.confirm()
-        return lease.new_view(pin)
-    finally:
-        del pin  # a traceback keeps this frame, and must not keep the lease
+    if lease is None or pin is None:
+        background.start()
+        _watch_exit()
+        pin = Pin()
+        lease = Lease(exporter, token, pin)
+        lease.attach()
+        _latest[token] = lease
+    elif not lease.connection.stands(lease.epoch):
+        lease.confirm()
+    return lease.new_view(pin)
 
 
 def _watch_exit() -> None:

@@ -1,4 +1,7 @@
-"""The exporter's side: one socket and one thread that serve every export of this process."""
+"""The exporter's side: one socket and one thread that serve every export of this process.
+
+Only that thread reads requests. On the main thread, a signal handler that raises could lose one.
+"""
 
 import contextlib
 import os
@@ -10,12 +13,15 @@ import time
 import warnings
 
 from gpucomm._base import log
+from gpucomm._base.errors import GpucommError
 from gpucomm._sharing import background, layout, wire
 from gpucomm._sharing.handle_format import FIELD_SIZE
 from gpucomm._sharing.source import Source
 
 # Connections that have shown no token yet. Beyond this many, the oldest is dropped.
 MAX_STRANGERS = 64
+# A finalizer may wait for the thread while it holds the lock, or on that very thread.
+_CATCH_UP_SECONDS = 5
 
 # Guards the listener, its clients and its offers. Every socket call under it is nonblocking.
 # It is reentrant because a finalizer may revoke an export or close a view at any point, and a
@@ -34,8 +40,12 @@ class Client:
     def send(self, kind: int, request: int, content: bytes = b"") -> None:
         # A full socket loses the reply but never the client, whose views may be in use.
         if self.endpoint is not None:
-            with contextlib.suppress(OSError):
-                self.endpoint.send(wire.REPLY.pack(kind, request) + content, socket.MSG_NOSIGNAL)
+            message = wire.REPLY.pack(kind, request) + content
+            try:
+                self.endpoint.send(message, socket.MSG_NOSIGNAL)
+            except OSError as error:
+                if error.errno is None:  # a signal handler's, such as TimeoutError
+                    raise
 
 
 class Offer:
@@ -51,6 +61,12 @@ class Offer:
         self.revoked = False
         self._waiters: list[queue.SimpleQueue[None]] = []
         self._freeing = threading.RLock()
+
+    def publish(self) -> None:
+        """From now on the listener keeps this alive. Until then it goes with its `Export`."""
+        self.listener.offers[self.token] = self
+        if self.revoked:
+            self.listener.offers.pop(self.token, None)
 
     def revoke(self) -> None:
         if self.listener is not _listener:
@@ -79,13 +95,14 @@ class Offer:
         deadline = None if timeout is None else time.monotonic() + timeout
         # Unlike a condition, this cannot miss a view that a finalizer closes on this thread.
         signals: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._waiters.append(signals)
         try:
-            self.listener.catch_up()
+            self._waiters.append(signals)
             while self.holders:
                 signals.get(timeout=None if deadline is None else _seconds_until(deadline))
         except queue.Empty:
-            return False
+            self.listener.catch_up()
+            if self.holders:
+                return False
         finally:
             self._waiters.remove(signals)
         self.free_if_finished()
@@ -118,11 +135,9 @@ class Listener:
         self._entrance.listen(socket.SOMAXCONN)
         self._poller = select.epoll()
         self._poller.register(self._entrance, select.EPOLLIN)
-
-    def offer(self, source: Source) -> Offer:
-        offer = Offer(self, source)
-        self.offers[offer.token] = offer
-        return offer
+        self._catching_up: list[queue.SimpleQueue[None]] = []
+        self._doorbell = os.eventfd(0)
+        self._poller.register(self._doorbell, select.EPOLLIN)
 
     def answer(self, client: Client, kind: int, lease: int, token: bytes) -> tuple[int, bytes]:
         """The reply to OPEN or RESUME."""
@@ -139,6 +154,8 @@ class Listener:
                     return wire.PENDING, b""
                 return wire.GRANTED, layout.encode(offer.source)
             except Exception as error:  # the thread must live on for the other exports
+                if client is self.own_views and not isinstance(error, GpucommError):
+                    raise  # on the caller's thread, it may be a signal handler's
                 return wire.FAILED, str(error).encode()
 
     def _grant(self, client: Client, lease: int, token: bytes) -> Offer | None:
@@ -152,9 +169,10 @@ class Listener:
 
     def release(self, client: Client, lease: int) -> None:
         """Takes no lock, since a finalizer that holds one may be waiting for this lease's end."""
-        offer = client.leases.pop(lease, None)
+        offer = client.leases.get(lease)
         if offer is not None:
             offer.remove_holder(client, lease)
+            client.leases.pop(lease, None)  # last, so that an interrupted release can be repeated
 
     def run(self) -> None:
         while True:
@@ -163,6 +181,8 @@ class Listener:
                 for descriptor, _ in events:
                     if descriptor == self._entrance.fileno():
                         self._accept()
+                    elif descriptor == self._doorbell:
+                        self._read_all()
                     else:
                         self._read(descriptor)
             if self._cannot_accept:
@@ -170,10 +190,20 @@ class Listener:
                 self._cannot_accept = False
 
     def catch_up(self) -> None:
-        """Takes in what consumers have already sent, so that a closed view is not counted."""
-        with _lock:
-            for descriptor, _ in self._poller.poll(0):
-                self._read(descriptor, most=1024)
+        """Has the thread take in what consumers have sent, so that no closed view is counted."""
+        done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._catching_up.append(done)
+        os.eventfd_write(self._doorbell, 1)
+        with contextlib.suppress(queue.Empty):
+            done.get(timeout=_CATCH_UP_SECONDS)
+
+    def _read_all(self) -> None:
+        os.eventfd_read(self._doorbell)
+        waiting = [self._catching_up.pop() for _ in range(len(self._catching_up))]
+        for descriptor, _ in self._poller.poll(0):
+            self._read(descriptor, most=1024)
+        for done in waiting:
+            done.put(None)
 
     def _accept(self) -> None:
         try:
@@ -240,8 +270,9 @@ class Listener:
                 self.release(client, lease)
 
     def warn_of_open_views(self) -> None:
-        with _lock:
+        if self._clients:
             self.catch_up()
+        with _lock:
             held = {offer for client in self._clients.values() for offer in client.leases.values()}
         if held:
             warnings.warn(
@@ -291,9 +322,9 @@ def get() -> Listener:
                 background.start()
                 listener = Listener()
                 threading.Thread(target=listener.run, name="gpucomm-share", daemon=True).start()
-                _listener = listener
                 background.at_exit(listener.stop_granting)
                 background.after_children_end(listener.warn_of_open_views)
+                _listener = listener
     return _listener
 
 

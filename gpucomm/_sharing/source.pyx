@@ -90,6 +90,9 @@ cdef class Source:
         if self.queued_work == NULL:
             raise driver_error(fault)
 
+    def __dealloc__(self):
+        self.give_back_event()
+
     def is_ready(self) -> bool:
         """Whether the work that was queued before `share` has ended."""
         cdef Fault fault = Fault("cuEventQuery", GC_CONTEXT_IS_DESTROYED)
