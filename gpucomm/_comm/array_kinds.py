@@ -3,6 +3,7 @@
 A sender imports no framework: if it has an array, the framework is loaded.
 """
 
+import contextlib
 import functools
 import importlib
 import math
@@ -17,6 +18,7 @@ from gpucomm._base.errors import TransferError
 from gpucomm._comm import snapshots
 from gpucomm._driver.objects import available
 from gpucomm._driver.streams import LEGACY_STREAM
+from gpucomm._memory import frameworks
 from gpucomm._memory.description import describe_address
 from gpucomm._memory.device_array import DeviceArray, empty
 from gpucomm._memory.scratch import borrow_on
@@ -163,7 +165,7 @@ class _Cupy(Kind):
         return NotImplemented if pickles_itself else attach()
 
     def place(self, array: Any) -> tuple[int, int] | None:
-        stream = sys.modules["cupy"].cuda.get_current_stream(array.data.device_id).ptr
+        stream = frameworks.cupy_stream(sys.modules["cupy"].cuda, array.data.device_id)
         return (array.data.ptr, stream or LEGACY_STREAM) if array.nbytes else None
 
     def snapshot(self, array: Any) -> Snapshot:
@@ -195,9 +197,14 @@ class _Torch(Kind):
         if not array.is_cuda:
             return NotImplemented
         rebuild, arguments, *_ = reduced = array.__reduce_ex__(2)
+        is_subclass = rebuild.__name__ == "_rebuild_from_type_v2"
+        innermost = arguments[0] if is_subclass else rebuild
+        # A wrapper's pickle would name the sender's device, and its parts arrive on another.
+        if self._reads_storage(innermost) or innermost.__name__ == "_rebuild_wrapper_subclass":
+            frameworks.require_memory(array)
         if self._reads_storage(rebuild):
             return attach()
-        if rebuild.__name__ == "_rebuild_from_type_v2" and self._reads_storage(arguments[0]):
+        if self._reads_storage(innermost):
             fetch, number = attach()
             return rebuild, (fetch, arguments[1], number, arguments[3])  # its class and attributes
         return reduced
@@ -244,8 +251,16 @@ class _Jax(Kind):
 
     def snapshot(self, array: Any) -> Snapshot:
         # It cannot change, but it can be deleted or donated.
-        memory = array.copy() if array.nbytes else None
+        with self._outside_mesh(sys.modules["jax"]):
+            memory = array.copy() if array.nbytes else None
         return Snapshot((array.shape, array.dtype.name, array.weak_type), array.nbytes, memory)
+
+    @staticmethod
+    def _outside_mesh(jax: Any) -> Any:
+        """Inside `jax.set_mesh`, which came with JAX 0.7, an operation follows the mesh."""
+        if not hasattr(jax, "set_mesh"):
+            return contextlib.nullcontext()
+        return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
 
     @staticmethod
     def _current_gpu(jax: Any) -> Any:
@@ -269,12 +284,13 @@ class _Jax(Kind):
             landing = DeviceArray._wrap(loan.address, shape, None, dtype, ordinal, False, loan)
 
         def finish() -> Any:
-            if landing is None:
-                array = jax.device_put(np.empty(shape, dtype), device)
-            else:
-                array = jax.dlpack.from_dlpack(landing).copy().block_until_ready()
-            if is_weak:
-                array.aval = array.aval.update(weak_type=True)
+            with self._outside_mesh(jax):
+                if landing is None:
+                    array = jax.device_put(np.empty(shape, dtype), device)
+                else:
+                    array = jax.dlpack.from_dlpack(landing).copy().block_until_ready()
+                if is_weak:  # which no public function can say
+                    array = jax._src.lax.lax._convert_element_type(array, dtype, weak_type=True)
             return array
 
         return Room(landing, finish)

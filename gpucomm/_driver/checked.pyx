@@ -11,6 +11,7 @@ from gpucomm._driver.table cimport (
 )
 
 from gpucomm._base.errors import BufferAccessError, UnsupportedError
+from gpucomm._driver.table import FORKED, is_forked
 
 
 cdef Context *context_of(const Memory *memory) except NULL:
@@ -31,7 +32,7 @@ cdef Context *context_at(gc_address address) except NULL:
     if memory.kind == MEMORY_HOST:
         raise BufferAccessError(
             f"there is no device memory at {address:#x} any more: "
-            "its context has ended, or this process was forked from its owner"
+            + (FORKED if is_forked() else "its context has ended")
         )
     return context_of(&memory)
 

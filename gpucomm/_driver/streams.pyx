@@ -14,6 +14,7 @@ from gpucomm._driver.table cimport (
 import operator
 
 from gpucomm._base.errors import DriverUnavailableError, UnsupportedError
+from gpucomm._driver.table import FORKED, is_forked
 
 LEGACY_STREAM = <size_t>GC_STREAM_LEGACY
 
@@ -25,8 +26,8 @@ def stream_handle(stream) -> int:
     if protocol is not None:
         handle = (protocol() if callable(protocol) else protocol)[1]
     elif any("Stream" in cls.__name__ for cls in type(stream).__mro__):
-        # PyTorch before 2.10, CuPy before 14, then Numba and PyCUDA.
-        for name in ("cuda_stream", "ptr", "handle"):
+        # PyTorch before 2.10, torch.Stream, CuPy before 14, then Numba and PyCUDA.
+        for name in ("cuda_stream", "native_handle", "ptr", "handle"):
             if hasattr(stream, name):
                 handle = getattr(stream, name)
                 handle = getattr(handle, "value", handle) or 0
@@ -45,7 +46,7 @@ def stream_handle(stream) -> int:
 cdef int enter_or_refuse(Context *context) except -1:
     if not is_alive(context):
         raise DriverUnavailableError(
-            "the context of this stream or event has ended, or belongs to a parent process"
+            FORKED if is_forked() else "the context of this stream or event has ended"
         )
     return make_current(context)
 

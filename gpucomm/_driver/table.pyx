@@ -18,6 +18,10 @@ SYSTEM_LIBRARY = "libcuda.so.1"
 EMULATOR_LIBRARY = os.path.join(
     os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_emulator", "libcuda_emulated.so"
 )
+FORKED = (
+    "this process was forked after CUDA had started, and so cannot use CUDA: start it with "
+    "multiprocessing's spawn or forkserver method, or fork before the first use of a GPU"
+)
 
 cdef str library_name = None
 cdef str why_unavailable = None
@@ -118,9 +122,17 @@ cdef int require_driver() except -1:
         code = cu.init(0)
     if code != GC_SUCCESS:
         error = driver_error(Fault("cuInit", code))
-        raise DriverUnavailableError(f"{library_name} has no usable device: {error}") from error
+        raise DriverUnavailableError(
+            FORKED if code == GC_NOT_INITIALIZED
+            else f"{library_name} has no usable device: {error}"
+        ) from error
     started_in = getpid()
     return 0
+
+
+def is_forked() -> bool:
+    """For explaining a failure, since it may start CUDA. Only such a child gets this answer."""
+    return driver_loaded and cu.init(0) == GC_NOT_INITIALIZED
 
 
 def library() -> str | None:

@@ -11,7 +11,7 @@ from gpucomm._driver.table cimport Fault, driver_error, driver_loaded
 from gpucomm._memory.elements cimport element_of
 
 from gpucomm._base.errors import BufferAccessError, BufferValueError
-from gpucomm._driver.table import unavailable_reason
+from gpucomm._driver.table import FORKED, is_forked, unavailable_reason
 
 
 cdef extern from *:
@@ -32,6 +32,14 @@ cdef int cpu_can_read(gc_address address) except -1:
     close(ends[0])
     close(ends[1])
     return readable
+
+
+cdef str why_unknown():
+    if not driver_loaded:
+        return f"there is no CUDA driver: {unavailable_reason()}"
+    if is_forked():
+        return FORKED
+    return "the driver does not know its address (freed, or from another driver?)"
 
 
 @cython.final
@@ -134,13 +142,9 @@ cdef class Description:
             raise BufferAccessError("the array has elements but no memory: its address is null")
         elif self.claims_cuda and self.memory.kind == MEMORY_HOST:
             if not (cpu_can_read(first) and cpu_can_read(end - 1)):
-                cause = (
-                    "the driver does not know its address (freed, or from another driver?)"
-                    if driver_loaded else f"there is no CUDA driver: {unavailable_reason()}"
-                )
                 raise BufferAccessError(
                     f"the array at {self.address:#x} says that it is on a CUDA device and the CPU "
-                    f"cannot read it, but {cause}"
+                    f"cannot read it, but {why_unknown()}"
                 )
         return 0
 

@@ -166,6 +166,13 @@ class DeviceArray(Described):
     def __bool__(self) -> NoReturn:
         raise TypeError("a DeviceArray has no truth value: test its size, or its to_numpy()")
 
+    def __eq__(self, other: object) -> bool:
+        if other is self:  # weak sets and dictionaries ask this
+            return True
+        raise TypeError("a DeviceArray cannot be compared: compare its to_numpy(), or use 'is'")
+
+    __hash__ = object.__hash__
+
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise BufferTypeError("a DeviceArray is not on the host: call its to_numpy()")
 

@@ -25,6 +25,7 @@ cdef dict EXTRA_NUMBERS = {
     "float8_e5m2": (12, 8),
     "float8_e5m2fnuz": (13, 8),
     "float8_e8m0fnu": (14, 8),
+    "float4_e2m1fn_x2": (17, 4),  # PyTorch's, with two lanes to a byte
 }
 cdef str NATIVE = "@=<" if sys.byteorder == "little" else "@=>!"
 cdef str SWAPPED = ">!" if sys.byteorder == "little" else "<"
@@ -79,9 +80,12 @@ cdef int declare_numbers() except -1:
         by_character[ord(character)] = by_typecode[typecode] = by_name[dtype.name] = element
     for name, (code, bits) in EXTRA_NUMBERS.items():
         typecode = "Ze" if name == "complex32" else name
-        by_name[name] = as_number(new_element(name, bits // 8, typecode, None), code, bits, 1)
+        lanes = max(8 // bits, 1)
+        element = new_element(name, bits * lanes // 8, typecode, None)
+        by_name[name] = as_number(element, code, bits, lanes)
     for element in by_name.values():
-        by_dlpack[dlpack_key(element.dlpack_code, element.dlpack_bits, 1)] = element
+        key = dlpack_key(element.dlpack_code, element.dlpack_bits, element.dlpack_lanes)
+        by_dlpack[key] = element
     # A pair of floats is how DLPack spelt a complex number before it had a code for one.
     by_dlpack[dlpack_key(DLPACK_CODES["f"], 32, 2)] = by_name["complex64"]
     by_dlpack[dlpack_key(DLPACK_CODES["f"], 64, 2)] = by_name["complex128"]

@@ -3,11 +3,12 @@
 A framework is found from an array's class, so none is ever imported here.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpucomm._base.errors import BufferAccessError
+from gpucomm._base.errors import BufferAccessError, UnsupportedError
 
 
 def _package_name(cls: type) -> str:
@@ -44,7 +45,39 @@ def stream_finder(cls: type) -> Callable[[int], int] | None:
     cuda = getattr(_package_of_base(cls, "ndarray"), "cuda", None)
     if cuda is None or not hasattr(cuda, "get_current_stream") or cuda.runtime.is_hip:
         return None
-    return lambda device: cuda.get_current_stream(device).ptr
+    return functools.partial(cupy_stream, cuda)
+
+
+def cupy_stream(cuda: Any, device: int) -> int:
+    try:
+        handle: int = cuda.get_current_stream(device).ptr
+    except TypeError as error:
+        raise UnsupportedError(
+            "this CuPy is too old to tell a device's current stream: upgrade to CuPy 13 or later"
+        ) from error
+    return handle
+
+
+def is_grad_enabled(tensor: Any) -> bool:
+    torch = _package_of_base(type(tensor), "Tensor")
+    return torch is None or bool(torch.is_grad_enabled())
+
+
+def require_memory(tensor: Any) -> None:
+    """PyTorch adds the storage offset even to a null pointer."""
+    if _package_of_base(type(tensor), "Tensor") is None or not tensor.numel():
+        return
+    if tensor.data_ptr() != tensor.storage_offset() * tensor.element_size():
+        return
+    if tensor._python_dispatch:
+        raise BufferAccessError(
+            f"a {type(tensor).__name__} is a wrapper subclass, with no memory of its own: pass the "
+            "plain tensor inside it, which for a DTensor is to_local() or full_tensor()"
+        )
+    raise BufferAccessError(
+        "the tensor has elements but no memory: its storage has been freed, as FSDP does to a "
+        "parameter; gather it first"
+    )
 
 
 def torch_capsule(tensor: Any) -> object:

@@ -98,15 +98,17 @@ cdef int read_exchange(Description array, object source, const dl_exchange *exch
 
 
 cdef int DLPACK_COMPLEX = 5
+cdef size_t LARGEST_STORAGE_OFFSET = <size_t>1 << 40
 
 
 cdef int read_torch(Description array, object source, Reader reader, int purpose) except -1:
     # No DLPack route checks all of these.
     if not purpose & ONLY_LOOKING and source.is_neg():
         raise frameworks.lazy_tensor_error(source)
-    if purpose & FOR_WRITING and source.requires_grad:
+    if purpose & FOR_WRITING and source.requires_grad and frameworks.is_grad_enabled(source):
         raise BufferAccessError(
-            "the tensor requires grad, and autograd would not see it change: pass tensor.detach()"
+            "the tensor requires grad, and autograd would not see it change: pass tensor.detach(), "
+            "or receive under torch.no_grad()"
         )
     try:
         if reader.protocol == BY_EXCHANGE:
@@ -119,7 +121,10 @@ cdef int read_torch(Description array, object source, Reader reader, int purpose
         raise
     except Exception as error:
         raise frameworks.tensor_error(source, error) from error
-    # Questions to a tensor are slow, and only a complex one differs from its conjugate.
+    # Questions to a tensor are slow. Only a low address can be a null pointer plus an offset, and
+    # only a complex tensor differs from its conjugate.
+    if array.nbytes and array.address < LARGEST_STORAGE_OFFSET:
+        frameworks.require_memory(source)
     if array.element.dlpack_code == DLPACK_COMPLEX and not purpose & ONLY_LOOKING:
         if source.is_conj():
             raise frameworks.lazy_tensor_error(source)
@@ -205,7 +210,7 @@ cdef int read_by_asking(Description array, object source, int purpose) except -1
         return True
     interface = getattr(source, "__cuda_array_interface__", None)
     if interface is not None:
-        read_interface(array, interface)
+        read_interface(array, source, interface)
         array.locate()
         return True
     if buffer_error is not None:

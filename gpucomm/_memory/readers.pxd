@@ -9,7 +9,7 @@ cdef bint numpy_layout_is_known() except -1
 cdef int read_numpy(Description array, object source) except -1
 cdef int read_described(Description array, Described source) except -1
 cdef int read_buffer(Description array, object source, bint writable) except -1
-cdef int read_interface(Description array, object interface) except -1
+cdef int read_interface(Description array, object source, object interface) except -1
 cdef int read_cupy(Description array, object source) except -1
 
 # NULL where a CUDA array interface names no stream, or stream 0.

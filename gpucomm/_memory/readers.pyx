@@ -131,7 +131,16 @@ cdef gc_stream interface_stream(object interface) except? NULL:
     return NULL if stream is None else <gc_stream><size_t>PyNumber_Index(stream)
 
 
-cdef int read_interface(Description array, object interface) except -1:
+cdef object interface_strides(object source, object interface):
+    strides = interface.get("strides")
+    if strides is not None:
+        return strides
+    # Numba's interface calls a broadcast array contiguous.
+    own = getattr(source, "strides", None)
+    return own if isinstance(own, tuple) and 0 in own else None
+
+
+cdef int read_interface(Description array, object source, object interface) except -1:
     try:
         address, readonly = interface["data"]
         array.address = 0 if address is None else PyNumber_Index(address)
@@ -139,7 +148,7 @@ cdef int read_interface(Description array, object interface) except -1:
         array.claims_cuda = True
         array.claimed_device = -1
         array.element = element_of_typestr(interface["typestr"], interface.get("descr"))
-        array.set_geometry(interface["shape"], interface.get("strides"))
+        array.set_geometry(interface["shape"], interface_strides(source, interface))
         array.stream = interface_stream(interface)
     except GpucommError:
         raise

@@ -126,6 +126,7 @@ def test_stream_handles():
         np.uint64(handle),
         types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
         named_stream(cuda_stream=handle),
+        named_stream(native_handle=handle),
         named_stream(ptr=handle),
         named_stream(handle=ctypes.c_void_p(handle)),
     ):
@@ -141,3 +142,39 @@ def test_what_is_not_a_stream_never_reaches_the_driver():
             stream_handle(wrong)
     with pytest.raises(TypeError, match="Event"):
         Stream().wait(Stream())
+
+
+FORKED_CHILD = """
+import os, signal, gpucomm
+from tests.support import cuda
+from gpucomm._memory.protocols import describe
+{start}
+if os.fork() == 0:
+    signal.alarm(30)
+    for action in (lambda: gpucomm.empty(1, "u1"), {actions}):
+        try:
+            action()
+        except gpucomm.GpucommError as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "actions"),
+    [
+        ("cuda.use_device()", ["gpucomm.cuda.Stream"]),
+        (
+            "array, event = gpucomm.empty(4, 'u1'), gpucomm.cuda.Event()\n"
+            "handle = gpucomm.share(array).handle",
+            ["array.to_numpy", "lambda: describe(array)", "event.query", "handle.open"],
+        ),
+    ],
+    ids=["started by a framework", "started by gpucomm"],
+)
+def test_a_forked_child_is_told_why_it_has_no_cuda(run_python, start, actions):
+    program = FORKED_CHILD.format(start=start, actions=", ".join(actions))
+    lines = run_python(program, PYTHONWARNINGS="ignore::DeprecationWarning").splitlines()
+    assert len(lines) == 1 + len(actions)
+    assert all("forked after CUDA" in line and "spawn" in line for line in lines), lines

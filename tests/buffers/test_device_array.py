@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 import random
 import threading
@@ -349,3 +350,17 @@ things.clear()
 print(kept_until_exit[0].to_numpy().tolist())
 """
     assert run_python(program) == "[1, 2]"
+
+
+def test_a_comparison_raises_and_identity_still_works():
+    array, twin = gpucomm.to_device(HOST), gpucomm.to_device(HOST)
+    for other in (twin, array[...], HOST, HOST.tolist(), 0, np.int32(0), None):
+        for compare in (operator.eq, operator.ne):
+            for operands in ((array, other), (other, array)):
+                with pytest.raises(TypeError, match="to_numpy"):
+                    compare(*operands)
+    for container, item in (([array], twin), (array, 0)):
+        with pytest.raises(TypeError, match="to_numpy"):
+            operator.contains(container, item)
+    for container in ({array}, {array: 1}, weakref.WeakSet([array])):
+        assert array in container and twin not in container

@@ -1,5 +1,6 @@
 """Each framework's GPU behaviour, by its imitation."""
 
+import sys
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -411,3 +412,68 @@ def test_records_keep_their_fields(memory):
 def test_a_bad_interface_is_refused(changes, cause, memory):
     with pytest.raises(gpucomm.GpucommError, match=cause):
         describe(interface(memory.address, **changes))
+
+
+def test_a_cupy_that_is_too_old_is_named(memory, monkeypatch):
+    array = export("cupy", memory.address, 4, "f4")
+    old_cupy = sys.modules[type(array).__module__]
+    monkeypatch.setattr(old_cupy.cuda, "get_current_stream", lambda: None)
+    with pytest.raises(gpucomm.UnsupportedError, match="too old.*CuPy 13"):
+        describe(array)
+    assert describe(array, ordered=False).address == memory.address
+
+
+@pytest.mark.mpi(ranks=1)
+def test_a_broadcast_numba_array_sends_its_repeats(comm):
+    memory = gpucomm.to_device(np.arange(12, dtype="i4"))
+    array = export("numba", memory.address, (3, 4), "i4")
+    array.strides = (0, 4)  # which its interface leaves out
+    received = np.zeros((3, 4), "i4")
+    comm.Sendrecv(array, 0, 0, received, 0, 0)
+    assert received.tolist() == [[0, 1, 2, 3]] * 3
+    with pytest.raises(gpucomm.BufferAccessError, match="overlap"):
+        comm.Irecv(array, 0)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("size", [1000, 300_000])
+def test_a_jax_array_can_be_donated_as_soon_as_its_call_is_over(comm, size):
+    from mpi4py import MPI
+
+    memory, room, peer = gpucomm.empty(size, "u1"), gpucomm.empty(size, "u1"), 1 - comm.rank
+    array, kept = export("jax", memory.address, size, "u1"), []
+
+    def finish(request, how):
+        kept.append(request)
+        how(request)
+
+    def exchange(start, how):
+        receiving = comm.Irecv(room, peer)
+        finish(start(array, peer), how)
+        receiving.Wait()
+
+    def poll(request):
+        while not request.Test():
+            pass
+
+    def restart_and_free(request):
+        request.Start()
+        request.Wait()
+        request.Free()
+
+    calls = {
+        "Sendrecv": lambda: comm.Sendrecv(array, peer, 0, room, peer),
+        "Wait": lambda: exchange(comm.Isend, gpucomm.Request.Wait),
+        "Test": lambda: exchange(comm.Isend, poll),
+        "Waitall": lambda: exchange(comm.Isend, lambda it: gpucomm.Request.Waitall([it])),
+        "Send_init": lambda: exchange(comm.Send_init, restart_and_free),
+        "Allreduce": lambda: comm.Allreduce(array, room, MPI.BOR),
+        "Iallreduce": lambda: finish(comm.Iallreduce(array, room, MPI.BOR), gpucomm.Request.Wait),
+        "pointer_info": lambda: kept.append(gpucomm.pointer_info(array)),
+        "share a copy": lambda: kept.append(gpucomm.share(array, copy=True)),
+        "share": lambda: finish(gpucomm.share(array), gpucomm.Export.revoke),
+    }
+    for name, call in calls.items():
+        before = array.ledger.exports
+        call()
+        assert before < array.ledger.exports == array.ledger.deletions, name
