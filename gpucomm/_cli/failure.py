@@ -12,6 +12,10 @@ from gpucomm._base.text import printable
 EXPECTED = (GpucommError, OSError, MemoryError)
 
 
+class RefusalError(GpucommError):
+    """Raised by every rank alike, so that the job ends in good order, with no abort."""
+
+
 def report(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:

@@ -18,10 +18,6 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 
-class RefusalError(GpucommError):
-    """Raised by every rank alike, so that one reports it and the job ends in good order."""
-
-
 @dataclass(frozen=True)
 class Team:
     """One rank's view of the ranks that take part."""
@@ -134,7 +130,7 @@ def aborting_on_error(world: "MPI.Intracomm") -> Iterator[None]:
 def _take_part(body: Callable[[Team], None], plain: "MPI.Intracomm") -> int:
     try:
         body(_form_team(plain))
-    except RefusalError as error:
+    except failure.RefusalError as error:
         if plain.rank == 0:
             failure.report(type(error), error, None)
         return 1

@@ -76,6 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except failure.EXPECTED as error:
         failure.report(type(error), error, None)
-        launched.end_job()
+        if not isinstance(error, failure.RefusalError):
+            launched.end_job()
         return 1
     return status

@@ -1,7 +1,7 @@
 """Runs a program as `python` does.
 
-runpy's public functions put `__main__`, `sys.argv` and `sys.path` back when the program's last line
-has run, but its threads and `atexit` handlers still need them. So this calls what `python -m` calls.
+runpy's public functions put `__main__`, `sys.argv` and `sys.path` back after the program's last
+line, but its threads and `atexit` handlers still need them. So this calls what `python -m` calls.
 """
 
 import builtins

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from gpucomm._base.errors import DriverError, GpucommError
 from gpucomm._base.settings import parse_size
-from gpucomm._cli import job, output
+from gpucomm._cli import failure, job, output
 from gpucomm._cli.bench import arrays, plot
 
 
@@ -87,7 +87,7 @@ def require_mpi_device_path(team: job.Team) -> None:
     from gpucomm._mpi.table import supports_cuda  # which starts MPI
 
     if not all(team.plain.allgather(supports_cuda())):
-        raise job.RefusalError(
+        raise failure.RefusalError(
             f"--mpi-device: {team.testbed['mpi']} does not report CUDA support: load a CUDA-aware "
             "build, or switch its support on, or leave the flag out"
         )

@@ -16,7 +16,7 @@ from typing import Any
 
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import job, launch, launched, machine
+from gpucomm._cli import failure, job, launch, launched, machine
 from gpucomm._cli.bench import arrays, sweep_trial
 from gpucomm._cli.bench.measure import Timing, noise_of
 from gpucomm._cli.bench.options import add_common, add_only_option, sizes
@@ -58,7 +58,7 @@ def _start(options: argparse.Namespace) -> int:
         body = partial(sweep_trial.run, options)
         return job.run_on_all(body, options, options.trial["settings"])
     if launched.in_job():
-        raise GpucommError(
+        raise failure.RefusalError(
             "the sweep starts a job for each trial, so it cannot run inside one: run it once, and "
             "name the launcher, as in --launcher 'srun --nodes 2'"
         )
