@@ -22,10 +22,10 @@ class GpucommError(Exception):
             cls.__name__ = cls.__qualname__ = cls.__bases__[0].__name__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cls, arguments, *state = super().__reduce__()
+        usual: Any = super().__reduce__()
         if type(self) in _private_paths:  # which pickle would not find by its name
-            return _private_error, (_private_paths[type(self)], *arguments), *state
-        return cls, arguments, *state
+            return _private_error, (_private_paths[type(self)], *self.args), *usual[2:]
+        return tuple(usual)
 
 
 _private_paths: dict[type, str] = {}

@@ -107,6 +107,7 @@ def tensor_error(tensor: Any, error: Exception) -> BufferAccessError:
     elif str(tensor.layout) != "torch.strided":
         cause = f"its layout is {tensor.layout}; use tensor.to_dense()"
     else:
+        require_memory(tensor)  # for which an older PyTorch fails to export
         cause = _first_line(error)
     return BufferAccessError(f"the tensor is not a plain array: {cause}")
 

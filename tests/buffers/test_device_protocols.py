@@ -418,7 +418,7 @@ def test_a_cupy_that_is_too_old_is_named(memory, monkeypatch):
     array = export("cupy", memory.address, 4, "f4")
     old_cupy = sys.modules[type(array).__module__]
     monkeypatch.setattr(old_cupy.cuda, "get_current_stream", lambda: None)
-    with pytest.raises(gpucomm.UnsupportedError, match="too old.*CuPy 13"):
+    with pytest.raises(gpucomm.UnsupportedError, match=r"too old.*CuPy 13"):
         describe(array)
     assert describe(array, ordered=False).address == memory.address
 
