@@ -11,7 +11,7 @@ from gpucomm._driver.table cimport (
 )
 
 from gpucomm._base.errors import BufferAccessError, UnsupportedError
-from gpucomm._driver.table import FORKED, is_forked
+from gpucomm._driver.table import fork_problem
 
 
 cdef Context *context_of(const Memory *memory) except NULL:
@@ -32,7 +32,7 @@ cdef Context *context_at(gc_address address) except NULL:
     if memory.kind == MEMORY_HOST:
         raise BufferAccessError(
             f"there is no device memory at {address:#x} any more: "
-            + (FORKED if is_forked() else "its context has ended")
+            + (fork_problem() or "its context has ended")
         )
     return context_of(&memory)
 

@@ -14,7 +14,7 @@ from gpucomm._driver.table cimport (
 import operator
 
 from gpucomm._base.errors import DriverUnavailableError, UnsupportedError
-from gpucomm._driver.table import FORKED, is_forked
+from gpucomm._driver.table import fork_problem
 
 LEGACY_STREAM = <size_t>GC_STREAM_LEGACY
 
@@ -46,7 +46,7 @@ def stream_handle(stream) -> int:
 cdef int enter_or_refuse(Context *context) except -1:
     if not is_alive(context):
         raise DriverUnavailableError(
-            FORKED if is_forked() else "the context of this stream or event has ended"
+            fork_problem() or "the context of this stream or event has ended"
         )
     return make_current(context)
 

@@ -18,7 +18,7 @@ SYSTEM_LIBRARY = "libcuda.so.1"
 EMULATOR_LIBRARY = os.path.join(
     os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_emulator", "libcuda_emulated.so"
 )
-FORKED = (
+cdef str FORKED = (
     "this process was forked after CUDA had started, and so cannot use CUDA: start it with "
     "multiprocessing's spawn or forkserver method, or fork before the first use of a GPU"
 )
@@ -130,9 +130,9 @@ cdef int require_driver() except -1:
     return 0
 
 
-def is_forked() -> bool:
-    """For explaining a failure, since it may start CUDA. Only such a child gets this answer."""
-    return driver_loaded and cu.init(0) == GC_NOT_INITIALIZED
+def fork_problem() -> str | None:
+    """The cause and the cure, in a child that cannot use CUDA. For failures: it may start CUDA."""
+    return FORKED if driver_loaded and cu.init(0) == GC_NOT_INITIALIZED else None
 
 
 def library() -> str | None:

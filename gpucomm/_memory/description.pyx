@@ -11,7 +11,7 @@ from gpucomm._driver.table cimport Fault, driver_error, driver_loaded
 from gpucomm._memory.elements cimport element_of
 
 from gpucomm._base.errors import BufferAccessError, BufferValueError
-from gpucomm._driver.table import FORKED, is_forked, unavailable_reason
+from gpucomm._driver.table import fork_problem, unavailable_reason
 
 
 cdef extern from *:
@@ -37,9 +37,7 @@ cdef int cpu_can_read(gc_address address) except -1:
 cdef str why_unknown():
     if not driver_loaded:
         return f"there is no CUDA driver: {unavailable_reason()}"
-    if is_forked():
-        return FORKED
-    return "the driver does not know its address (freed, or from another driver?)"
+    return fork_problem() or "the driver does not know its address (freed, or from another driver?)"
 
 
 @cython.final
