@@ -17,6 +17,8 @@ fi
 export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE  # or each of a thousand ranks compiles the package again
 
+[[ ${CPPFLAGS-} == *GPUCOMM_ASSERTIONS* ]] || export CPPFLAGS="-DGPUCOMM_ASSERTIONS ${CPPFLAGS-}"
+
 build_inputs=$(
     {
         echo "$PWD ${CC-} ${CFLAGS-} ${CPPFLAGS-}"

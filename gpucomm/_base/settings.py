@@ -147,12 +147,6 @@ IPC_CACHE_LIMIT = _declare(
     parse_size,
     "The most peer memory kept mapped while idle, each peer's latest allocation aside.",
 )
-IPC_IDLE_TIMEOUT = _declare(
-    "GPUCOMM_IPC_IDLE_TIMEOUT",
-    "5",
-    _parse_seconds,
-    "Seconds after which an idle mapping of peer memory is closed.",
-)
 INLINE_LIMIT = _declare(
     "GPUCOMM_INLINE_LIMIT",
     "64KiB",

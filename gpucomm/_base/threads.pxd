@@ -1,7 +1,7 @@
 # Declarations only: there is no module behind this file.
 from libc.stdint cimport int64_t
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
-from posix.time cimport timespec
+from posix.time cimport CLOCK_MONOTONIC, timespec
 
 
 cdef extern from "gpucomm/threads.h" nogil:
@@ -18,11 +18,16 @@ cdef extern from "<pthread.h>" nogil:
         pass
     ctypedef struct pthread_cond_t:
         pass
+    ctypedef struct pthread_condattr_t:
+        pass
     ctypedef unsigned long pthread_t
 
     int pthread_mutex_lock(pthread_mutex_t *mutex)
     int pthread_mutex_trylock(pthread_mutex_t *mutex)
     int pthread_mutex_unlock(pthread_mutex_t *mutex)
+    int pthread_condattr_init(pthread_condattr_t *attributes)
+    int pthread_condattr_setclock(pthread_condattr_t *attributes, int clock)
+    int pthread_cond_init(pthread_cond_t *condition, const pthread_condattr_t *attributes)
     int pthread_cond_wait(pthread_cond_t *condition, pthread_mutex_t *mutex)
     int pthread_cond_timedwait(
         pthread_cond_t *condition, pthread_mutex_t *mutex, const timespec *deadline)
@@ -58,6 +63,23 @@ cdef inline int start_thread(pthread_t *thread, void *(*run)(void *) noexcept no
     cdef int code = pthread_create(thread, NULL, run, NULL)
     pthread_sigmask(SIG_SETMASK, &previous, NULL)
     return code
+
+
+cdef inline void use_monotonic_clock(pthread_cond_t *condition) noexcept nogil:
+    """For `wait_until`, before any other use."""
+    cdef pthread_condattr_t attributes
+    pthread_condattr_init(&attributes)
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC)
+    pthread_cond_init(condition, &attributes)
+
+
+cdef inline void wait_until(
+    pthread_cond_t *condition, pthread_mutex_t *mutex, double moment,
+) noexcept nogil:
+    cdef timespec deadline
+    deadline.tv_sec = <long>moment
+    deadline.tv_nsec = <long>((moment - <double>deadline.tv_sec) * 1e9)
+    pthread_cond_timedwait(condition, mutex, &deadline)
 
 
 # A mutex that pollers share with threads that need it once. A plain mutex would let a poller

@@ -16,7 +16,8 @@ cdef struct Alarming:
 cdef Alarming *raise_alarm(Operation *operation, const Plan *plan) noexcept nogil
 # True, and then it is freed, once they all have the note.
 cdef bint is_heard(Operation *operation, Alarming *alarming) noexcept nogil
-# Fails the operation if a peer has raised an alarm about this collective.
+# Fails the operation if a peer has raised an alarm about this collective. Its note has been
+# matched by the end of MPI's own call, but is delivered only once `has_delivered` says so.
 cdef void heed_alarms(Operation *operation, const Plan *plan) noexcept nogil
 
 # A quick look without the lock. False means that there is no alarm.

@@ -27,7 +27,7 @@ from gpucomm._mpi.table cimport Status, mpi
 from gpucomm._transport.activity cimport FOR_PEER, FOR_SLOT, FOR_TURN
 from gpucomm._transport.engine cimport spin, submit, wake_helper
 from gpucomm._transport.gpu cimport has_passed
-from gpucomm._transport.notes cimport read_notes
+from gpucomm._transport.notes cimport has_delivered, read_notes
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Progress, fail_mpi, has_failed, new_operation, request_is_over,
 )
@@ -199,7 +199,7 @@ cdef Progress call_mpi(Operation *operation) noexcept nogil:
     cdef int code = make_call(collective.plan, &collective.request)
     give_up_ticket(team_of(operation.channel))
     check(operation, code)
-    return go_to(operation, await_mpi if code == 0 else begin_upload)
+    return go_to(operation, await_mpi if code == 0 else end_mpis_call)
 
 
 cdef Progress await_caller(Operation *operation) noexcept nogil:
@@ -207,23 +207,30 @@ cdef Progress await_caller(Operation *operation) noexcept nogil:
         operation.activity.obstacles |= FOR_PEER
         return WAITING
     check(operation, (<Collective *>operation).callers_code)
-    return go_to(operation, begin_upload)
+    return go_to(operation, end_mpis_call)
 
 
 cdef Progress await_mpi(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     cdef Status status
     if request_is_over(operation, &collective.request, &status):
-        return go_to(operation, begin_upload)
+        return go_to(operation, end_mpis_call)
     collective.polls += 1
     if collective.polls % POLLS_BETWEEN_NOTES == 0 and may_be_alarmed(collective.plan):
         read_notes(operation.channel)
     return WAITING
 
 
+cdef Progress end_mpis_call(Operation *operation) noexcept nogil:
+    (<Collective *>operation).notes_posted = operation.channel.notes_posted
+    return go_to(operation, begin_upload)
+
+
 cdef Progress begin_upload(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
+    if may_be_alarmed(plan) and not has_delivered(plan.channel, collective.notes_posted):
+        return WAITING
     heed_alarms(operation, plan)
     if is_staged(plan, plan.receive) and not has_failed(operation):
         check(operation, convert_output(plan))

@@ -7,8 +7,7 @@ from libc.string cimport memcpy
 from gpucomm._collectives.plan cimport op_handle
 from gpucomm._driver.context cimport let_go_of_context
 from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
-from gpucomm._mpi.table cimport mpi
-from gpucomm._transport.repack cimport send_to_self
+from gpucomm._mpi.table cimport mpi, pack_items, unpack_items
 
 
 cdef int allocate_expanded(
@@ -36,7 +35,7 @@ cdef int expand(
     elif reduction.is_packed:
         memcpy(expanded, packed, size)
     else:
-        return send_to_self(packed, size, mpi.byte, expanded, items, reduction.datatype)
+        return unpack_items(packed, size, expanded, items, reduction.datatype)
     return 0
 
 
@@ -49,7 +48,7 @@ cdef int contract(
     elif reduction.is_packed:
         memcpy(packed, expanded, size)
     else:
-        return send_to_self(expanded, items, reduction.datatype, packed, size, mpi.byte)
+        return pack_items(expanded, items, reduction.datatype, packed, size)
     return 0
 
 

@@ -5,7 +5,7 @@ from gpucomm._message.blocks cimport Side
 
 cdef void copy_on_host(const Piece *target, const Piece *source) noexcept nogil
 
-# The rest needs the engine's lock, and returns MPI's error code.
+# The rest returns MPI's error code.
 
 # Puts packed copies in the place of the blocks that only MPI can pack, unless they travel whole.
 cdef int open_mirrors(const Plan *plan, Side *side) noexcept nogil

@@ -7,8 +7,7 @@ from libc.string cimport memcpy, memmove
 from gpucomm._collectives.movements cimport travels_whole
 from gpucomm._kernels.layout cimport Dimension, LayoutData
 from gpucomm._message.blocks cimport FORM_EQUAL, Block
-from gpucomm._mpi.table cimport mpi
-from gpucomm._transport.repack cimport send_to_self
+from gpucomm._mpi.table cimport mpi, pack_items, unpack_items
 
 
 cdef char *item_address(const Piece *view, int64_t item) noexcept nogil:
@@ -70,7 +69,7 @@ cdef int open_mirrors(const Plan *plan, Side *side) noexcept nogil:
         block.origin, block.address, block.is_mirrored = block.address, mirror, True
         if side != plan.send:
             continue
-        code = send_to_self(block.origin, block.count, block.datatype, mirror, block.size, mpi.byte)
+        code = pack_items(block.origin, block.count, block.datatype, mirror, block.size)
         if code != 0:
             return code
     return 0
@@ -84,8 +83,8 @@ cdef int close_mirrors(Side *side, bint write_back) noexcept nogil:
         if not block.is_mirrored:
             continue
         if write_back and code == 0:
-            code = send_to_self(
-                block.address, block.size, mpi.byte, block.origin, block.count, block.datatype
+            code = unpack_items(
+                block.address, block.size, block.origin, block.count, block.datatype
             )
         free(block.address)
         block.address, block.is_mirrored = block.origin, False

@@ -22,13 +22,14 @@ from gpucomm._message.blocks cimport FORM_EQUAL, Argument, Side
 from gpucomm._mpi.collectives cimport NEIGHBOR_ALLTOALL, kind_name, unite_flags
 from gpucomm._mpi.table cimport Handle, mpi, request_slot
 from gpucomm._transport.activity cimport (
-    FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing,
+    FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing, label_of,
 )
 from gpucomm._transport.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, engine_lock, submit_later, wake_helper,
+    FROM_CALL, FROM_RELAXED_CALL, engine_lock, spin, submit_later, wake_helper,
 )
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.legs cimport Pending
+from gpucomm._transport.notes cimport has_delivered
 from gpucomm._transport.operation cimport (
     UNSUPPORTED_FAILURE, Operation, fail_mpi, failure_error, has_failed,
 )
@@ -49,7 +50,7 @@ cdef inline void give_number(Plan *plan) noexcept nogil:
 cdef void describe_collective(Activity *activity, const Plan *plan) noexcept nogil:
     cdef const Side *side = plan.receive if plan.send == NULL else plan.send
     cdef int64_t size = side.block_size if side.form == FORM_EQUAL else -1
-    describe(activity, kind_name(plan.kind), NULL, 0, -1, size)
+    describe(activity, label_of(plan.channel), kind_name(plan.kind), NULL, 0, -1, size)
 
 
 cdef void lend(Operation *operation, Call call) noexcept:
@@ -110,9 +111,15 @@ cdef int trace_mpis_part(Plan *plan, bint may_do_all) noexcept nogil:
 
 cdef int check_alarms(Plan *plan) except -1:
     cdef Operation outcome
+    cdef int idle_turns = 0
     memset(&outcome, 0, sizeof(Operation))
     with nogil:
         acquire(&engine_lock)
+        notes_posted = plan.channel.notes_posted
+        while not has_delivered(plan.channel, notes_posted):
+            release(&engine_lock)
+            spin(FROM_CALL, &idle_turns)
+            acquire(&engine_lock)
         heed_alarms(&outcome, plan)
         release(&engine_lock)
     if has_failed(&outcome):
@@ -217,10 +224,12 @@ cdef bint has_repeats(const int *ranks, int count) except -1:
 
 cdef bint is_flawed_when_persistent(const Plan *plan) except -1:
     cdef const Neighbours *neighbours = &plan.neighbours
-    if plan.kind < NEIGHBOR_ALLTOALL:
-        return kind_name(plan.kind).decode() in flaws.BROKEN_PERSISTENT_COLLECTIVES
-    return flaws.may_confuse_repeated_neighbors(neighbours.is_grid) and has_repeats(
-        neighbours.sources, neighbours.source_count
+    if not flaws.is_sound_when_persistent(kind_name(plan.kind).decode()):
+        return True
+    return (
+        plan.kind >= NEIGHBOR_ALLTOALL and plan.channel.has_devices
+        and flaws.may_confuse_repeated_neighbors(neighbours.is_grid)
+        and has_repeats(neighbours.sources, neighbours.source_count)
     )
 
 
@@ -228,8 +237,7 @@ cdef bint all_suit_mpi(Call call) except -1:
     cdef Plan *plan = &call.plan
     cdef int code, flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
     flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
-    # With no driver there are no schedules, and only those may start in any order.
-    flags |= plan.channel.has_devices and is_flawed_when_persistent(plan)
+    flags |= is_flawed_when_persistent(plan)
     with nogil:
         await_tickets(team_of(plan.channel))
         code = unite_flags(&flags, collective_comm(plan.channel), NULL)

@@ -30,6 +30,8 @@ cdef struct Team:
     # the private communicator holds a ticket, and holds back all that were called after it.
     int64_t tickets_issued
     int64_t tickets_served
+    # On Open MPI: open Idups, and calls on the program's communicator that one holds back.
+    int64_t idups
 
 
 # The first of TRACKS even tags that no other collective under way has.

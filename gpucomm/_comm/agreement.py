@@ -16,12 +16,13 @@ from gpucomm._collectives.team import await_turn, form_team, node_labels
 from gpucomm._comm.family import family_of
 from gpucomm._comm.request import Request
 from gpucomm._driver import table as driver
+from gpucomm._memory.exports import identity_of_process
 from gpucomm._transport import passthrough
 from gpucomm._transport.endpoint import Endpoint, new_endpoint
 
 # Goes up with every change to _transport/wire.pxd, to what its messages mean, or to a
 # collective's steps.
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 THREAD_ADVICE = (
     "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "
@@ -112,18 +113,18 @@ def _gather_ranks(private: MPI.Intracomm) -> list[_Rank]:
     return [_Rank(*fields) for fields in _RANK.iter_unpack(everyone)]
 
 
-def _survey_nodes(private: MPI.Intracomm) -> list[int]:
-    """For each rank, the first rank on its node. The same round compares the settings."""
+def _survey(private: MPI.Intracomm) -> tuple[list[int], list[int]]:
+    """For each rank, the first rank on its node, and its process. It compares the settings too."""
     node = private.Split_type(MPI.COMM_TYPE_SHARED)
-    first = array.array("q", [private.rank])
+    first = array.array("Q", [private.rank])
     node.Bcast(first)
     node.Free()
-    mine = first + array.array("q", _SHARED_SETTINGS.values())
+    mine = first + array.array("Q", [identity_of_process(), *_SHARED_SETTINGS.values()])
     everyone = mine * private.size
     private.Allgather(mine, everyone)
-    for column, name in enumerate(_SHARED_SETTINGS, start=1):
+    for column, name in enumerate(_SHARED_SETTINGS, start=2):
         _require_equal(name, everyone[column :: len(mine)])
-    return everyone[:: len(mine)].tolist()
+    return everyone[:: len(mine)].tolist(), everyone[1 :: len(mine)].tolist()
 
 
 def _routes_to_each_rank(rank: int, nodes: list[int]) -> bytes:
@@ -146,11 +147,11 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
         ranks = _gather_ranks(private)
         _check(ranks)
         has_devices = any(rank.has_driver for rank in ranks)
-        nodes = _survey_nodes(private) if has_devices else [0] * plain.size
+        nodes, processes = _survey(private) if has_devices else ([0] * plain.size,) * 2
         routes = _routes_to_each_rank(plain.rank, nodes) if has_devices else bytes(plain.size)
         if only is not None:
             routes = bytes(allowed & _mask(*only) for allowed in routes)
-        endpoint = new_endpoint(plain.rank, has_devices, ranks[0].secret, routes, family_of)
+        endpoint = new_endpoint(plain.rank, has_devices, ranks[0].secret, routes, processes, family_of)
         form_team(endpoint, nodes)
     except BaseException:
         private.Free()
@@ -165,7 +166,7 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
 def _duplicate(parent: Endpoint) -> Endpoint:
     # Ranks duplicate a communicator in the same order, so they need not talk to agree.
     secret = hashlib.sha256(b"%b%d" % (parent.identity, parent.count_duplicate())).digest()[:16]
-    endpoint = new_endpoint(parent.rank, parent.has_devices, secret, parent.routes, family_of)
+    endpoint = new_endpoint(parent.rank, parent.has_devices, secret, parent.routes, parent.processes, family_of)
     form_team(endpoint, node_labels(parent))
     return endpoint
 
@@ -183,10 +184,10 @@ def duplicate_endpoint(parent: Endpoint, comm: MPI.Comm) -> Endpoint:
 
 
 def start_duplicating_endpoint(
-    parent: Endpoint, comm: MPI.Comm, making: MPI.Request
+    parent: Endpoint, comm: MPI.Comm, making: MPI.Request | None, info: MPI.Info | None
 ) -> tuple[Endpoint, Request]:
-    """The same without blocking, while `making` is still making `comm`."""
+    """The same without blocking, while `making` is still making `comm`, or the Idup is held back."""
     endpoint = _duplicate(parent)
     request = Request()
-    request._pending = attach_when_made(request, parent, endpoint, comm, making)
+    request._pending = attach_when_made(request, parent, endpoint, comm, making, info)
     return endpoint, request

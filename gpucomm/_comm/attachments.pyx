@@ -2,7 +2,10 @@
 ever for one whose send has failed; an empty message therefore goes in its place.
 """
 
+from libc.stdint cimport int64_t
+
 from gpucomm._base.threads cimport atomic_add, atomic_load
+from gpucomm._memory.scratch cimport capacity_for
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
 from gpucomm._transport.endpoint cimport Endpoint
 from gpucomm._transport.engine cimport submit, wake_helper
@@ -13,10 +16,19 @@ from gpucomm._transport.operation cimport (
     release_operation, request_is_over,
 )
 
+from gpucomm._base import settings
+
+cdef enum:
+    LEAST_COST = 16 << 10  # so that tiny arrays cannot pile up on the host
+
+cdef int64_t scratch_limit = settings.SCRATCH_LIMIT
+cdef int64_t unfetched_bytes = 0  # atomic
+
 
 cdef struct Escort:
     Operation operation
     Operation *send  # NULL once it is over
+    int64_t cost
     Handle comm
     int dest
     int tag
@@ -33,7 +45,8 @@ cdef Progress advance(Operation *operation) noexcept nogil:
     cdef bint was_sent = escort.send.was_sent or not has_failed(escort.send)
     operation.failure = escort.send.failure
     release_operation(escort.send)
-    escort.send = NULL
+    escort.send = operation.parts[0] = NULL
+    atomic_add(&unfetched_bytes, -escort.cost)
     if was_sent:
         return FINISHED
     cdef int code = post_send(
@@ -45,7 +58,16 @@ cdef Progress advance(Operation *operation) noexcept nogil:
     return MOVED
 
 
-def send_attachment(Endpoint private not None, spec, int dest, int tag) -> Pending:
+cdef inline int64_t cost_of(size_t size) noexcept:
+    return max(capacity_for(size), <size_t>LEAST_COST)
+
+
+def has_room_for(sizes: list[int]) -> bool:
+    """Whether copies of these sizes, and those that are not fetched yet, are within the limit."""
+    return atomic_load(&unfetched_bytes) + sum([cost_of(size) for size in sizes]) <= scratch_limit
+
+
+def send_attachment(Endpoint private not None, spec, size_t size, int dest, int tag) -> Pending:
     """If this raises, nothing is sent. Nobody need wait for the result.
 
     Synchronous, so that an array which is never fetched keeps the private communicator from being
@@ -63,6 +85,9 @@ def send_attachment(Endpoint private not None, spec, int dest, int tag) -> Pendi
         send.operation, leg.call.comm, dest, leg.call.tag
     )
     atomic_add(&escort.send.references, 1)
+    escort.cost = cost_of(size)
+    atomic_add(&unfetched_bytes, escort.cost)
+    escort.operation.parts[0], escort.operation.is_patient = escort.send, True
     with nogil:
         submit(&escort.operation)
         wake_helper()

@@ -11,6 +11,7 @@ from mpi4py import MPI
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling
 from gpucomm._comm.collectives import Collectives
+from gpucomm._comm.entry import entry
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.parcels import ARRAYS_AT_ONCE, Call, Parcel, make_rooms
@@ -68,6 +69,7 @@ def broadcast(mailbox: Mailbox, parcel: Parcel) -> Exception | None:
     return _take_part(mailbox, mailbox.endpoint.rank, parcel.sizes, memories)
 
 
+@entry
 def open_broadcast(
     identity: bytes, root: int, sizes: list[int], outlines: bytes, data: bytes
 ) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from mpi4py import MPI
 
+from gpucomm._comm.entry import entry
 from gpucomm._comm.family import every_endpoint
 from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._comm.request import Request
@@ -39,23 +40,27 @@ def _post_all_held_sends() -> None:
         endpoint.flush()
 
 
+@entry
 def Attach_buffer(buf: Any) -> None:
     """Attach a user-provided buffer for sending in buffered mode."""
     MPI.Attach_buffer(_for_mpi(buf))
 
 
+@entry
 def Detach_buffer() -> Any:
     """Remove an existing attached buffer."""
     _post_all_held_sends()
     return _as_attached(MPI.Detach_buffer())
 
 
+@entry
 def Flush_buffer() -> None:
     """Block until all buffered messages have been transmitted."""
     _post_all_held_sends()
     MPI.Flush_buffer()
 
 
+@entry
 def Iflush_buffer() -> Request:
     """Nonblocking flush for buffered messages."""
     _post_all_held_sends()

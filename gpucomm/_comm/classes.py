@@ -1,23 +1,28 @@
 """The communicator classes, and `wrap`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError
+from gpucomm._collectives.duplicating import await_idups, must_hold_back, start_held_barrier
 from gpucomm._collectives.team import await_turn
 from gpucomm._comm import agreement, family
 from gpucomm._comm.buffered import Buffered
 from gpucomm._comm.collectives import Collectives, NeighborCollectives
+from gpucomm._comm.entry import entry
 from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
 from gpucomm._comm.objects import Objects
 from gpucomm._comm.point_to_point import PointToPoint, endpoint_of
 from gpucomm._comm.policies import apply_policies
 from gpucomm._comm.replacing import Replacing
+from gpucomm._comm.request import Request
 from gpucomm._comm.views import (
     adopt,
     allocate,
+    await_handle,
     endpoint_for_copy,
     forget_if_freed,
     live_endpoint,
@@ -41,6 +46,7 @@ class Comm(MPI.Comm):
     _kin: ClassVar[dict[type[MPI.Comm], type["Comm"]]]
 
     def __new__(cls: type[AnyComm], comm: MPI.Comm | None = None) -> AnyComm:
+        await_handle(comm)
         if not isinstance(comm, MPI.Comm) or not comm or issubclass(cls, MPI.Intercomm):
             return allocate(cls, comm)
         if (endpoint := endpoint_for_copy(comm)) is not None:
@@ -50,6 +56,8 @@ class Comm(MPI.Comm):
 
     def _duplicate(self: AnyComm, plain: Callable[..., AnyComm], *arguments: Any) -> AnyComm:
         parent = live_endpoint(self)
+        if parent is not None:
+            await_idups(parent)
         comm = plain(self, *arguments)
         if parent is not None:
             adopt(comm, agreement.duplicate_endpoint(parent, comm))
@@ -59,10 +67,13 @@ class Comm(MPI.Comm):
         self: AnyComm, plain: Callable[..., tuple[AnyComm, MPI.Request]], info: MPI.Info | None
     ) -> tuple[AnyComm, MPI.Request]:
         parent = live_endpoint(self)
-        comm, making = plain(self, info)
         if parent is None:
-            return comm, making
-        endpoint, request = agreement.start_duplicating_endpoint(parent, comm, making)
+            return plain(self, info)
+        if must_hold_back(parent, info):
+            comm, making = allocate(type(self), None), None
+        else:
+            comm, making = plain(self, info)
+        endpoint, request = agreement.start_duplicating_endpoint(parent, comm, making, info)
         adopt(comm, endpoint)
         return comm, request
 
@@ -86,18 +97,35 @@ class Comm(MPI.Comm):
         """Nonblocking duplicate a communicator with hints."""
         return self._start_duplicating(MPI.Comm.Idup_with_info, info)
 
+    def Ibarrier(self) -> MPI.Request:
+        """Nonblocking Barrier."""
+        endpoint = getattr(self, "_endpoint", None)
+        if endpoint is None or not must_hold_back(endpoint, None):
+            return MPI.Comm.Ibarrier(self)
+        request = Request()
+        request._pending = start_held_barrier(request, endpoint)
+        return request
+
+    def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
+        """Persistent Barrier."""
+        if (endpoint := live_endpoint(self)) is not None:
+            await_idups(endpoint)
+        return MPI.Comm.Barrier_init(self, info)
+
     def _release(self, plain: Callable[[MPI.Comm], None]) -> None:
         endpoint = live_endpoint(self)
         if endpoint is not None:
             endpoint.flush()
+            await_idups(endpoint)  # what one holds back is yet to be posted on this handle
             if not endpoint.has_devices:
-                await_turn(endpoint)  # what an Idup holds back is yet to be posted on this handle
+                await_turn(endpoint)
         plain(self)
         if endpoint is not None:
             endpoint.close()
             family.unregister(endpoint)
             for member in list(endpoint.family.members.values()):
                 clear_comm(member)
+            endpoint.raise_late_failure()
 
     def Free(self) -> None:
         """Free a communicator, and with it every view of it."""
@@ -134,10 +162,9 @@ class Intracomm(
     __slots__ = ()
 
     def nosync(self: View) -> View:
-        """A view that waits for no stream, for a caller that has synchronised already.
+        """A view that waits for no array's stream, for a caller that has synchronised already.
 
-        On an `on_stream` view it drops that stream too. To be ordered inside one stream and no
-        other, write `comm.nosync().on_stream(stream)`.
+        On an `on_stream` view, calls stay ordered inside that view's stream.
         """
         return new_view(type(self), self, endpoint_of(self).nosync())
 
@@ -253,6 +280,7 @@ def wrap(comm: MPI.Intracomm) -> Intracomm: ...
 def wrap(comm: MPI.Intercomm) -> Intercomm: ...
 @overload
 def wrap(comm: MPI.Comm) -> Comm: ...
+@functools.partial(entry, is_watched=True)
 def wrap(comm: MPI.Comm) -> Comm:
     """The same communicator, with methods that take device buffers. Collective."""
     if not isinstance(comm, MPI.Comm):

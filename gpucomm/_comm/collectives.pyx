@@ -19,6 +19,7 @@ import functools
 
 from mpi4py import MPI
 
+from gpucomm._collectives.duplicating import await_idups
 from gpucomm._collectives.planning import Edges
 from gpucomm._comm.persistent import Prequest, lasting_blocks, persistent_collective
 from gpucomm._mpi.collectives import KINDS
@@ -91,6 +92,7 @@ cdef class Method:
         if self.mode == PERSISTENT:
             return self.init(comm, call, (sendbuf, recvbuf, op, root, extra, info))
         if is_mpi4pys(&call.plan):
+            await_idups(endpoint)
             return self.call_plain(comm, (sendbuf, recvbuf, op, root, extra, info))
         if self.mode == BLOCKING:
             run(call)
@@ -122,6 +124,7 @@ cdef class Method:
         extra = tuple(extra) if kind == REDUCE_SCATTER else extra
 
         def start_anew(request):
+            endpoint.raise_late_failure()
             # Parsed anew each time, because an array's current stream may change.
             planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number)
             return start(planned, request)

@@ -16,7 +16,7 @@ class Mailbox:
         self.public, self.endpoint = endpoint, endpoint.private()
         # As in mpi4py, threads that call the same collective on objects take turns.
         self.turns: dict[str, threading.RLock] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a destructor may redeem
         self._issued: defaultdict[int, int] = defaultdict(int)
         self._next_expected: defaultdict[int, int] = defaultdict(int)
         self._passed_over: defaultdict[int, set[int]] = defaultdict(set)

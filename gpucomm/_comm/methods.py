@@ -15,6 +15,7 @@ class Policy(enum.Enum):
     PLAIN = "mpi4py's own; returns a plain communicator"
     FREES = "Releases gpucomm's resources too, and invalidates every view"
     COMPLETES = "Works on requests for device transfers"
+    BARRIER = "MPI's own barrier, which matches one on the plain handle"
     UNCHANGED = "mpi4py's own; takes no buffer"
 
 
@@ -23,9 +24,13 @@ _COLLECTIVES = """
     Reduce Allreduce Reduce_scatter Reduce_scatter_block Scan Exscan
     Neighbor_allgather Neighbor_allgatherv Neighbor_alltoall Neighbor_alltoallv Neighbor_alltoallw
 """
+_OBJECT_COLLECTIVES = """
+    bcast gather scatter allgather alltoall reduce allreduce scan exscan
+    neighbor_allgather neighbor_alltoall
+"""
 _POINT_TO_POINT = "Send Bsend Ssend Rsend Recv"
 _FROM_HANDLES = "fromhandle fromint f2py"
-_TO_HANDLES = "toint py2f"
+_TO_HANDLES = "tohandle toint py2f"
 _HANDLES = f"{_FROM_HANDLES} {_TO_HANDLES}"
 
 
@@ -44,10 +49,9 @@ COMMUNICATOR = _table(
             Probe Iprobe Mprobe Improbe Attach_buffer Detach_buffer Flush_buffer Iflush_buffer
             {_all_forms(_COLLECTIVES)}
         """,
-        Policy.OBJECTS: """
+        Policy.OBJECTS: f"""
             send bsend ssend recv sendrecv isend ibsend issend irecv probe iprobe mprobe improbe
-            bcast gather scatter allgather alltoall reduce allreduce scan exscan
-            neighbor_allgather neighbor_alltoall
+            {_OBJECT_COLLECTIVES}
         """,
         Policy.HOST_ONLY: "Psend_init Precv_init Iagree",
         Policy.DERIVES: """
@@ -59,8 +63,9 @@ COMMUNICATOR = _table(
         Policy.CONVERTS: _FROM_HANDLES,
         Policy.PLAIN: "Ishrink",
         Policy.FREES: "Free free Disconnect",
+        Policy.BARRIER: "Barrier Ibarrier Barrier_init barrier",
         Policy.UNCHANGED: f"""
-            {_TO_HANDLES} Barrier Ibarrier Barrier_init barrier Abort Compare
+            {_TO_HANDLES} Abort Compare
             Get_group Get_size Get_rank Get_remote_group Get_remote_size Is_inter Is_intra
             Get_info Set_info Get_name Set_name Get_attr Set_attr Delete_attr
             Create_keyval Free_keyval Create_errhandler Get_errhandler Set_errhandler
@@ -69,6 +74,12 @@ COMMUNICATOR = _table(
             Shift Get_neighbors Get_neighbors_count Get_dist_neighbors Get_dist_neighbors_count
         """,
     }
+)
+# These wait for other ranks in one of MPI's own calls, which no operation of the engine stands for.
+WAITING_INSIDE_MPI = frozenset(
+    [name for name, policy in COMMUNICATOR.items() if policy in (Policy.DERIVES, Policy.BARRIER)]
+    + [f"{name}_init" for name in _COLLECTIVES.split()]
+    + _OBJECT_COLLECTIVES.split()
 )
 REQUEST = _table(
     {

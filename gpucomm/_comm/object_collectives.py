@@ -10,6 +10,7 @@ from typing import Any
 import mpi4py
 from mpi4py import MPI
 
+from gpucomm._collectives.duplicating import await_idups
 from gpucomm._comm import byte_collectives, object_reductions
 from gpucomm._comm.collectives import neighbors_of
 from gpucomm._comm.object_reductions import Combiner, fold, running_totals
@@ -22,6 +23,7 @@ _FAST_REDUCE = getattr(mpi4py.rc, "fast_reduce", True) not in (False, "no")
 
 def _begin(comm: MPI.Comm, name: str, root: int = 0) -> Shipment | None:
     endpoint = endpoint_of(comm)
+    await_idups(endpoint)  # a first reduction duplicates the communicator
     if not endpoint.has_devices:
         return None
     shipment = Shipment(endpoint, name)

@@ -6,6 +6,8 @@ that nobody waits for.
 """
 
 import pickle
+import struct
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +17,8 @@ from gpucomm._base import log, settings
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling, snapshots
 from gpucomm._comm.array_kinds import KINDS, Kind, Room, Snapshot
-from gpucomm._comm.attachments import send_attachment
+from gpucomm._comm.attachments import has_room_for, send_attachment
+from gpucomm._comm.entry import entry
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.request import Request
@@ -23,6 +26,8 @@ from gpucomm._message.own_memory import scrap
 
 # Each receive that is posted reserves address space.
 ARRAYS_AT_ONCE = 64
+_LABEL_FIELDS = struct.Struct("<16siiqi")
+LABEL_SIZE = _LABEL_FIELDS.size + 4
 
 
 class Call(NamedTuple):
@@ -37,8 +42,30 @@ class Call(NamedTuple):
 
 class Attachment(NamedTuple):
     spec: object
+    size: int
     dest: int
     tag: int
+
+
+class _Label(NamedTuple):
+    """Of one copy of an object's arrays. As bytes it can be found in a pickle without loading that."""
+
+    identity: bytes
+    source: int
+    dest: int
+    first: int  # ticket
+    arrays: int  # that have bytes
+
+    def to_bytes(self) -> bytes:
+        fields = _LABEL_FIELDS.pack(*self)
+        return fields + zlib.crc32(fields).to_bytes(4, "little")
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "_Label":
+        return cls(*_LABEL_FIELDS.unpack_from(data))
+
+    def redeem(self, mailbox: Mailbox) -> bool:
+        return mailbox.redeem(self.source, range(self.first, self.first + max(self.arrays, 1)))
 
 
 def _snapshot(kind: Kind, array: Any, view_stream: int) -> Snapshot:
@@ -63,34 +90,33 @@ class Parcel:
         self.outlines = pickle.dumps(
             [(kind.name, it.outline) for (kind, _), it in zip(arrays, self.snapshots, strict=True)]
         )
-
-    @property
-    def is_large(self) -> bool:
-        return sum(self.sizes) > settings.INLINE_LIMIT
+        # As a large pickle does, for the receive. Else snapshots could fill the GPU, and so there
+        # must be room for the next such object too.
+        self.must_wait = sum(self.sizes) > settings.INLINE_LIMIT or not has_room_for(2 * self.sizes)
 
     def address(self, mailbox: Mailbox, dests: Sequence[int]) -> tuple[bytes, list[Attachment]]:
         """The message for those ranks, and what must be sent beside it."""
-        count = len(self.sizes)
-        labels = [(dest, mailbox.issue(dest, count).start) for dest in dests]
+        sent = [snapshot for snapshot in self.snapshots if snapshot.size]
         origin = (mailbox.endpoint.identity, mailbox.endpoint.rank)
-        contents = (self.sizes, self.outlines, self.data)
-        message = MPI.pickle.dumps(Call(open_parcel, (*origin, labels, *contents)))
-        # Largest first, since that is the one for which there may be no route.
-        numbers = sorted(range(count), key=lambda number: -self.sizes[number])
-        return message, [
-            Attachment(
-                (self.snapshots[number].memory, MPI.BYTE), dest, mailbox.tag_of(first + number)
-            )
-            for number in numbers
-            if self.sizes[number]
-            for dest, first in labels
+        labels = [
+            _Label(*origin, dest, mailbox.issue(dest, max(len(sent), 1)).start, len(sent))
+            for dest in dests
         ]
+        contents = ([label.to_bytes() for label in labels], self.sizes, self.outlines, self.data)
+        attachments = [
+            Attachment((it.memory, MPI.BYTE), it.size, label.dest, mailbox.tag_of(label.first + i))
+            for i, it in enumerate(sent)
+            for label in labels
+        ]
+        # Largest first, since that is the one for which there may be no route.
+        attachments.sort(key=lambda attachment: -attachment.size)
+        return MPI.pickle.dumps(Call(open_parcel, contents)), attachments
 
 
 def dispatch(
     identity: bytes, dest: int, data: bytes, arrays: pickling.Arrays, view_stream: int
 ) -> tuple[bytes, bool]:
-    """Starts sending the arrays. Returns the message, and whether they pass the inline limit."""
+    """Starts sending the arrays. Returns the message, and whether its send must wait."""
     mailbox = find_mailbox(identity)
     assert mailbox is not None
     parcel = Parcel(data, arrays, view_stream)
@@ -103,25 +129,13 @@ def dispatch(
                 raise
             # The earlier ones are released only if the receiver gets the message.
             log.warning(f"an array of an object cannot be sent to rank {dest}: {error}")
-            send_attachment(mailbox.endpoint, scrap(0), dest, attachment.tag)
-    return message, parcel.is_large
+            send_attachment(mailbox.endpoint, scrap(0), 0, dest, attachment.tag)
+    return message, parcel.must_wait
 
 
 class _Transfer(NamedTuple):
     number: int
     tag: int
-    size: int
-
-
-def _discard(mailbox: Mailbox, source: int, transfers: Sequence[_Transfer]) -> None:
-    """Lets the sender release its snapshots."""
-    for transfer in transfers:
-        # An inline message must fit, or Open MPI overruns; a larger one is cut short by us.
-        room = scrap(min(transfer.size, settings.INLINE_LIMIT))
-        try:
-            mailbox.endpoint.receive(room, source, transfer.tag, None)
-        except (MPI.Exception, GpucommError):
-            continue
 
 
 def _fetch(mailbox: Mailbox, source: int, waiting: list[_Transfer], rooms: list[Room]) -> None:
@@ -145,40 +159,40 @@ def make_rooms(outlines: bytes) -> list[Room]:
     return [KINDS[name].make_room(*outline) for name, outline in pickle.loads(outlines)]
 
 
-def _claim(
-    identity: bytes, source: int, labels: list[tuple[int, int]], count: int
-) -> tuple[Mailbox, range]:
+def _claim(labels: list[_Label]) -> tuple[Mailbox, _Label]:
+    identity, source, first_dest, *_ = labels[0]
     mailbox = None if MPI.Is_finalized() else find_mailbox(identity)
     if mailbox is None:
         cause = "its communicator has been freed, or is not one that this process has wrapped"
     else:
         rank = mailbox.endpoint.rank
-        cause = f"they were sent to rank {labels[0][0]}, and this is rank {rank}"
-        for tickets in (range(first, first + count) for dest, first in labels if dest == rank):
-            if mailbox.redeem(source, tickets):
-                return mailbox, tickets
-            cause = "the message has been unpickled before"
+        cause = f"they were sent to rank {first_dest}, and this is rank {rank}"
+        for label in (label for label in labels if label.dest == rank):
+            if label.redeem(mailbox):
+                return mailbox, label
+            cause = "the message has been unpickled before, or its receive ended without that"
     raise TransferError(f"cannot fetch the device arrays of an object from rank {source}: {cause}")
 
 
-def open_parcel(
-    identity: bytes,
-    source: int,
-    labels: list[tuple[int, int]],
-    sizes: list[int],
-    outlines: bytes,
-    data: bytes,
-) -> Any:
-    """Pickles name this function. A label is a rank, and the first ticket of one copy for it."""
-    mailbox, tickets = _claim(identity, source, labels, len(sizes))
-    waiting = [
-        _Transfer(number, mailbox.tag_of(tickets[number]), size)
-        for number, size in enumerate(sizes)
-        if size
-    ][::-1]
+@entry
+def open_parcel(labels: list[bytes], sizes: list[int], outlines: bytes, data: bytes) -> Any:
+    """Pickles name this function."""
+    mailbox, label = _claim([_Label.from_bytes(label) for label in labels])
+    numbers = [number for number, size in enumerate(sizes) if size]
+    waiting = [_Transfer(n, mailbox.tag_of(label.first + i)) for i, n in enumerate(numbers)][::-1]
     try:
         rooms = make_rooms(outlines)
-        _fetch(mailbox, source, waiting, rooms)
+        _fetch(mailbox, label.source, waiting, rooms)
     finally:
-        _discard(mailbox, source, waiting)
+        for transfer in waiting:
+            mailbox.endpoint.discard(label.source, transfer.tag)
     return pickling.loads(data, [room.finish() for room in rooms])
+
+
+@entry
+def abandon(mailbox: Mailbox, data: bytes) -> None:
+    """Lets the sender release the arrays with this label, unless they have been fetched."""
+    label = _Label.from_bytes(data)
+    if label.to_bytes() == data and label.dest == mailbox.endpoint.rank and label.redeem(mailbox):
+        for ticket in range(label.first, label.first + label.arrays):
+            mailbox.endpoint.discard(label.source, mailbox.tag_of(ticket))

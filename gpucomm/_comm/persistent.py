@@ -88,7 +88,7 @@ class Prequest(Request, MPI.Prequest):
         """Free a communication request."""
         plan = self._plan
         if plan is None or self._runs_as_ordinary_request(plan):
-            MPI.Request.Free(self)
+            Request.Free(self)
         if plan is not None:
             plan.native.free()
             copy_handle(self, MPI.REQUEST_NULL)
@@ -112,6 +112,7 @@ def persistent_request(
         native = init(comm, plain_spec, peer, tag)
 
     def start(request: Prequest) -> object:
+        endpoint.raise_late_failure()
         if native and endpoint.start_native(request, peer, tag, mode is not None):
             return None
         if mode is None:

@@ -1,10 +1,9 @@
 """Sends and receives objects as mpi4py does: one message that holds a pickle."""
 
-cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.number cimport PyIndex_Check
 
+from gpucomm._comm.pickle_buffer cimport PickleBuffer, new_pickle_buffer
 from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
@@ -25,7 +24,6 @@ from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError, UnsupportedError
 from gpucomm._comm import parcels, pickling
-from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.request import Request
 from gpucomm._transport.discarding import discard_message
 
@@ -98,15 +96,14 @@ cdef Message prepare_send(
         # Arrays cannot be called back, so whatever MPI would refuse must be found first.
         endpoint.plan_send(&leg, host_bytes(None, NULL, 0), dest, tag, mode[0])
         try:
-            data, is_large = parcels.dispatch(
+            data, must_wait = parcels.dispatch(
                 endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
             )
         except GpucommError as error:
             if announce_error(&leg.call, error) and receive is not None:
                 discard_object(discard_message(endpoint, *receive))
             raise
-        # As a large pickle does, wait for the receive: else snapshots could fill the GPU.
-        if is_large and mode[0] == STANDARD:
+        if must_wait and mode[0] == STANDARD:
             mode[0] = SYNCHRONOUS
     return host_bytes(data, PyBytes_AsString(data), PyBytes_Size(data))
 
@@ -164,8 +161,9 @@ cdef object take(Endpoint endpoint, Message room, int source, int tag, object st
         return take_matched(endpoint, endpoint.probe(source, tag, status, True, True), status)
     if status is None:
         status = MPI.Status()
+    buffer = new_pickle_buffer(endpoint, room)
     endpoint.receive(room, source, tag, status)
-    return buffer_of(Landing.of(room, None))[:status.Get_count()]
+    return buffer_of(buffer)[:status.Get_count()]
 
 
 cdef object unpickle(object data):
@@ -197,26 +195,8 @@ def exchange(
     return unpickle(data)
 
 
-@cython.final
-@cython.internal
-cdef class Landing:
-    """The buffer that mpi4py unpickles from. It lets go of this once it has."""
-
-    cdef Message room
-    cdef object needs  # what fetching the object's arrays takes, should the communicator be freed
-
-    @staticmethod
-    cdef Landing of(Message room, object needs):
-        cdef Landing landing = Landing.__new__(Landing)
-        landing.room, landing.needs = room, needs
-        return landing
-
-    def __getbuffer__(self, Py_buffer *view, int flags):
-        PyBuffer_FillInfo(view, self, self.room.buffer.address, self.room.buffer.size, 0, flags)
-
-
-cdef object request_that_unpickles(Landing landing):
-    """A request with no transfer yet, for which mpi4py's own `wait` returns the landed object.
+cdef object request_that_unpickles(PickleBuffer buffer):
+    """A request with no transfer yet, for which mpi4py's own `wait` returns the buffer's object.
 
     Only mpi4py's irecv can tell a request of such a buffer, and a copy of it knows too. So one is
     posted where nothing is ever sent, and cancelled.
@@ -226,7 +206,7 @@ cdef object request_that_unpickles(Landing landing):
         with silent_comm_lock:
             if silent_comm is None:
                 silent_comm = MPI.Intracomm.Split(MPI.COMM_SELF)
-    carrier = plain_irecv(silent_comm, landing, 0, 0)
+    carrier = plain_irecv(silent_comm, buffer, 0, 0)
     request = Request(carrier)
     carrier.Cancel()
     carrier.Wait()
@@ -234,12 +214,9 @@ cdef object request_that_unpickles(Landing landing):
 
 
 cdef object start_receive(Endpoint endpoint, Message room, int source, int tag, Match match):
-    needs = None
     if match is None:
         endpoint.check_open()
-    if endpoint.channel.has_devices:
-        needs = find_mailbox(endpoint.identity), endpoint.hold()
-    request = request_that_unpickles(Landing.of(room, needs))
+    request = request_that_unpickles(new_pickle_buffer(endpoint, room))
     set_pending(request, endpoint.ireceive(request, room, source, tag, match))
     return request
 

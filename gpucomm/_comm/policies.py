@@ -6,7 +6,9 @@ from typing import Any
 
 from mpi4py import MPI
 
+from gpucomm._collectives.duplicating import await_idups
 from gpucomm._comm import agreement, methods
+from gpucomm._comm.entry import entry
 from gpucomm._comm.guards import (
     around,
     guard_unknown_methods,
@@ -20,7 +22,6 @@ from gpucomm._comm.methods import Policy
 from gpucomm._comm.persistent import Prequest
 from gpucomm._comm.request import Request
 from gpucomm._comm.views import live_endpoint, new_view
-from gpucomm._mpi import flaws
 
 # For each of mpi4py's communicator classes, gpucomm's.
 Kin = Mapping[type[MPI.Comm], type[MPI.Comm]]
@@ -33,13 +34,14 @@ def _making(plain: Callable[..., MPI.Comm], wrap: Wrap | None) -> Any:
     def make(
         function: Callable[..., MPI.Comm], maker: Any, /, *arguments: Any, **keywords: Any
     ) -> Any:
+        endpoint = None if isinstance(maker, type) else live_endpoint(maker)
         all_ranks_wrap = (
-            isinstance(maker, type)
-            or live_endpoint(maker) is not None
-            or agreement.all_ranks_wrap(maker)
+            isinstance(maker, type) or endpoint is not None or agreement.all_ranks_wrap(maker)
         )
-        if flaws.CREATE_GROUP_CRASHES and function.__name__ == "Create_group":
-            maker.Get_group().Free()  # MPICH makes the group on demand, but forgets to there
+        if function.__name__ == "Create_group":
+            maker.Get_group().Free()  # MPICH and its kin make the group on demand, but not there
+        elif endpoint is not None:
+            await_idups(endpoint)
         made = function(maker, *arguments, **keywords)
         if wrap is not None and all_ranks_wrap:
             wrap(made)
@@ -79,6 +81,19 @@ def _by_handle(name: str, plain: Callable[..., Any], kin: Kin) -> Callable[..., 
     return method
 
 
+def _make_entries(kind: type, policies: Mapping[str, Policy]) -> None:
+    if kind.__module__.partition(".")[0] != "gpucomm":
+        return
+    for name, _ in list(public_methods(kind)):
+        method, policy = vars(kind)[name], policies.get(name)
+        if isinstance(method, classmethod):
+            setattr(kind, name, classmethod(entry(method.__func__)))
+            continue
+        communicates = policy in (Policy.DEVICE, Policy.OBJECTS, Policy.DERIVES, Policy.BARRIER)
+        is_watched = name in methods.WAITING_INSIDE_MPI
+        setattr(kind, name, entry(method, raises_late_failures=communicates, is_watched=is_watched))
+
+
 def apply_policies(kin: Kin, unwrapped: type, wrap: Wrap) -> None:
     """`unwrapped` is the class of an intracommunicator whose handle is not wrapped yet."""
     for plain_class, wrapper in kin.items():
@@ -88,6 +103,8 @@ def apply_policies(kin: Kin, unwrapped: type, wrap: Wrap) -> None:
                 continue
             if policy in (Policy.DERIVES, Policy.CONNECTS, Policy.CONVERTS):
                 setattr(wrapper, name, _making(plain, wrap if policy is Policy.DERIVES else None))
+            elif policy is Policy.BARRIER:
+                setattr(wrapper, name, plain)
             elif policy is Policy.HOST_ONLY:
                 setattr(wrapper, name, host_only(name, plain))
             elif policy in (Policy.DEVICE, Policy.OBJECTS):
@@ -98,3 +115,7 @@ def apply_policies(kin: Kin, unwrapped: type, wrap: Wrap) -> None:
     guard_unknown_methods(MPI.Request, Request, methods.REQUEST)
     guard_unknown_methods(MPI.Prequest, Prequest, methods.REQUEST)
     guard_unknown_methods(MPI.Message, Message, methods.MESSAGE)
+    for kind in {base for wrapper in (*kin.values(), unwrapped) for base in wrapper.__mro__}:
+        _make_entries(kind, methods.COMMUNICATOR)
+    for kind in (Request, Prequest, Message):
+        _make_entries(kind, {})

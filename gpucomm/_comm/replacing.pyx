@@ -3,7 +3,6 @@
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.string cimport memcpy
 
-from gpucomm._base.threads cimport acquire, release
 from gpucomm._comm.point_to_point cimport endpoint_of
 from gpucomm._comm.request cimport new_request
 from gpucomm._comm.snapshots cimport order_after, queue_copy
@@ -17,7 +16,6 @@ from gpucomm._memory.scratch cimport is_overdrawn
 from gpucomm._message.message cimport LAYOUT_BYTES, Buffer, Message, parse_message
 from gpucomm._mpi.table cimport mpi
 from gpucomm._transport.endpoint cimport Endpoint
-from gpucomm._transport.engine cimport engine_lock
 from gpucomm._transport.repack cimport peek
 
 from mpi4py import MPI
@@ -71,9 +69,7 @@ cdef Message copy_on_host(Message message, gc_stream view_stream):
             memcpy(target, buffer.address, buffer.size)
         return parse_message((copy, buffer.count, message.datatype), False, False)
     with nogil:
-        acquire(&engine_lock)
         code = peek(buffer, target, buffer.size)
-        release(&engine_lock)
     if code != 0:
         raise MPI.Exception(code)
     return parse_message((copy, MPI.BYTE), False, False)

@@ -11,9 +11,9 @@ from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport atomic_load
 from gpucomm._comm.waiting cimport Awaited, wait_for_all, wait_for_one
-from gpucomm._mpi.table cimport mpi, request_slot
+from gpucomm._mpi.table cimport is_inside_pass, mpi, request_slot
 from gpucomm._transport.engine cimport (
-    FROM_CALL, active_operations, advance_now, attend, is_inside_engine, poll, spin, wait_for,
+    FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
 )
 from gpucomm._transport.legs cimport Pending
 from gpucomm._transport.operation cimport Operation, atomic_publish
@@ -314,7 +314,7 @@ def _cancelling(str name):
         if type(pending) is Pending:
             # MPI's callback may not wait for the engine, and so may have left the receive posted.
             operation = (<Pending>pending).operation
-            if not atomic_load(&operation.finished) and not is_inside_engine():
+            if not atomic_load(&operation.finished) and not is_inside_pass():
                 with nogil:
                     advance_now(operation)
 
@@ -344,6 +344,13 @@ class Request(PlainRequest):
 
     def _completed(self):
         self._pending = None
+
+    def Free(self):
+        """Free a communication request."""
+        pending = pending_of(self) if is_active(self) and not is_inside_pass() else None
+        PlainRequest.Free(self)
+        if type(pending) is Pending and not pending.leave() and pending.error() is not None:
+            raise pending.error()
 
     Wait = _completing_one("Wait", True)
     wait = _completing_one("wait", True)

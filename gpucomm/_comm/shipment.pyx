@@ -112,14 +112,13 @@ cdef class Shipment:
             self.note(error)
             return self.report()
         private = self.mailbox.endpoint
-        for spec, dest, tag in attachments:
+        for spec, size, dest, tag in attachments:
             try:
-                pending = send_attachment(private, spec, dest, tag)
+                pending = send_attachment(private, spec, size, dest, tag)
             except Exception as error:
                 self.note(error)
-                pending = send_attachment(private, scrap(0), dest, tag)
-            # As for a large pickle, wait for the receiver: else snapshots could fill the GPU.
-            if prepared.is_large:
+                pending = send_attachment(private, scrap(0), 0, dest, tag)
+            if prepared.must_wait:
                 self.sending.append(pending)
         return message
 

@@ -1,5 +1,6 @@
 """Ties a communicator object to the endpoint of its handle."""
 
+import time
 from typing import Any, TypeVar
 
 from mpi4py import MPI
@@ -17,6 +18,13 @@ def allocate(kind: type[Wrapper], comm: MPI.Comm | None) -> Wrapper:
     return MPI.Comm.__new__(kind, comm)
 
 
+def await_handle(comm: object) -> None:
+    """Before a copy of an object whose Idup is held back, and so has not given it a handle yet."""
+    own = getattr(comm, "_endpoint", None)
+    while own is not None and own.is_opening and not comm:
+        time.sleep(0.001)
+
+
 def adopt(comm: Any, endpoint: Endpoint) -> None:
     comm._endpoint = endpoint
     family.register(endpoint)
@@ -24,6 +32,7 @@ def adopt(comm: Any, endpoint: Endpoint) -> None:
 
 
 def new_view(kind: type[Wrapper], comm: MPI.Comm, endpoint: Endpoint) -> Wrapper:
+    await_handle(comm)
     view = allocate(kind, comm)
     adopt(view, endpoint)
     return view

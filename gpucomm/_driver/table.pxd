@@ -80,6 +80,7 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*device_name)(char *, int, gc_device) noexcept nogil
         gc_result (*device_uuid)(gc_uuid *, gc_device) noexcept nogil
         gc_result (*device_total_memory)(size_t *, gc_device) noexcept nogil
+        gc_result (*memory_info)(size_t *, size_t *) noexcept nogil
         gc_result (*device_attribute)(int *, int, gc_device) noexcept nogil
         gc_result (*primary_retain)(gc_context *, gc_device) noexcept nogil
         gc_result (*primary_state)(gc_device, unsigned *, int *) noexcept nogil

@@ -68,7 +68,6 @@ typedef struct {
     X(, cuStreamEndCapture, , (gc_stream stream, graph_handle *graph)) \
     X(, cuGraphDestroy, , (graph_handle graph)) \
     X(, cuMemGetAddressRange_v2, , (gc_address *base, size_t *size, gc_address address)) \
-    X(, cuMemGetInfo_v2, , (size_t *available, size_t *total)) \
     X(, cuMemAllocAsync, , (gc_address *address, size_t size, gc_stream stream)) \
     X(, cuMemFreeAsync, , (gc_address address, gc_stream stream)) \
     X(, cuMemGetAllocationGranularity, , \

@@ -3,6 +3,7 @@
 from mpi4py import MPI
 
 from gpucomm._comm import agreement, buffered, classes, views
+from gpucomm._comm.entry import entry
 from gpucomm._comm.predefined import WRAPPED
 from gpucomm._facade import stand_ins
 
@@ -22,6 +23,7 @@ def _wrap_constants() -> None:
             comm.__class__ = stand_ins.Intracomm
 
 
+@entry
 def Init_thread(required: int = MPI.THREAD_MULTIPLE) -> int:
     """Start MPI and wrap COMM_WORLD. Asks for THREAD_MULTIPLE, which serves any lower level."""
     provided = _plain_init_thread(max(required, MPI.THREAD_MULTIPLE))
@@ -29,6 +31,7 @@ def Init_thread(required: int = MPI.THREAD_MULTIPLE) -> int:
     return provided
 
 
+@entry
 def Init() -> None:
     """Start MPI with THREAD_MULTIPLE, and wrap COMM_WORLD."""
     Init_thread()

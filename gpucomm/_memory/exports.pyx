@@ -28,6 +28,10 @@ cdef uint64_t process_identity() noexcept nogil:
     return identity
 
 
+def identity_of_process() -> int:
+    return identity
+
+
 cdef int export_memory(const Memory *memory, Exported *exported, Fault *fault) noexcept nogil:
     cdef Exported *slot = &exports[memory.buffer_id % EXPORT_SLOTS]
     pthread_mutex_lock(&lock)

@@ -4,7 +4,8 @@ from libc.stdint cimport int64_t
 
 from gpucomm._base.log cimport LOG_DEBUG, log
 from gpucomm._base.threads cimport (
-    pthread_cond_broadcast, pthread_cond_wait, pthread_mutex_lock, pthread_mutex_unlock,
+    monotonic_seconds, pthread_cond_broadcast, pthread_cond_wait, pthread_mutex_lock,
+    pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport (
@@ -13,11 +14,13 @@ from gpucomm._driver.table cimport (
 from gpucomm._memory.exports cimport process_identity
 from gpucomm._memory.janitor cimport alert_janitor, start_janitor
 from gpucomm._memory.mappings cimport (
-    add_entry, begin_idling, cache, close_unused, end_idling, find_mapping, first_over_limit,
-    remove_entry,
+    Peer, add_entry, begin_idling, bucket_of, cache, close_unused, end_idling, find_mapping,
+    is_far_over_limit, remove_entry, set_unwanted,
 )
 
 from gpucomm._base import resources
+
+cdef double SECONDS_OUT_OF_STEADY_USE = 5
 
 # Up to `acquire_mapping`, the caller holds the cache's lock, and these let go of it meanwhile.
 
@@ -57,6 +60,19 @@ cdef void close_idle(Choice chosen, const Exported *wanted) noexcept nogil:
         doomed = following
 
 
+cdef bint leave_to_janitor(Choice chosen, const Exported *wanted) noexcept nogil:
+    """The same without waiting. False if none was chosen."""
+    cdef Mapping *mapping = cache.oldest_idle
+    cdef bint any_chosen = False
+    while mapping != NULL:
+        if chosen == NULL or chosen(mapping, wanted):
+            set_unwanted(mapping, True)
+            any_chosen = True
+        mapping = mapping.newer
+    alert_janitor()
+    return any_chosen
+
+
 cdef void await_closes() noexcept nogil:
     while cache.closes_under_way:
         pthread_cond_wait(&cache.changed, &cache.lock)
@@ -81,59 +97,87 @@ cdef bint try_open(Mapping *mapping, Fault *fault) noexcept nogil:
     return opened
 
 
-cdef Mapping *open_new(const Exported *exported, Context *context, Fault *fault) noexcept nogil:
-    cdef Fault attempt = Fault("cuIpcOpenMemHandle", GC_NOT_SUPPORTED)
-    cdef Mapping *mapping = NULL
-    cdef Mapping *spare
+cdef inline bint is_obstructed(const Fault *fault) noexcept nogil:
+    return fault.code in (GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY)
+
+
+cdef bint open_after_closes(Mapping *mapping, Fault *fault) noexcept nogil:
+    cdef Choice[3] choices = [is_stale, is_from_same_peer, <Choice>NULL]
     cdef int tries
-    if cu.ipc_open_memory != NULL:
-        attempt = Fault("calloc", GC_OUT_OF_MEMORY)
-        mapping = add_entry(exported, context)
-    if mapping == NULL:
-        fault[0] = attempt
-        return NULL
-    close_idle(is_stale, exported)
-    # The janitor alone could fall behind a peer that keeps allocating.
-    while (spare := first_over_limit()) != NULL:
-        end_idling(spare)
-        close_unused(spare)
     for tries in range(3):
+        close_idle(choices[tries], &mapping.source)
         if tries:
-            close_idle(is_from_same_peer if tries == 1 else <Choice>NULL, exported)
             await_closes()
-        if try_open(mapping, &attempt):
-            mapping.changing = False
-            mapping.users = 1
-            cache.opens += 1
-            cache.mappings += 1
-            cache.mapped_bytes += exported.size
-            pthread_cond_broadcast(&cache.changed)
-            start_janitor()
-            return mapping
-        if attempt.code not in (GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY):
+        if try_open(mapping, fault):
+            return True
+        if not is_obstructed(fault):
             break
-    remove_entry(mapping)
-    fault[0] = attempt
-    return NULL
+    return False
+
+
+cdef bint open_without_closes(Mapping *mapping, Fault *fault) noexcept nogil:
+    cdef bint any_stale = leave_to_janitor(is_stale, &mapping.source)
+    if try_open(mapping, fault):
+        return True
+    if fault.code == GC_OUT_OF_MEMORY:
+        leave_to_janitor(NULL, NULL)
+    elif fault.code == GC_ALREADY_MAPPED and not any_stale and not cache.closes_under_way:
+        leave_to_janitor(is_from_same_peer, &mapping.source)
+    return False
+
+
+cdef Mapping *open_new(
+    const Exported *exported, Context *context, bint may_close, Fault *fault,
+) noexcept nogil:
+    if cu.ipc_open_memory == NULL:
+        failed(GC_NOT_SUPPORTED, "cuIpcOpenMemHandle", fault)
+        return NULL
+    cdef Mapping *mapping = add_entry(exported, context)
+    if mapping == NULL:
+        failed(GC_OUT_OF_MEMORY, "calloc", fault)
+        return NULL
+    if not (open_after_closes(mapping, fault) if may_close else open_without_closes(mapping, fault)):
+        remove_entry(mapping)
+        return NULL
+    mapping.changing = False
+    mapping.users = 1
+    cache.opens += 1
+    cache.mappings += 1
+    cache.mapped_bytes += exported.size
+    pthread_cond_broadcast(&cache.changed)
+    start_janitor()
+    return mapping
 
 
 cdef Mapping *acquire_mapping(
-    const Exported *exported, Context *context, Fault *fault
+    const Exported *exported, Context *context, bint may_close, Fault *fault,
 ) noexcept nogil:
     pthread_mutex_lock(&cache.lock)
     cdef Mapping *mapping = find_mapping(exported, context)
-    while mapping != NULL and mapping.changing:
+    # One that another thread is opening may itself be waiting for closes.
+    while mapping != NULL and mapping.changing and may_close:
         pthread_cond_wait(&cache.changed, &cache.lock)
         mapping = find_mapping(exported, context)
     if mapping == NULL:
-        mapping = open_new(exported, context, fault)
+        mapping = open_new(exported, context, may_close, fault)
+    elif mapping.changing:
+        failed(GC_ALREADY_MAPPED, "cuIpcOpenMemHandle", fault)
+        mapping = NULL
     else:
         if mapping.users == 0:
             end_idling(mapping)
+        set_unwanted(mapping, False)
         mapping.users += 1
         cache.hits += 1
     pthread_mutex_unlock(&cache.lock)
     return mapping
+
+
+cdef bint has_room_for(const Exported *exported, Context *context) noexcept nogil:
+    pthread_mutex_lock(&cache.lock)
+    cdef bint has_room = not is_far_over_limit() or find_mapping(exported, context) != NULL
+    pthread_mutex_unlock(&cache.lock)
+    return has_room
 
 
 cdef void release_mapping(Mapping *mapping) noexcept nogil:
@@ -154,6 +198,44 @@ cdef void release_and_close_mapping(Mapping *mapping) noexcept nogil:
     mapping.users -= 1
     if mapping.users == 0:
         close_unused(mapping)
+    pthread_mutex_unlock(&cache.lock)
+
+
+cdef void forget_freed(uint64_t process, uint64_t buffer_id) noexcept nogil:
+    pthread_mutex_lock(&cache.lock)
+    cdef Mapping *mapping = bucket_of(process, buffer_id)
+    while mapping != NULL:
+        if mapping.source.process == process and mapping.source.buffer_id == buffer_id:
+            set_unwanted(mapping, True)
+        mapping = mapping.next_in_bucket
+    alert_janitor()
+    pthread_mutex_unlock(&cache.lock)
+
+
+cdef void make_room_for(uint64_t process) noexcept nogil:
+    cdef double now = monotonic_seconds()
+    pthread_mutex_lock(&cache.lock)
+    cdef Mapping *mapping = cache.oldest_idle
+    while mapping != NULL:
+        if mapping.source.process == process and (
+            mapping.unwanted_since or now - mapping.idle_since > SECONDS_OUT_OF_STEADY_USE
+        ):
+            set_unwanted(mapping, True)
+            mapping.urgent_since = mapping.urgent_since or now
+        mapping = mapping.newer
+    alert_janitor()
+    pthread_mutex_unlock(&cache.lock)
+
+
+cdef void forget_unreachable(bint (*can_ask)(uint64_t process) noexcept nogil) noexcept nogil:
+    pthread_mutex_lock(&cache.lock)
+    cdef Peer *peer = cache.peers
+    cdef Exported of_peer
+    while peer != NULL:
+        if not can_ask(peer.process):
+            of_peer.process = peer.process
+            leave_to_janitor(is_from_same_peer, &of_peer)
+        peer = peer.next
     pthread_mutex_unlock(&cache.lock)
 
 

@@ -1,20 +1,18 @@
-"""The thread that closes idle mappings.
+"""The thread that closes idle mappings: the unwanted ones, and those over the cache's limit.
 
 A close waits for the whole device, and the driver holds up other threads' copies meanwhile. So it
 deadlocks with a running kernel that depends on a later message, and no driver call tells whether
-there is one. The janitor puts a close off while it can see work, but not for long: a sender that
-has run out of memory gets back what it frees only once the mapping is closed.
+there is one. The janitor therefore closes nothing for its age, and nothing while it can see work,
+unless an exporter is short of memory.
 """
 
-from libc.math cimport INFINITY
 from libc.string cimport memset
-from posix.time cimport CLOCK_MONOTONIC, timespec
 
 from gpucomm._base.log cimport LOG_WARNING, log
 from gpucomm._base.threads cimport (
-    monotonic_seconds, pthread_atfork, pthread_cond_signal, pthread_cond_t, pthread_cond_timedwait,
-    pthread_cond_wait, pthread_join, pthread_mutex_lock, pthread_mutex_unlock, pthread_t,
-    start_thread,
+    monotonic_seconds, pthread_atfork, pthread_cond_signal, pthread_cond_t, pthread_cond_wait,
+    pthread_join, pthread_mutex_lock, pthread_mutex_unlock, pthread_t, start_thread,
+    use_monotonic_clock, wait_until,
 )
 from gpucomm._driver.context cimport (
     Context, enter, is_alive, leave, relax_capture, restore_capture,
@@ -24,29 +22,20 @@ from gpucomm._memory.mappings cimport Mapping, cache, close_unused, end_idling, 
 
 import atexit
 
-from gpucomm._base import settings
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_condattr_t:
-        pass
-    int pthread_condattr_init(pthread_condattr_t *attributes)
-    int pthread_condattr_setclock(pthread_condattr_t *attributes, int clock)
-    int pthread_cond_init(pthread_cond_t *condition, const pthread_condattr_t *attributes)
-
 
 cdef struct Janitor:
     pthread_t thread
     pthread_cond_t alarm
     bint is_started
-    bint is_parked
-    double next_round
+    bint has_seen_work  # in its last round, so that an early one would be of no use
 
 
-# A round asks once about each context. They are few, since a query can ruin a capture that begins
-# just after `is_visibly_busy` has looked for one.
+# A busy context is asked once a round, and no oftener, since a query can ruin a capture that
+# begins just after `is_visibly_busy` has looked for one.
 cdef double SECONDS_BETWEEN_ROUNDS = 0.25
-cdef double LONGEST_DELAY = 4
-cdef double idle_timeout = settings.IPC_IDLE_TIMEOUT
+# Lets the message that has found a mapping stale go first, by another route.
+cdef double SHORTEST_DELAY = 1
+cdef double LONGEST_URGENT_DELAY = 4
 
 # Under the cache's lock, which everything below is called with.
 cdef Janitor janitor
@@ -70,99 +59,83 @@ cdef bint is_visibly_busy(Context *context) noexcept nogil:
     return is_busy
 
 
-cdef inline bint is_idle_since(const Mapping *mapping, double moment) noexcept nogil:
-    return mapping != NULL and mapping.idle_since <= moment
+cdef Mapping *next_due(double now) noexcept nogil:
+    """One to close, in a context that this round has not found busy."""
+    cdef Mapping *mapping = first_over_limit()
+    if mapping != NULL and mapping.last_round != now:
+        return mapping
+    mapping = cache.oldest_idle if cache.unwanted else NULL
+    while mapping != NULL:
+        if mapping.last_round != now and 0 < mapping.unwanted_since <= now - SHORTEST_DELAY:
+            break
+        mapping = mapping.newer
+    return mapping
 
 
-cdef void close_older(double moment, Context *context) noexcept nogil:
-    """Those of the context, or of any for NULL, that have been idle since that moment."""
+cdef Mapping *next_overdue(double now) noexcept nogil:
+    cdef Mapping *mapping = cache.oldest_idle if cache.unwanted else NULL
+    while mapping != NULL and not 0 < mapping.urgent_since <= now - LONGEST_URGENT_DELAY:
+        mapping = mapping.newer
+    return mapping
+
+
+cdef void put_off(Context *context, double now) noexcept nogil:
     cdef Mapping *mapping = cache.oldest_idle
-    while not exiting and is_idle_since(mapping, moment):
-        if context == NULL or mapping.context == context:
+    janitor.has_seen_work = True
+    while mapping != NULL:
+        if mapping.context == context:
+            mapping.last_round = now
+        mapping = mapping.newer
+
+
+cdef void close_due(double now) noexcept nogil:
+    cdef Mapping *mapping
+    cdef Context *context
+    janitor.has_seen_work = False
+    while not exiting and (mapping := next_due(now)) != NULL:
+        context = mapping.context
+        if is_visibly_busy(context):
+            put_off(context, now)
+        elif (mapping := next_due(now)) != NULL and mapping.context == context:  # the lock was let go
             end_idling(mapping)
             close_unused(mapping)
-            mapping = cache.oldest_idle  # the lock was let go
-        else:
-            mapping = mapping.newer
-
-
-cdef Context *next_to_ask(double moment) noexcept nogil:
-    """A context with mappings idle since that moment. Each is returned once for one moment."""
-    cdef Context *context = NULL
-    cdef Mapping *mapping = cache.oldest_idle
-    while is_idle_since(mapping, moment):
-        if context == NULL and mapping.last_round != moment:
-            context = mapping.context
-        if mapping.context == context:
-            mapping.last_round = moment
-        mapping = mapping.newer
-    return context
-
-
-cdef void close_expired(double now) noexcept nogil:
-    cdef double moment = now - idle_timeout
-    cdef Context *context
-    while not exiting and (context := next_to_ask(moment)) != NULL:
-        if not is_visibly_busy(context):
-            close_older(moment, context)
     # Last, since these wait for their busy contexts.
-    close_older(moment + SECONDS_BETWEEN_ROUNDS - LONGEST_DELAY, NULL)
-
-
-cdef double tidy() noexcept nogil:
-    """Does one thing that is due, and returns when to look again."""
-    cdef double due, now = monotonic_seconds()
-    cdef Mapping *mapping = first_over_limit()
-    # Never put off: the next receive would then do it, and hold up the engine meanwhile.
-    if mapping != NULL:
+    while not exiting and (mapping := next_overdue(now)) != NULL:
         end_idling(mapping)
         close_unused(mapping)
-        return now
-    if cache.oldest_idle == NULL:
-        # Staying on a timer while there is traffic spares each release the wake-up call.
-        due = cache.last_release + idle_timeout
-        return due if now < due else INFINITY
-    due = max(cache.oldest_idle.idle_since + idle_timeout, janitor.next_round)
-    if now < due:
-        return due
-    close_expired(now)
-    janitor.next_round = monotonic_seconds() + SECONDS_BETWEEN_ROUNDS
-    return now
+
+
+cdef inline bint has_work() noexcept nogil:
+    return cache.unwanted or first_over_limit() != NULL
 
 
 cdef void *run(void *unused) noexcept nogil:
-    cdef double due
-    cdef timespec deadline
     <void>unused
     pthread_mutex_lock(&cache.lock)
     while not exiting:
-        due = tidy()
-        if due == INFINITY:
-            janitor.is_parked = True
+        close_due(monotonic_seconds())
+        if exiting:
+            break
+        if has_work():
+            wait_until(&janitor.alarm, &cache.lock, monotonic_seconds() + SECONDS_BETWEEN_ROUNDS)
+        else:
+            janitor.has_seen_work = False
             pthread_cond_wait(&janitor.alarm, &cache.lock)
-            janitor.is_parked = False
-        elif not exiting and monotonic_seconds() < due:
-            deadline.tv_sec = <long>due
-            deadline.tv_nsec = <long>((due - <double>deadline.tv_sec) * 1e9)
-            pthread_cond_timedwait(&janitor.alarm, &cache.lock, &deadline)
     pthread_mutex_unlock(&cache.lock)
     return NULL
 
 
 cdef void start_janitor() noexcept nogil:
-    cdef pthread_condattr_t attributes
     if janitor.is_started or exiting:
         return
-    pthread_condattr_init(&attributes)
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC)
-    pthread_cond_init(&janitor.alarm, &attributes)
+    use_monotonic_clock(&janitor.alarm)
     janitor.is_started = start_thread(&janitor.thread, run) == 0
     if not janitor.is_started:
         log(LOG_WARNING, "ipc: cannot start a thread; idle mappings stay until gpucomm.trim()")
 
 
 cdef void alert_janitor() noexcept nogil:
-    if janitor.is_parked or first_over_limit() != NULL:
+    if has_work() and not janitor.has_seen_work:
         pthread_cond_signal(&janitor.alarm)
 
 

@@ -3,11 +3,12 @@
 A device receive must be able to take a host message of its full size, but usually gets only an
 envelope. So an area is address space, neither pinned nor touched, and is reused because fresh
 pages are three times slower. It ends in a guard page, since Open MPI writes a message that is
-too long past the end of the buffer.
+too long past the end of the buffer. That takes two memory maps, of which Linux allows some 65,000,
+so when thousands of receives are posted the rest are cut from the heap.
 """
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE, mmap,
     mprotect, munmap,
@@ -25,12 +26,15 @@ from gpucomm._base import resources, settings
 cdef enum:
     SIZE_CLASSES = 63
     MAX_IDLE_AREAS = 1024
+    MAX_GUARDED_AREAS = 4096
+    LARGEST_UNGUARDED = 1 << 30
 
 cdef size_t page = os.sysconf("SC_PAGE_SIZE")
+cdef size_t inline_limit = settings.INLINE_LIMIT
 cdef int64_t idle_limit = settings.LANDING_LIMIT
 cdef pthread_mutex_t lock
 cdef Landing *idle[SIZE_CLASSES]
-cdef int64_t idle_areas = 0, idle_bytes = 0, mappings_made = 0
+cdef int64_t guarded_areas = 0, idle_areas = 0, idle_bytes = 0, mappings_made = 0
 
 
 cdef int size_class(size_t size) noexcept nogil:
@@ -44,7 +48,7 @@ cdef Landing *map_landing(size_t capacity) noexcept nogil:
     cdef Landing *landing = <Landing *>calloc(1, sizeof(Landing))
     if landing == NULL:
         return NULL
-    landing.capacity = capacity
+    landing.capacity, landing.is_guarded = capacity, True
     landing.address = <char *>mmap(
         NULL, capacity + page, PROT_READ | PROT_WRITE,
         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0,
@@ -53,44 +57,62 @@ cdef Landing *map_landing(size_t capacity) noexcept nogil:
         free(landing)
         return NULL
     mprotect(landing.address + capacity, page, PROT_NONE)
+    atomic_add(&guarded_areas, 1)
     atomic_add(&mappings_made, 1)
     return landing
 
 
 cdef void unmap_landing(Landing *landing) noexcept nogil:
     munmap(landing.address, landing.capacity + page)
+    atomic_add(&guarded_areas, -1)
     free(landing)
 
 
-cdef Landing *take_idle(int bits) noexcept nogil:
+cdef Landing *take_idle(int bits, size_t least) noexcept nogil:
+    cdef Landing **link = &idle[bits]
     pthread_mutex_lock(&lock)
-    cdef Landing *landing = idle[bits]
+    while link[0] != NULL and link[0].capacity < least:
+        link = &link[0].next
+    cdef Landing *landing = link[0]
     if landing != NULL:
-        idle[bits] = landing.next
+        link[0] = landing.next
         atomic_add(&idle_areas, -1)
-        atomic_add(&idle_bytes, -<int64_t>landing.touched)
+        atomic_add(&idle_bytes, -<int64_t>landing.capacity)
     pthread_mutex_unlock(&lock)
     return landing
 
 
+cdef Landing *cut_from_heap(size_t capacity) noexcept nogil:
+    cdef Landing *landing = <Landing *>malloc(sizeof(Landing) + capacity)
+    if landing != NULL:
+        landing[0] = Landing(<char *>(landing + 1), capacity, False, NULL)
+    return landing
+
+
 cdef Landing *take_landing(size_t least) noexcept nogil:
-    cdef int bits = size_class(least)
-    cdef Landing *landing = take_idle(bits)
-    return map_landing(<size_t>1 << bits) if landing == NULL else landing
+    cdef size_t capacity = (max(least, inline_limit) + page - 1) // page * page
+    cdef Landing *landing = take_idle(size_class(capacity), capacity)
+    if landing != NULL:
+        return landing
+    if atomic_load(&guarded_areas) >= MAX_GUARDED_AREAS and least <= LARGEST_UNGUARDED:
+        return cut_from_heap(least + 2)
+    return map_landing(capacity)
 
 
-cdef void return_landing(Landing *landing, size_t written) noexcept nogil:
+cdef void return_landing(Landing *landing) noexcept nogil:
     cdef int bits = size_class(landing.capacity)
-    landing.touched = max(landing.touched, written)
+    if not landing.is_guarded:
+        free(landing)
+        return
     pthread_mutex_lock(&lock)
     cdef bint kept = (
-        idle_areas < MAX_IDLE_AREAS and idle_bytes + <int64_t>landing.touched <= idle_limit
+        idle_areas < MAX_IDLE_AREAS and idle_bytes + <int64_t>landing.capacity <= idle_limit
     )
     if kept:
         landing.next = idle[bits]
         idle[bits] = landing
         atomic_add(&idle_areas, 1)
-        atomic_add(&idle_bytes, landing.touched)
+        atomic_add(&idle_bytes, landing.capacity)
     pthread_mutex_unlock(&lock)
     if not kept:
         unmap_landing(landing)
@@ -101,10 +123,8 @@ def _trim() -> None:
     cdef int bits
     with nogil:
         for bits in range(SIZE_CLASSES):
-            landing = take_idle(bits)
-            while landing != NULL:
+            while (landing := take_idle(bits, 0)) != NULL:
                 unmap_landing(landing)
-                landing = take_idle(bits)
 
 
 def _report() -> dict[str, int]:

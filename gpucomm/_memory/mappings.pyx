@@ -16,18 +16,25 @@ from gpucomm._base import settings
 cdef enum:
     BUCKET_BITS = 14
     BUCKET_COUNT = 1 << BUCKET_BITS
+    LEAST_BACKLOG = 64 << 20
 
 cdef uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15ULL
 cdef int64_t spare_limit = settings.IPC_CACHE_LIMIT
 
 cdef Mapping *buckets[BUCKET_COUNT]
-cdef Peer *peers = NULL
+
+
+cdef inline Mapping **link_to_bucket(uint64_t process, uint64_t buffer_id) noexcept nogil:
+    return &buckets[(process + buffer_id) * GOLDEN_RATIO >> (64 - BUCKET_BITS)]
+
+
+cdef Mapping *bucket_of(uint64_t process, uint64_t buffer_id) noexcept nogil:
+    return link_to_bucket(process, buffer_id)[0]
 
 
 cdef inline Mapping **link_to(const Exported *source, Context *context) noexcept nogil:
     """The pointer that holds this key's mapping, or the NULL that ends its bucket."""
-    cdef uint64_t mixed = (source.process + source.buffer_id) * GOLDEN_RATIO
-    cdef Mapping **link = &buckets[mixed >> (64 - BUCKET_BITS)]
+    cdef Mapping **link = link_to_bucket(source.process, source.buffer_id)
     while link[0] != NULL and not (
         link[0].source.buffer_id == source.buffer_id
         and link[0].source.process == source.process
@@ -42,7 +49,7 @@ cdef Mapping *find_mapping(const Exported *source, Context *context) noexcept no
 
 
 cdef Peer **link_to_peer(uint64_t process) noexcept nogil:
-    cdef Peer **link = &peers
+    cdef Peer **link = &cache.peers
     while link[0] != NULL and link[0].process != process:
         link = &link[0].next
     return link
@@ -68,6 +75,7 @@ cdef Mapping *add_entry(const Exported *source, Context *context) noexcept nogil
 
 
 cdef void remove_entry(Mapping *mapping) noexcept nogil:
+    set_unwanted(mapping, False)
     link_to(&mapping.source, mapping.context)[0] = mapping.next_in_bucket
     mapping.peer.mapping_count -= 1
     if mapping.peer.mapping_count == 0:
@@ -78,7 +86,7 @@ cdef void remove_entry(Mapping *mapping) noexcept nogil:
 
 
 cdef void begin_idling(Mapping *mapping) noexcept nogil:
-    cache.last_release = mapping.idle_since = monotonic_seconds()
+    mapping.idle_since = monotonic_seconds()
     mapping.older = cache.newest_idle
     mapping.newer = NULL
     (&cache.oldest_idle if mapping.older == NULL else &mapping.older.newer)[0] = mapping
@@ -97,6 +105,17 @@ cdef void end_idling(Mapping *mapping) noexcept nogil:
         mapping.peer.latest = NULL
     else:
         cache.spare_bytes -= mapping.source.size
+
+
+cdef void set_unwanted(Mapping *mapping, bint is_unwanted) noexcept nogil:
+    if is_unwanted != (mapping.unwanted_since != 0):
+        cache.unwanted += 1 if is_unwanted else -1
+        mapping.unwanted_since = monotonic_seconds() if is_unwanted else 0
+        mapping.urgent_since = 0
+
+
+cdef bint is_far_over_limit() noexcept nogil:
+    return cache.spare_bytes - spare_limit > max(spare_limit, <int64_t>LEAST_BACKLOG)
 
 
 cdef Mapping *first_over_limit() noexcept nogil:
@@ -126,10 +145,8 @@ cdef void close_unused(Mapping *mapping) noexcept nogil:
 
 cdef void after_fork_in_child() noexcept nogil:
     """Forgets the parent's mappings without closing them, whatever its threads were doing."""
-    global peers
     memset(&cache, 0, sizeof(cache))
     memset(buckets, 0, sizeof(buckets))
-    peers = NULL
 
 
 pthread_atfork(NULL, NULL, after_fork_in_child)

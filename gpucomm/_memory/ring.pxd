@@ -18,6 +18,8 @@ cdef struct Ring:
 
 # Safe on any thread without the GIL.
 cdef Ring *acquire_ring(Context *context, Fault *fault) noexcept nogil
+# Allocates it ahead of need, if there is room.
+cdef void set_ring_aside(Context *context) noexcept nogil
 cdef void release_ring(Ring *ring) noexcept nogil
 # A slot's index, or -1 if all are out.
 cdef int take_ring_slot(Ring *ring) noexcept nogil

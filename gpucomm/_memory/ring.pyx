@@ -1,5 +1,7 @@
 """The device rings of the bounce route."""
 
+from libc.stdint cimport int64_t
+
 from gpucomm._base.threads cimport (
     atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_unlock,
 )
@@ -13,6 +15,7 @@ from gpucomm._memory.reserves cimport (
 from gpucomm._base import resources, settings
 
 cdef Reserves rings
+cdef int64_t lacked_memory = 0  # atomic
 
 
 cdef int export_ring(Reserve *reserve, Fault *fault) noexcept nogil:
@@ -31,6 +34,17 @@ cdef int export_ring(Reserve *reserve, Fault *fault) noexcept nogil:
 
 cdef Ring *acquire_ring(Context *context, Fault *fault) noexcept nogil:
     return <Ring *>acquire_reserve(&rings, context, fault)
+
+
+cdef void set_ring_aside(Context *context) noexcept nogil:
+    cdef Fault fault
+    if atomic_load(&lacked_memory):
+        return
+    cdef Ring *ring = acquire_ring(context, &fault)
+    if ring != NULL:
+        release_ring(ring)
+    elif fault.code == GC_OUT_OF_MEMORY:
+        atomic_store(&lacked_memory, 1)
 
 
 cdef void release_ring(Ring *ring) noexcept nogil:
@@ -55,6 +69,7 @@ cdef void return_ring_slot(Ring *ring, int index) noexcept nogil:
 
 
 def _trim() -> None:
+    atomic_store(&lacked_memory, 0)
     with nogil:
         trim_reserves(&rings)
 

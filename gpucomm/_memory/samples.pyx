@@ -149,7 +149,7 @@ cdef Verdict check_copies(
     global paths
     cdef Mapping *mapping = NULL
     if sample.process != process_identity():
-        mapping = acquire_mapping(sample, context, fault)
+        mapping = acquire_mapping(sample, context, False, fault)
         if mapping == NULL:
             return UNCHECKED
     cdef Verdict verdict = compare(

@@ -28,6 +28,8 @@ cdef class Scratch:
     cdef int mark_written(self, gc_stream stream) except -1
 
 
+# What a loan of that size takes.
+cdef size_t capacity_for(size_t size) noexcept
 # Needs the GIL. Exportable memory, aligned as cuMemAlloc's. Growth may wait for the whole device.
 cdef Scratch borrow(Context *context, size_t size)
 # Needs the GIL. Whether more is on loan than the pool may keep. A call must then not leave its loan

@@ -1,6 +1,6 @@
 """MPI's own collectives, behind one signature."""
 
-from gpucomm._mpi.table cimport Status, bind, mpi
+from gpucomm._mpi.table cimport Status, assert_may_block, bind, mpi
 
 from mpi4py import MPI
 
@@ -91,6 +91,8 @@ cdef int call_collective(
     cdef Entry *entry = &entries[<int>kind]
     cdef uintptr_t a[<int>MOST_ARGUMENTS]
     cdef int index
+    if request == NULL:
+        assert_may_block(entry.name)
     for index in range(<int>MOST_ARGUMENTS):
         a[index] = (<const uintptr_t *>arguments)[entry.fields[index]]
     a[entry.field_count], a[entry.field_count + 1] = comm, <uintptr_t>request

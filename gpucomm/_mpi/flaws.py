@@ -1,5 +1,7 @@
 """Calls that crash, hang or give wrong data, in some MPIs. docs/outside-facts.md describes each."""
 
+import math
+
 from mpi4py import MPI
 
 _VENDOR, _VERSION = MPI.get_vendor()
@@ -11,15 +13,24 @@ def _is_mpich_before(*version: int) -> bool:
 
 REDUCE_IN_PLACE_CRASHES = _is_mpich_before(4, 1)
 LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
-CREATE_GROUP_CRASHES = _is_mpich_before(5)
+OVERRUNS_SHORT_RECEIVES = _VENDOR == "Open MPI"
 IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
 WAITALL_HANGS_AFTER_FAILURE = _VENDOR == "Open MPI" and _VERSION < (5,)
-# By the names of their blocking forms.
-BROKEN_PERSISTENT_COLLECTIVES = frozenset(
-    name
-    for name, mended_in in {"Allgather": (4, 1), "Gather": (4, 2), "Scatter": (4, 3)}.items()
-    if _is_mpich_before(*mended_in)
-)
+
+# For each MPI that has been tried, the first version whose persistent collectives are known to be
+# sound, and those, by the names of their blocking forms, for which it is a later one or none.
+_NEVER = (math.inf,)
+_PERSISTENT_SINCE: dict[str, tuple[tuple[float, ...], dict[str, tuple[float, ...]]]] = {
+    "MPICH": ((4,), {"Allgather": (4, 1, 3), "Gather": (4, 2, 3), "Scatter": (4, 3, 2)}),
+    "Open MPI": ((5,), {}),
+    "Intel MPI": ((2021, 19), dict.fromkeys(("Allgather", "Gather", "Scatter"), _NEVER)),
+    "MVAPICH": ((4, 1), {"Scatter": _NEVER}),
+}
+
+
+def is_sound_when_persistent(name: str) -> bool:
+    usual, exceptions = _PERSISTENT_SINCE.get(_VENDOR, (_NEVER, {}))
+    return exceptions.get(name, usual) <= _VERSION
 
 
 def may_confuse_repeated_neighbors(is_grid: bool) -> bool:

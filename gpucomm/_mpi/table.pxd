@@ -1,6 +1,8 @@
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
+from gpucomm._base.threads cimport atomic_load, pthread_self, pthread_t
+
 # A handle is an int in MPICH and a pointer in Open MPI. On 64-bit little-endian Linux a
 # pointer-sized integer carries either, as an argument and as an output slot.
 ctypedef uintptr_t Handle
@@ -52,7 +54,16 @@ cdef struct Table:
     int (*reduce_local)(
         const void *left, void *right, int count, Handle datatype, Handle op) noexcept nogil
     int (*comm_idup)(Handle comm, Handle *duplicate, Handle *request) noexcept nogil
+    int (*comm_idup_with_info)(  # optional
+        Handle comm, Handle info, Handle *duplicate, Handle *request) noexcept nogil
+    int (*comm_name)(Handle comm, char *name, int *length) noexcept nogil
+    int (*ibarrier)(Handle comm, Handle *request) noexcept nogil
     int (*comm_free)(Handle *comm) noexcept nogil
+    int (*type_hindexed)(
+        int count, const int *lengths, const int64_t *offsets, Handle item, Handle *datatype
+    ) noexcept nogil
+    int (*type_commit)(Handle *datatype) noexcept nogil
+    int (*type_extent)(Handle datatype, int64_t *lower_bound, int64_t *extent) noexcept nogil
     int (*type_free)(Handle *datatype) noexcept nogil
     int (*create_keyval)(void *copy, DeleteCallback, int *key, void *state) noexcept nogil
     int (*set_attribute)(Handle comm, int key, void *value) noexcept nogil
@@ -73,6 +84,7 @@ cdef struct Table:
     int err_no_memory
     int err_other
     int err_truncate
+    size_t comm_size
     size_t request_size
     size_t message_size
     size_t datatype_size
@@ -87,8 +99,14 @@ cdef struct Table:
 # Filled at import and constant afterwards.
 cdef Table mpi
 
+# Atomic: the thread that is making a progress pass, or 0. A pass may run inside MPI's own progress
+# loop, where a blocking call can never end. So a test build aborts on one.
+cdef int64_t thread_in_pass
+cdef void assert_may_block(const char *call) noexcept nogil
+
 # Where mpi4py's objects keep their C values. These raise TypeError for any other object.
 cdef void *request_slot(object request) except NULL
+cdef void *comm_slot(object comm) except NULL
 cdef void *message_slot(object message) except NULL
 cdef Status *status_slot(object status) except NULL
 cdef void *op_slot(object op) except NULL
@@ -108,6 +126,16 @@ cdef int post_receive(
 cdef int post_matched_receive(
     void *address, int64_t count, Handle datatype, Handle *message, Handle *request
 ) noexcept nogil
+# These are local, and make no progress. `size` is that of `count` items.
+cdef int pack_items(
+    const void *items, int64_t count, Handle datatype, void *packed, int64_t size) noexcept nogil
+cdef int unpack_items(
+    const void *packed, int64_t size, void *items, int64_t count, Handle datatype) noexcept nogil
+
+
+cdef inline bint is_inside_pass() noexcept nogil:
+    """Whether one is further up this thread's stack, so that waiting for one would never end."""
+    return <pthread_t>atomic_load(&thread_in_pass) == pthread_self()
 
 
 cdef inline int *source_of(Status *status) noexcept nogil:

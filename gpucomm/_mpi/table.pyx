@@ -2,6 +2,8 @@
 
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.limits cimport INT_MAX
+from libc.stdio cimport fprintf, stderr
+from libc.stdlib cimport abort
 from libc.string cimport memcpy
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 
@@ -12,6 +14,19 @@ from mpi4py import MPI
 from gpucomm._base import log
 from gpucomm._base.errors import GpucommError
 
+cdef extern from "<dlfcn.h>":
+    void *RTLD_DEFAULT
+
+cdef extern from *:
+    """
+    #ifndef GPUCOMM_ASSERTIONS
+    #define GPUCOMM_ASSERTIONS 0
+    #endif
+    """
+    const bint GPUCOMM_ASSERTIONS
+
+IS_TEST_BUILD = GPUCOMM_ASSERTIONS
+
 ctypedef void *(*SlotGetter)(object) except NULL
 
 # Index 0 takes an int count and index 1, where MPI 4 has it, a 64-bit one. The count travels
@@ -19,6 +34,11 @@ ctypedef void *(*SlotGetter)(object) except NULL
 ctypedef int (*Send)(const void *, int64_t, Handle, int, int, Handle) noexcept nogil
 ctypedef int (*Post)(const void *, int64_t, Handle, int, int, Handle, Handle *) noexcept nogil
 ctypedef int (*PostMatched)(void *, int64_t, Handle, Handle *, Handle *) noexcept nogil
+ctypedef int (*Pack)(const void *, int64_t, Handle, void *, int64_t, void *, Handle) noexcept nogil
+ctypedef int (*Unpack)(
+    const void *, int64_t, void *, void *, int64_t, Handle, Handle) noexcept nogil
+cdef void *packs[2]
+cdef void *unpacks[2]
 cdef void *sends[3][2]
 cdef void *isends[3][2]
 cdef void *irecvs[2]
@@ -26,11 +46,15 @@ cdef void *imrecvs[2]
 
 cdef object Request = MPI.Request, Message = MPI.Message, Op = MPI.Op, StatusClass = MPI.Status
 cdef void *library = NULL
+cdef Handle comm_self = MPI.COMM_SELF.handle
+cdef Table unchecked
 cdef SlotGetter get_comm, get_request, get_message, get_op, get_status
 
 
 cdef void *optional(str symbol) except? NULL:
-    return dlsym(library, symbol.encode())
+    """As the loader does for mpi4py: a handle alone would pass over a preloaded profiler."""
+    cdef void *address = dlsym(RTLD_DEFAULT, symbol.encode())
+    return dlsym(library, symbol.encode()) if address == NULL else address
 
 
 cdef int bind(void *field, tuple symbols) except -1:
@@ -46,15 +70,36 @@ cdef int bind_counted(void **pair, str symbol) except -1:
     return bind(&pair[0], (symbol,))
 
 
+cdef void assert_may_block(const char *call) noexcept nogil:
+    if GPUCOMM_ASSERTIONS and is_inside_pass():
+        fprintf(stderr, "gpucomm: a progress pass made the blocking call MPI_%s\n", call)
+        abort()
+
+
+cdef int checked_wait(Handle *request, Status *status) noexcept nogil:
+    assert_may_block("Wait")
+    return unchecked.wait(request, status)
+
+
+cdef int checked_wait_all(int count, void *requests, void *statuses) noexcept nogil:
+    assert_may_block("Waitall")
+    return unchecked.wait_all(count, requests, statuses)
+
+
 cdef int bind_functions() except -1:
     for mode, name in {STANDARD: "send", SYNCHRONOUS: "ssend", BUFFERED: "bsend"}.items():
         bind_counted(sends[<int>mode], f"MPI_{name.capitalize()}")
         bind_counted(isends[<int>mode], f"MPI_I{name}")
     bind_counted(irecvs, "MPI_Irecv")
     bind_counted(imrecvs, "MPI_Imrecv")
+    bind_counted(packs, "MPI_Pack")
+    bind_counted(unpacks, "MPI_Unpack")
     bind(&mpi.test, ("MPI_Test",))
     bind(&mpi.wait, ("MPI_Wait",))
     bind(&mpi.wait_all, ("MPI_Waitall",))
+    if GPUCOMM_ASSERTIONS:
+        unchecked.wait, mpi.wait = mpi.wait, checked_wait
+        unchecked.wait_all, mpi.wait_all = mpi.wait_all, checked_wait_all
     bind(&mpi.cancel, ("MPI_Cancel",))
     bind(&mpi.start, ("MPI_Start",))
     bind(&mpi.receive_init, ("MPI_Recv_init",))
@@ -69,7 +114,13 @@ cdef int bind_functions() except -1:
     bind(&mpi.grequest_complete, ("MPI_Grequest_complete",))
     bind(&mpi.reduce_local, ("MPI_Reduce_local",))
     bind(&mpi.comm_idup, ("MPI_Comm_idup",))
+    (<void **>&mpi.comm_idup_with_info)[0] = optional("MPI_Comm_idup_with_info")
+    bind(&mpi.comm_name, ("MPI_Comm_get_name",))
+    bind(&mpi.ibarrier, ("MPI_Ibarrier",))
     bind(&mpi.comm_free, ("MPI_Comm_free",))
+    bind(&mpi.type_hindexed, ("MPI_Type_create_hindexed",))
+    bind(&mpi.type_commit, ("MPI_Type_commit",))
+    bind(&mpi.type_extent, ("MPI_Type_get_extent",))
     bind(&mpi.type_free, ("MPI_Type_free",))
     bind(&mpi.create_keyval, ("MPI_Comm_create_keyval",))
     bind(&mpi.set_attribute, ("MPI_Comm_set_attr",))
@@ -97,6 +148,7 @@ cdef int read_constants() except -1:
     mpi.err_no_memory = MPI.ERR_NO_MEM
     mpi.err_other = MPI.ERR_OTHER
     mpi.err_truncate = MPI.ERR_TRUNCATE
+    mpi.comm_size = MPI._sizeof(MPI.Comm)
     mpi.request_size = MPI._sizeof(MPI.Request)
     mpi.message_size = MPI._sizeof(MPI.Message)
     mpi.datatype_size = MPI._sizeof(MPI.Datatype)
@@ -117,6 +169,10 @@ cdef int read_constants() except -1:
 
 cdef void *request_slot(object request) except NULL:
     return get_request(require(request, Request))
+
+
+cdef void *comm_slot(object comm) except NULL:
+    return get_comm(require(comm, MPI.Comm))
 
 
 cdef void *message_slot(object message) except NULL:
@@ -142,6 +198,7 @@ cdef int send_now(
     Handle comm,
 ) noexcept nogil:
     cdef Send send = <Send>sends[<int>mode][count > INT_MAX]
+    assert_may_block("Send")
     return mpi.err_arg if send == NULL else send(address, count, datatype, dest, tag, comm)
 
 
@@ -170,10 +227,30 @@ cdef int post_matched_receive(
     return mpi.err_arg if post == NULL else post(address, count, datatype, message, request)
 
 
+cdef int pack_items(
+    const void *items, int64_t count, Handle datatype, void *packed, int64_t size,
+) noexcept nogil:
+    cdef Pack pack = <Pack>packs[size > INT_MAX]
+    cdef int64_t position = 0
+    if pack == NULL:
+        return mpi.err_arg
+    return pack(items, count, datatype, packed, size, &position, comm_self)
+
+
+cdef int unpack_items(
+    const void *packed, int64_t size, void *items, int64_t count, Handle datatype,
+) noexcept nogil:
+    cdef Unpack unpack = <Unpack>unpacks[size > INT_MAX]
+    cdef int64_t position = 0
+    if unpack == NULL:
+        return mpi.err_arg
+    return unpack(packed, size, &position, items, count, datatype, comm_self)
+
+
 def clear_comm(comm: MPI.Comm) -> None:
     """Give the object a null handle, as freeing its communicator through it would."""
     cdef Handle null = MPI.COMM_NULL.handle
-    memcpy(get_comm(require(comm, MPI.Comm)), &null, MPI._sizeof(MPI.Comm))
+    memcpy(comm_slot(comm), &null, mpi.comm_size)
 
 
 def forget_poll_hook() -> None:

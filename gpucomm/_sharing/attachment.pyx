@@ -52,7 +52,7 @@ cdef class Attachment:
         else:
             context = choose_context(device)
             with nogil:
-                self.mapping = acquire_mapping(&exported, context, &fault)
+                self.mapping = acquire_mapping(&exported, context, True, &fault)
             if self.mapping == NULL:
                 raise driver_error(fault)
             self.base = self.mapping.base

@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
+from gpucomm._transport.channel_state cimport Channel
+
 
 # What a wait is for. Several can hold at once.
 cdef enum:
@@ -11,6 +13,7 @@ cdef enum:
 
 # What an operation or a blocking call says of itself. Zeroed, it says nothing.
 cdef struct Activity:
+    const char *label  # of its communicator
     const char *kind
     const char *relation
     int peer
@@ -27,16 +30,21 @@ cdef struct Activity:
 
 # Whether a setting asks for ranges or reports. Constant after import.
 cdef bint is_tracing
+cdef bint is_reporting
+
+# On a thread that is in a call on the channel. The result lasts as long as the channel.
+cdef const char *label_of(Channel *channel) noexcept nogil
 
 
 cdef inline void describe(
-    Activity *activity, const char *kind, const char *relation, int peer, int tag, int64_t size,
+    Activity *activity, const char *label, const char *kind, const char *relation, int peer,
+    int tag, int64_t size,
 ) noexcept nogil:
-    """Reads as "KIND RELATION rank PEER, tag TAG, SIZE bytes". The strings must be static.
+    """Reads as "KIND RELATION rank PEER, tag TAG, SIZE bytes". The strings must outlast it.
 
     A null relation leaves out the peer, and a negative tag or size leaves out that.
     """
-    activity.kind, activity.relation = kind, relation
+    activity.label, activity.kind, activity.relation = label, kind, relation
     activity.peer, activity.tag, activity.size = peer, tag, size
 
 

@@ -1,13 +1,17 @@
 """Shows what is under way: as ranges in a profiler, and as reports of waits that are stuck."""
 
+from libc.stdint cimport uint16_t
 from libc.stdio cimport snprintf
-from libc.string cimport strlen
+from libc.string cimport strcmp, strcpy, strlen
 
 from gpucomm._base.log cimport LOG_ERROR, LOG_WARNING, log, log_level
 from gpucomm._base.nvtx cimport end_range, has_profiler, start_range
-from gpucomm._base.threads cimport monotonic_seconds
+from gpucomm._base.threads cimport atomic_load, monotonic_seconds
 from gpucomm._base.varargs cimport va_end, va_list, va_start, vsnprintf
 from gpucomm._mpi.table cimport mpi
+from gpucomm._transport.channel_state cimport LABEL_SIZE
+
+import os
 
 from gpucomm._base import settings
 
@@ -21,7 +25,25 @@ obstacle_names[:] = [
 ]
 
 cdef double patience = settings.REPORT_WAITS or 0
-is_tracing = has_profiler or patience > 0
+is_reporting = patience > 0
+is_tracing = has_profiler or is_reporting
+cdef bytes host_name = os.fsencode(os.uname().nodename)
+cdef const char *host = host_name
+
+
+cdef const char *label_of(Channel *channel) noexcept nogil:
+    cdef char name[LINE_SIZE]  # no less than MPI_MAX_OBJECT_NAME
+    cdef char label[LABEL_SIZE]
+    cdef int length = 0
+    if not is_reporting or atomic_load(&channel.closed):
+        return channel.label
+    if mpi.comm_name(channel.comm, name, &length) != 0 or length == 0:
+        # The same on all its ranks.
+        snprintf(name, LINE_SIZE, "communicator %04x", (<const uint16_t *>channel.secret)[0])
+    snprintf(label, LABEL_SIZE, "rank %d of %.80s", channel.rank, name)
+    if strcmp(label, channel.label) != 0:  # a report may be reading it
+        strcpy(channel.label, label)
+    return channel.label
 
 
 cdef void append(char *line, const char *template, ...) noexcept nogil:
@@ -67,7 +89,8 @@ cdef void report(const Activity *activity, double seconds) noexcept nogil:
             append(line, "%s %s", joint, obstacle_names[index])
             joint = " and for"
     # It was asked for, so no log level hides it.
-    log(LOG_WARNING if log_level >= LOG_WARNING else LOG_ERROR, "%s", line)
+    cdef int level = LOG_WARNING if log_level >= LOG_WARNING else LOG_ERROR
+    log(level, "%s, on %s: %s", activity.label, host, line)
 
 
 cdef void check_activity(Activity *activity, bint has_moved) noexcept nogil:

@@ -6,8 +6,11 @@ from gpucomm._transport.channel_state cimport Channel
 
 cdef int64_t unattached  # atomic; channels that an operation is about to attach
 
-# With one reference, for the caller. `routes` has a bit mask for each rank.
-cdef Channel *new_channel(int rank, bint has_devices, bytes secret, bytes routes) except NULL
+# Starts the engine, once. MPI must be running.
+cdef int start_transport() except -1
+# With one reference, for the caller. Each rank has a bit mask of routes, and a process identity.
+cdef Channel *new_channel(
+    int rank, bint has_devices, bytes secret, bytes routes, list processes) except NULL
 # From here on the channel belongs to `comm`, and closes when that is freed.
 cdef int attach_channel(Channel *channel, Handle comm, Handle private_comm) noexcept nogil
 # With a new reference; NULL if the communicator is not wrapped.

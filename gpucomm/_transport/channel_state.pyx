@@ -1,8 +1,16 @@
 """The state that a communicator's views and operations share. channel.pyx opens and closes it."""
 
 from libc.stdlib cimport free
+from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport atomic_add
+
+
+cdef void keep_late_failure(Channel *channel, const char *text) noexcept nogil:
+    if not atomic_load(&channel.has_late_failure):
+        memcpy(channel.late_failure, text, TEXT_SIZE)
+        atomic_add(&late_failures, 1)
+        atomic_store(&channel.has_late_failure, 1)
 
 
 cdef void release_channel(Channel *channel) noexcept nogil:

@@ -16,12 +16,14 @@ from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.channel cimport (
     attach_channel, channel_of, close_channel, flush_held_sends, new_channel,
 )
-from gpucomm._transport.channel_state cimport release_channel
+from gpucomm._transport.channel_state cimport attachment_tag, attachment_tags, largest_tag, release_channel
 from gpucomm._transport.exchange cimport may_hold_envelope, start_persistent
 from gpucomm._transport.failed_send cimport announce_error
+from gpucomm._transport.late_failures cimport raise_late_failure
 from gpucomm._transport.legs cimport run, start
 from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
+from gpucomm._transport.unfetched cimport discard_later
 
 from mpi4py import MPI
 
@@ -31,8 +33,6 @@ from gpucomm._transport.discarding import discard_message
 STANDARD_MODE = <int>STANDARD
 SYNCHRONOUS_MODE = <int>SYNCHRONOUS
 BUFFERED_MODE = <int>BUFFERED
-
-cdef int largest_tag = 0
 
 
 @cython.final
@@ -65,6 +65,7 @@ cdef class Hold:
 
     def __dealloc__(self):
         if self.channel != NULL:
+            atomic_add(&self.channel.holds, -1)
             atomic_add(&self.channel.operations, -1)
             release_channel(self.channel)
 
@@ -75,18 +76,18 @@ cdef inline Status *optional_status(object status) except? NULL:
 
 cdef Endpoint endpoint_on(Channel *channel, object family):
     """Takes over a reference to the channel."""
-    global largest_tag
     cdef Endpoint endpoint = Endpoint.__new__(Endpoint)
     endpoint.channel = channel
     endpoint.is_ordered = True
     endpoint.family = family(endpoint.identity)
-    largest_tag = largest_tag or MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
     return endpoint
 
 
-def new_endpoint(rank: int, has_devices: bool, secret: bytes, routes: bytes, family) -> Endpoint:
+def new_endpoint(
+    rank: int, has_devices: bool, secret: bytes, routes: bytes, processes: list[int], family
+) -> Endpoint:
     """One on a new channel, still to be attached. `family` maps its identity to shared state."""
-    return endpoint_on(new_channel(rank, has_devices, secret, routes), family)
+    return endpoint_on(new_channel(rank, has_devices, secret, routes, processes), family)
 
 
 def existing_endpoint(comm: MPI.Comm, family) -> Endpoint | None:
@@ -130,6 +131,10 @@ cdef class Endpoint:
         return bytes([atomic_load(&self.channel.peers[i].routes) for i in range(self.channel.size)])
 
     @property
+    def processes(self) -> list[int]:
+        return [self.channel.peers[i].process for i in range(self.channel.size)]
+
+    @property
     def private_handle(self) -> int:
         return self.channel.private_comm
 
@@ -140,6 +145,9 @@ cdef class Endpoint:
         cdef int code = attach_channel(self.channel, comm.handle, private_comm.handle)
         if code != 0:
             raise MPI.Exception(code)
+
+    def raise_late_failure(self) -> None:
+        raise_late_failure(self.channel)
 
     def flush(self) -> None:
         """Wait until every send so far has been handed to MPI."""
@@ -155,6 +163,7 @@ cdef class Endpoint:
         cdef Hold hold = Hold.__new__(Hold)
         atomic_add(&self.channel.references, 1)
         atomic_add(&self.channel.operations, 1)
+        atomic_add(&self.channel.holds, 1)
         hold.channel = self.channel
         return hold
 
@@ -169,7 +178,6 @@ cdef class Endpoint:
     def nosync(self) -> Endpoint:
         cdef Endpoint view = self.copy()
         view.is_ordered = False
-        view.stream, view.stream_owner = NULL, None
         return view
 
     def on_stream(self, handle: int, owner: object) -> Endpoint:
@@ -184,9 +192,14 @@ cdef class Endpoint:
         view.is_private = True
         return view
 
+    def discard(self, int source, int tag) -> None:
+        """Take and drop a private view's message, now or when it comes. Safe in a destructor."""
+        with nogil:
+            discard_later(self.channel, source, attachment_tag(tag))
+
     @property
     def ticket_limit(self) -> int:
-        return largest_tag // 4 - 1
+        return attachment_tags()
 
     cdef int check_open(self) except -1:
         if atomic_load(&self.channel.closed):
@@ -200,7 +213,7 @@ cdef class Endpoint:
         leg.call.channel = self.channel
         leg.call.comm = self.channel.private_comm if self.is_private else self.channel.comm
         leg.call.peer = peer
-        leg.call.tag = 2 + 2 * tag if self.is_private else tag
+        leg.call.tag = attachment_tag(tag) if self.is_private else tag
         leg.call.view_stream = self.stream
         leg.call.buffer.datatype = mpi.byte
         if peer != mpi.proc_null:  # for which mpi4py does not look at the buffer either

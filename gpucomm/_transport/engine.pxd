@@ -16,6 +16,7 @@ cdef enum Caller:
 # Never wait for this lock with the GIL held, or inside an MPI callback.
 cdef PolledLock engine_lock
 cdef int64_t active_operations  # atomic
+cdef int64_t operations_needing_python  # atomic; those with a user-defined reduction
 cdef int64_t sweeps  # atomic
 cdef Caller current_caller  # under the lock
 # Atomic. Set by an operation that cannot move inside an MPI callback, to get the helper's turn.
@@ -28,11 +29,10 @@ cdef void stop_helper() noexcept nogil
 cdef void set_tick_callback(bint (*callback)() noexcept nogil) noexcept nogil
 # Call once the callback has something to do.
 cdef void keep_ticking() noexcept nogil
+# From now on the helper calls it four times a second, parked or not, without the lock.
+cdef void start_housekeeping(void (*callback)() noexcept nogil) noexcept nogil
 # Asks every operation to cancel, gives them a moment to end, and then never runs again.
 cdef void stop_engine() noexcept nogil
-
-# Whether the engine is further up this thread's stack, so that waiting for it would never end.
-cdef bint is_inside_engine() noexcept nogil
 
 # The engine takes a reference of its own. This one advances the operation at once.
 cdef void submit(Operation *operation) noexcept nogil
@@ -40,6 +40,9 @@ cdef void submit(Operation *operation) noexcept nogil
 cdef void submit_idle(Operation *operation) noexcept nogil
 # This one is safe anywhere, under the lock and inside MPI callbacks too.
 cdef void submit_later(Operation *operation) noexcept nogil
+# Under the lock, for an unfinished operation whose outcome no caller will look at. A failure is
+# then kept on its channel.
+cdef void leave_unobserved(Operation *operation) noexcept nogil
 # Call when leaving operations behind: the helper thread then sees them through.
 cdef void wake_helper() noexcept nogil
 

@@ -9,13 +9,13 @@ from gpucomm._base.threads cimport (
     acquire, atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds,
     pthread_cond_signal, pthread_cond_t, pthread_cond_wait, pthread_join,
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_t, release,
-    sched_yield, start_thread, try_acquire, usleep,
+    sched_yield, start_thread, try_acquire, use_monotonic_clock, usleep, wait_until,
 )
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport Fault
-from gpucomm._mpi.table cimport mpi
+from gpucomm._mpi.table cimport mpi, thread_in_pass
 from gpucomm._transport.activity cimport begin_activity, check_activity, end_activity, is_tracing
-from gpucomm._transport.channel_state cimport release_channel
+from gpucomm._transport.channel_state cimport keep_late_failure, release_channel
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Progress, atomic_publish, has_failed, release_operation,
 )
@@ -27,6 +27,7 @@ from gpucomm._transport.roster cimport (
 from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError
+from gpucomm._mpi.table import supports_cuda
 
 cdef enum:
     TURNS_BEFORE_YIELDING = 256
@@ -35,6 +36,7 @@ cdef enum:
     STEPS_PER_SWEEP = 6  # so that one long pipeline cannot starve the others
 
 cdef double SECONDS_TO_WIND_DOWN = 0.5
+cdef double SECONDS_BETWEEN_HOUSEKEEPING = 0.25
 # Visits per second; one takes 0.1 to 0.3 microseconds. The helper's would hold up a program that is
 # busy with calls of its own, so it then searches little.
 cdef double WAITER_SEARCH_RATE = 2e6
@@ -62,18 +64,16 @@ cdef Operation *arrivals = NULL
 cdef int64_t has_arrivals = 0
 cdef int64_t helper_is_parked = 0
 cdef int64_t helper_must_stop = 0
-cdef int64_t advancing_thread = 0
 cdef int64_t full_round_is_wanted = 0
 cdef int64_t program_is_calling = 0  # since the helper's last tick
 cdef pthread_t helper
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
+cdef void (*keep_house)() noexcept nogil  # under the side lock
 cdef unsigned tick_microseconds = 1000
 cdef bint cancel_may_call_mpi = False
-
-
-cdef bint is_inside_engine() noexcept nogil:
-    return <pthread_t>atomic_load(&advancing_thread) == pthread_self()
+# About any buffer, which on a thread with no context may make one on GPU 0.
+cdef bint mpi_asks_cuda = False
 
 
 cdef void enlist(Operation *operation) noexcept nogil:
@@ -88,9 +88,26 @@ cdef void enlist(Operation *operation) noexcept nogil:
 
 
 cdef void link(Operation *operation) noexcept nogil:
-    global device_operations
+    global device_operations, passed_context
     enrol(operation)
     device_operations += operation.context != NULL
+    if mpi_asks_cuda and operation.context != NULL and not passed_requests:
+        passed_context = operation.context
+
+
+cdef void report_if_unheard(Operation *operation) noexcept nogil:
+    cdef bint is_unheard = atomic_load(&operation.references) == 1 and not operation.is_abandoned
+    if is_unheard or operation.is_unobserved:
+        log(LOG_ERROR, "a transfer that nobody waits for failed: %s", operation.failure.text)
+    if operation.channel != NULL:
+        if operation.is_unobserved or is_unheard and operation.has_grequest:
+            keep_late_failure(operation.channel, operation.failure.text)
+
+
+cdef void leave_unobserved(Operation *operation) noexcept nogil:
+    strike_off(operation)
+    operation.is_unobserved = operation.is_patient = True
+    enrol(operation)
 
 
 cdef void retire(Operation *operation) noexcept nogil:
@@ -99,12 +116,11 @@ cdef void retire(Operation *operation) noexcept nogil:
     device_operations -= operation.context != NULL
     if is_tracing:
         end_activity(&operation.activity)
+    if has_failed(operation):
+        report_if_unheard(operation)
     if operation.channel != NULL:
         atomic_add(&operation.channel.operations, -1)
         release_channel(operation.channel)
-    cdef bint is_unheard = atomic_load(&operation.references) == 1 and not operation.is_abandoned
-    if has_failed(operation) and is_unheard:
-        log(LOG_ERROR, "a transfer that nobody waits for failed: %s", operation.failure.text)
     if operation.owner != NULL:
         disown(operation)
     atomic_add(&active_operations, -1)
@@ -137,10 +153,10 @@ cdef void submit(Operation *operation) noexcept nogil:
     enlist(operation)
     acquire(&engine_lock)
     current_caller = FROM_CALL
-    atomic_publish(&advancing_thread, pthread_self())
+    atomic_publish(&thread_in_pass, pthread_self())
     link(operation)
     advance(operation)
-    atomic_publish(&advancing_thread, 0)
+    atomic_publish(&thread_in_pass, 0)
     release(&engine_lock)
 
 
@@ -187,13 +203,16 @@ cdef inline void begin_turn(Setup *setup, Caller caller) noexcept nogil:
     setup.is_relaxed = device_operations > 0 and caller != FROM_RELAXED_CALL
     setup.capture_mode = relax_capture() if setup.is_relaxed else 0
     # If the context is lost, MPI reports it.
-    setup.entered = enter(passed_context, &fault) if passed_requests else -1
+    cdef bint needs_context = passed_requests or (
+        mpi_asks_cuda and passed_context != NULL and pthread_self() == helper
+    )
+    setup.entered = enter(passed_context, &fault) if needs_context else -1
     current_caller = caller
-    atomic_publish(&advancing_thread, pthread_self())
+    atomic_publish(&thread_in_pass, pthread_self())
 
 
 cdef inline void end_turn(const Setup *setup) noexcept nogil:
-    atomic_publish(&advancing_thread, 0)
+    atomic_publish(&thread_in_pass, 0)
     if setup.entered >= 0:
         leave(setup.entered)
     if setup.is_relaxed:
@@ -325,6 +344,23 @@ cdef void keep_ticking() noexcept nogil:
         pthread_mutex_unlock(&side_lock)
 
 
+cdef void start_housekeeping(void (*callback)() noexcept nogil) noexcept nogil:
+    global keep_house
+    pthread_mutex_lock(&side_lock)
+    if keep_house == NULL:
+        keep_house = callback
+        pthread_cond_signal(&wake_up)
+    pthread_mutex_unlock(&side_lock)
+
+
+cdef void run_housekeeping() noexcept nogil:
+    pthread_mutex_lock(&side_lock)
+    callback = keep_house
+    pthread_mutex_unlock(&side_lock)
+    if callback != NULL:
+        callback()
+
+
 cdef bint has_work() noexcept nogil:
     return atomic_load(&active_operations) or atomic_load(&ticks_are_wanted)
 
@@ -335,12 +371,17 @@ cdef bint run_tick_callback() noexcept nogil:
     return tick_callback != NULL and tick_callback() or was_wanted
 
 
-cdef void park() noexcept nogil:
+cdef void park(double housekeeping_is_due) noexcept nogil:
     # The flag is set before the count is read, and `wake_helper` reads them the other way round.
     pthread_mutex_lock(&side_lock)
     atomic_store(&helper_is_parked, 1)
     while not has_work() and not atomic_load(&helper_must_stop):
-        pthread_cond_wait(&wake_up, &side_lock)
+        if keep_house == NULL:
+            pthread_cond_wait(&wake_up, &side_lock)
+        elif monotonic_seconds() < housekeeping_is_due:
+            wait_until(&wake_up, &side_lock, housekeeping_is_due)
+        else:
+            break
     atomic_store(&helper_is_parked, 0)
     pthread_mutex_unlock(&side_lock)
 
@@ -348,11 +389,15 @@ cdef void park() noexcept nogil:
 cdef void *run_helper(void *_unused) noexcept nogil:
     cdef int idle_ticks = TICKS_BEFORE_PARKING, turns
     cdef int64_t sweeps_before
-    cdef double rate
+    cdef double rate, housekeeping_is_due = 0
     while not atomic_load(&helper_must_stop):
         idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:
-            park()
+            idle_ticks = TICKS_BEFORE_PARKING
+            park(housekeeping_is_due)
+        if monotonic_seconds() >= housekeeping_is_due:
+            run_housekeeping()
+            housekeeping_is_due = monotonic_seconds() + SECONDS_BETWEEN_HOUSEKEEPING
         sweeps_before = atomic_load(&sweeps)
         atomic_store(&program_is_calling, 0)
         usleep(tick_microseconds)
@@ -369,6 +414,7 @@ cdef int start_helper() except -1:
     global tick_microseconds
     if mpi.progress_register == NULL and mpi.polled_grequest_start == NULL:
         tick_microseconds = 100
+    use_monotonic_clock(&wake_up)
     cdef int code = start_thread(&helper, run_helper)
     if code != 0:
         raise GpucommError(f"cannot start the progress thread: error {code}")
@@ -376,7 +422,8 @@ cdef int start_helper() except -1:
 
 
 cdef int start_engine(bint may_use_threads) except -1:
-    global cancel_may_call_mpi
+    global cancel_may_call_mpi, mpi_asks_cuda
+    mpi_asks_cuda = supports_cuda()
     vendor, version = MPI.get_vendor()
     # With threads, MPICH 4.0 aborts on a call from a request's cancel callback.
     cancel_may_call_mpi = (

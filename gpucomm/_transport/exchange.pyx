@@ -13,12 +13,12 @@ from gpucomm._message.message cimport LAYOUT_MIXED
 from gpucomm._mpi.table cimport (
     BUFFERED, bytes_in, mend_null_status, mpi, post_receive, post_send, send_now, source_of,
 )
-from gpucomm._transport.activity cimport describe, is_tracing
+from gpucomm._transport.activity cimport describe, is_tracing, label_of
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.channel_state cimport Channel
 from gpucomm._transport.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, engine_lock, spin, submit, submit_idle,
-    wait_for, wait_native, wake_helper,
+    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, engine_lock, leave_unobserved, spin,
+    submit, submit_idle, wait_for, wait_native, wake_helper,
 )
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.host_receive cimport watch_host_receive
@@ -125,7 +125,7 @@ cdef void describe_leg(Leg *leg, const char *kind, const char *relation) noexcep
     cdef Call *call = &leg.call
     # A private tag would mean nothing to the user.
     cdef int tag = call.tag if call.comm == call.channel.comm else -1
-    describe(&leg.operation.activity, kind, relation, call.peer, tag, call.buffer.size)
+    describe(&leg.operation.activity, label_of(call.channel), kind, relation, call.peer, tag, call.buffer.size)
 
 
 cdef bint prepare(Leg *send, Leg *receive, bint needs_operations) noexcept nogil:
@@ -173,12 +173,14 @@ cdef bint leave_to_stream(Operation *operation, const Call *call) noexcept nogil
     cdef int entered
     acquire(&engine_lock)
     atomic_store(&operation.has_tail, 0)
-    if operation.tail != NULL and not has_failed(operation):
+    if operation.tail != NULL and not has_failed(operation) and not atomic_load(&operation.finished):
         entered = enter(operation.context, &fault)
         if entered >= 0:
             is_ordered = cu.stream_wait_event(call.view_stream, operation.tail, 0) == GC_SUCCESS
         leave(entered)
     operation.tail = NULL
+    if is_ordered:
+        leave_unobserved(operation)
     release(&engine_lock)
     return is_ordered
 
@@ -339,7 +341,7 @@ cdef bint start_operations(
     cdef Operation *operation = leg.operation
     cdef int code = 0
     if send != NULL and receive != NULL:
-        operation = new_operation(sizeof(Pair), await_both, NULL)
+        operation = new_operation(sizeof(Pair), await_both, leg.call.channel)
         pair = <Pair *>operation
     else:
         atomic_add(&operation.references, 1)

@@ -13,14 +13,18 @@ from gpucomm._base.counters cimport (
 from gpucomm._base.threads cimport atomic_load, atomic_store
 from gpucomm._driver.context cimport LANE_DEVICE
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault, gc_event, gc_stream, result_name
-from gpucomm._memory.ipc cimport acquire_mapping, release_mapping
+from gpucomm._driver.table cimport (
+    GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY, Fault, gc_event, gc_stream, result_name,
+)
+from gpucomm._memory.exports cimport process_identity
+from gpucomm._memory.ipc cimport acquire_mapping, has_room_for, release_mapping
 from gpucomm._memory.landing cimport take_landing
 from gpucomm._memory.pinned cimport POOL_UPLOAD, slot_size
 from gpucomm._memory.samples cimport CORRUPT, SOUND, UNCHECKED, Verdict, check_copies, verdict_on
 from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._transport.channel_state cimport drop_routes, route_bit
 from gpucomm._transport.gpu cimport has_passed, start_copy
+from gpucomm._transport.late_failures cimport add_unconfirmed, remove_unconfirmed
 from gpucomm._transport.notes cimport (
     fail_protocol, read_notes, start_listening, stop_listening, tell, was_withdrawn,
 )
@@ -32,7 +36,7 @@ from gpucomm._transport.passthrough cimport why_not_passed
 from gpucomm._transport.pipeline cimport LARGEST_CHUNK, Pipeline, announce_chunk, pull
 from gpucomm._transport.reception cimport end_reception, expect_message, is_delivered
 from gpucomm._transport.relay cimport (
-    open_signal, record_signal, return_relay, return_signal, take_relay,
+    StreamOrder, open_signal, record_signal, return_relay, return_signal, take_relay,
 )
 from gpucomm._transport.repack cimport unpack
 from gpucomm._transport.wire cimport (
@@ -50,7 +54,14 @@ cdef inline Progress go_to(
 
 
 cdef inline bint is_in_stream(const Reception *reception) noexcept nogil:
-    return reception.call.in_stream or reception.envelope.in_stream
+    return reception.call.in_stream or reception.envelope.stream != 0
+
+
+cdef StreamOrder order_of_copy(const Reception *reception) noexcept nogil:
+    """An end that is inside its stream makes that wait for each copy before it asks for the next."""
+    if reception.call.in_stream:
+        return StreamOrder(process_identity(), reception.order.stream, reception.order.place)
+    return StreamOrder(reception.envelope.offer.exported.process, reception.envelope.stream, 0)
 
 
 cdef void fail_with_sender(Reception *reception, const char *why) noexcept nogil:
@@ -147,7 +158,7 @@ cdef Progress refuse_after(Reception *reception, const Fault *fault) noexcept no
         why, TEXT_SIZE, "%s failed with %s when rank %d received from rank %d",
         fault.call, result_name(fault.code), reception.call.channel.rank, reception.sender.rank,
     )
-    cdef bint may_pass = fault.code == GC_OUT_OF_MEMORY
+    cdef bint may_pass = fault.code in (GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY)
     return refuse(reception, why, 0 if may_pass else route_bit(reception.route))
 
 
@@ -167,7 +178,7 @@ cdef Progress consider_offer(Operation *operation) noexcept nogil:
     cdef const Offer *offer = &reception.envelope.offer
     cdef Verdict verdict = SOUND
     cdef Fault fault
-    if has_failed(operation) or sender_is_gone(reception):
+    if has_failed(operation) or reception.is_discarding or sender_is_gone(reception):
         return conclude(reception)
     if not reception.has_offer:
         return WAITING
@@ -194,8 +205,10 @@ cdef Progress consider_offer(Operation *operation) noexcept nogil:
         return refuse_after(reception, &fault)
     if verdict == CORRUPT:
         return refuse_peer_copies(reception)
+    if reception.route == ROUTE_IPC and not has_room_for(&offer.exported, operation.context):
+        return refuse(reception, "idle mappings are far over GPUCOMM_IPC_CACHE_LIMIT", 0)
     if reception.route == ROUTE_IPC or reception.route == ROUTE_BOUNCE:
-        reception.mapping = acquire_mapping(&offer.exported, operation.context, &fault)
+        reception.mapping = acquire_mapping(&offer.exported, operation.context, False, &fault)
         if reception.mapping == NULL:
             return refuse_after(reception, &fault)
     return go_to(reception, await_streams)
@@ -212,7 +225,8 @@ cdef bint can_queue_behind_streams(Reception *reception) noexcept nogil:
         sender_event = open_signal(reception.operation.context, &reception.sender_signal)
     if reception.envelope.ready or sender_event != NULL:
         reception.relay = take_relay(
-            reception.operation.context, sender_event, reception.gate.event
+            reception.operation.context, order_of_copy(reception), sender_event,
+            reception.gate.event,
         )
     reception.waits_on_host = reception.relay == NULL
     return reception.relay != NULL
@@ -243,9 +257,11 @@ cdef Progress copy_directly(Reception *reception) noexcept nogil:
     ) < 0:
         return refuse_after(reception, &fault)
     # Without a relay both streams were idle, and the copy is all that is left to wait for.
-    if reception.route == ROUTE_IPC and reception.envelope.in_stream:
+    if reception.route == ROUTE_IPC and reception.envelope.stream:
         if reception.relay == NULL:
-            reception.relay = take_relay(operation.context, reception.copied.event, NULL)
+            reception.relay = take_relay(
+                operation.context, order_of_copy(reception), reception.copied.event, NULL
+            )
         if reception.relay != NULL:
             reception.signal = record_signal(operation.context, reception.relay)
     if reception.signal != NULL:
@@ -261,6 +277,7 @@ cdef Progress copy_directly(Reception *reception) noexcept nogil:
             if reception.packing.layout != NULL:
                 operation.tail = reception.packing.done.event
             atomic_store(&operation.has_tail, operation.tail != NULL)
+            add_unconfirmed(reception)
     return go_to(reception, await_copy)
 
 
@@ -271,6 +288,7 @@ cdef Progress await_copy(Operation *operation) noexcept nogil:
     if not has_moved(operation, &reception.packing, reception.size):
         return WAITING
     operation.tail = NULL
+    atomic_store(&reception.is_copied, 1)
     read_notes(operation.channel)
     # A signal may fire though the sender's work has failed. Only READY says that it has not.
     if sender_is_gone(reception) or reception.envelope.ready or has_failed(operation):
@@ -293,7 +311,6 @@ cdef Progress start_pulling(Reception *reception) noexcept nogil:
             fail(&reception.operation, TRANSFER_FAILURE, "out of host memory")
             return conclude(reception)
         pipeline.buffer = reception.landing.address
-        reception.landed = max(reception.landed, reception.size)
     tell(
         &reception.operation, &reception.sender, NOTE_PULL, reception.size,
         <int64_t>slot_size(POOL_UPLOAD) if pipeline.to_device else LARGEST_CHUNK,
@@ -334,5 +351,6 @@ cdef Progress await_sender(Operation *operation) noexcept nogil:
             return WAITING
         return_signal(operation.context, reception.signal)
     stop_listening(operation)
+    remove_unconfirmed(reception)
     operation.channel.open_envelopes -= 1
     return end_reception(reception)

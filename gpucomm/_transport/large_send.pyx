@@ -1,6 +1,6 @@
 """The sending end of a device message that travels behind an envelope; see wire.pxd."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy
 
@@ -12,7 +12,7 @@ from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, kind_name
 from gpucomm._driver.table cimport Fault, result_name
 from gpucomm._memory.exports cimport Exported, export_memory, process_identity
-from gpucomm._memory.ring cimport acquire_ring, release_ring
+from gpucomm._memory.ring cimport acquire_ring, release_ring, set_ring_aside
 from gpucomm._memory.samples cimport Sample, acquire_sample, describe_sample, release_sample
 from gpucomm._message.message cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
@@ -21,6 +21,7 @@ from gpucomm._transport.call cimport Ticket, is_my_turn, pass_turn
 from gpucomm._transport.channel_state cimport drop_routes, route_bit
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
+from gpucomm._transport.importers cimport add_importer
 from gpucomm._transport.notes cimport Partner, fail_protocol, start_listening, stop_listening, tell
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, fail_mpi, has_failed, new_operation,
@@ -30,16 +31,21 @@ from gpucomm._transport.packing cimport Packing, end_pack, has_moved, prepare_pa
 from gpucomm._transport.passthrough cimport why_not_passed
 from gpucomm._transport.pipeline cimport Pipeline, is_empty, plan_push, push
 from gpucomm._transport.relay cimport (
-    Relay, Signal, open_signal, record_signal, return_relay, return_signal, take_relay,
+    Relay, Signal, StreamOrder, open_signal, place_in_stream, record_signal, return_relay,
+    return_signal, take_relay,
 )
 from gpucomm._transport.wire cimport (
-    ENVELOPE_SIZE, NOTE_DONE, NOTE_DOUBT, NOTE_FAILED, NOTE_OFFER, NOTE_PULL, NOTE_QUEUED,
-    NOTE_READY, NOTE_REFUSED, NOTE_SAMPLE, NOTE_SEEN, NOTE_SIGNAL, NOTE_TAKEN, NOTE_WAITED,
-    NOTE_WITHDRAWN, TEXT_SIZE, Envelope, EnvelopeBytes, Note, Offer, SignalName,
+    ENVELOPE_SIZE, NOTE_DONE, NOTE_DOUBT, NOTE_FAILED, NOTE_OFFER, NOTE_PING, NOTE_PONG, NOTE_PULL,
+    NOTE_QUEUED, NOTE_READY, NOTE_REFUSED, NOTE_SAMPLE, NOTE_SEEN, NOTE_SIGNAL, NOTE_TAKEN,
+    NOTE_WAITED, NOTE_WITHDRAWN, TEXT_SIZE, Envelope, EnvelopeBytes, Note, Offer, SignalName,
 )
 
 from gpucomm._base import settings
 
+cdef enum:
+    PINGS = 5
+
+cdef double SECONDS_BETWEEN_PINGS = 0.2
 cdef double answer_timeout = settings.ANSWER_TIMEOUT
 
 
@@ -49,6 +55,7 @@ cdef struct LargeSend:
     Ticket ticket
     Partner receiver
     Marker gate
+    StreamOrder order  # of the gate
     Packing packing
     Offer offer
     int64_t untried_routes
@@ -56,12 +63,14 @@ cdef struct LargeSend:
     Fault last_fault
     Pipeline pipeline
     Sample *sample
+    Exported exported_sample
 
     Handle request
     bint is_posted
     bint is_matched
-    double unanswered_for
-    double last_checked
+    double next_ping
+    int pings
+    int pongs
 
     # What the receiver has said.
     bint was_seen
@@ -117,9 +126,21 @@ cdef bint can_offer(LargeSend *send, Route route) noexcept nogil:
         return False
     elif export_memory(&buffer.memory, &offer.exported, &fault) == 0:
         offer.offset = <size_t>buffer.address - offer.exported.base
+        # A stale mapping turns a later message to bounce, which must not then wait for the device.
+        if send.untried_routes & route_bit(ROUTE_BOUNCE):
+            set_ring_aside(send.operation.context)
         return True
     pass_over_after(send, route, &fault)
     return False
+
+
+cdef void record_imports(LargeSend *send) noexcept nogil:
+    """For an offer that the receiver has seen, and is done with."""
+    cdef uint64_t process = send.call.channel.peers[send.call.peer].process
+    if send.offer.route in (ROUTE_IPC, ROUTE_BOUNCE):
+        add_importer(process, &send.offer.exported, send.operation.context)
+        if send.exported_sample.buffer_id:
+            add_importer(process, &send.exported_sample, send.operation.context)
 
 
 cdef void leave_ring(LargeSend *send) noexcept nogil:
@@ -162,6 +183,7 @@ cdef Operation *prepare_large_send(const Call *call) noexcept nogil:
         and prepare_pack(operation, &send.packing, &send.call) == 0
         and mark_stream(operation, send.call.buffer.stream, &send.gate) == 0
     ):
+        send.order = place_in_stream(send.call.buffer.stream)
         send.pipeline.buffer = send.call.buffer.address
         choose_route(send)
     return operation
@@ -184,9 +206,13 @@ cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
         send.was_seen = True
         send.receiver.id = note.origin
         send.wants_signal = note.number and not send.packing.is_late
+    elif note.kind == NOTE_PONG:
+        send.pongs = send.pings
+        send.next_ping = monotonic_seconds() + SECONDS_BETWEEN_PINGS
     elif note.kind == NOTE_DOUBT:
         send.was_doubted = True
     elif note.kind == NOTE_REFUSED:
+        record_imports(send)
         send.was_refused = True
         send.untried_routes &= note.number
         drop_routes(operation.channel, send.call.peer, note.extra)
@@ -219,7 +245,7 @@ cdef void post_envelope(LargeSend *send) noexcept nogil:
     envelope.sender = send.operation.id
     envelope.size = call.buffer.size
     envelope.ready = send.told_ready = send.gate.event == NULL and not send.packing.is_late
-    envelope.in_stream = call.in_stream
+    envelope.stream = send.order.stream if call.in_stream else 0
     envelope.offer = send.offer
     # Synchronous, so that we learn of a match by a receive that will never answer.
     cdef int code = post_send(
@@ -232,12 +258,17 @@ cdef void post_envelope(LargeSend *send) noexcept nogil:
 
 
 cdef bint answer_is_overdue(LargeSend *send) noexcept nogil:
+    """Only once the receiver's engine has run for a while without finding the envelope. One that is
+    held up, as by a driver call behind a long kernel, answers no ping, and is waited for."""
     cdef double now = monotonic_seconds()
-    # Time for which this process was suspended, as its peer may have been, does not count.
-    if send.last_checked:
-        send.unanswered_for += min(now - send.last_checked, 0.1)
-    send.last_checked = now
-    return send.unanswered_for > answer_timeout
+    if send.next_ping == 0:
+        send.next_ping = now + answer_timeout
+    if send.pongs == PINGS:
+        return True
+    if send.pongs == send.pings and now >= send.next_ping:
+        send.pings += 1
+        tell(&send.operation, &send.receiver, NOTE_PING)
+    return False
 
 
 cdef void withdraw(LargeSend *send) noexcept nogil:
@@ -246,15 +277,14 @@ cdef void withdraw(LargeSend *send) noexcept nogil:
     fail(
         &send.operation, TRANSFER_FAILURE,
         "rank %d matched a large device message but never answered: its receive is not on a "
-        "wrapped communicator, or is a host buffer under %d bytes, or that rank is stalled "
-        "(GPUCOMM_ANSWER_TIMEOUT)",
+        "wrapped communicator, or is a host buffer under %d bytes (GPUCOMM_ANSWER_TIMEOUT)",
         send.call.peer, <int>ENVELOPE_SIZE,
     )
 
 
 cdef void signal_readiness(LargeSend *send) noexcept nogil:
     """Lets the receiver queue its copy behind our stream, rather than wait for READY."""
-    send.relay = take_relay(send.operation.context, send.gate.event, NULL)
+    send.relay = take_relay(send.operation.context, send.order, send.gate.event, NULL)
     if send.relay != NULL:
         send.signal = record_signal(send.operation.context, send.relay)
     if send.signal != NULL:
@@ -267,13 +297,13 @@ cdef void signal_readiness(LargeSend *send) noexcept nogil:
 cdef void show_sample(LargeSend *send) noexcept nogil:
     """A route that cannot be checked counts as refused."""
     cdef Fault fault
-    cdef Exported described = send.offer.exported
+    cdef Exported *described = &send.exported_sample
     if send.sample == NULL:
         send.sample = acquire_sample(send.operation.context, &fault)
     if send.sample != NULL and describe_sample(
-        send.sample, send.offer.route != ROUTE_LOCAL, &described, &fault
+        send.sample, send.offer.route != ROUTE_LOCAL, described, &fault
     ) == 0:
-        tell(&send.operation, &send.receiver, NOTE_SAMPLE, 0, 0, &described, sizeof(Exported))
+        tell(&send.operation, &send.receiver, NOTE_SAMPLE, 0, 0, described, sizeof(Exported))
     else:
         pass_over_after(send, <Route>send.offer.route, &fault)
         send.was_refused = True
@@ -322,6 +352,8 @@ cdef Progress finish(LargeSend *send) noexcept nogil:
     record_transfer(
         operation, "sent", "to", send.call.peer, <Route>send.offer.route, send.call.buffer.size
     )
+    if send.was_seen:
+        record_imports(send)
     stop_listening(operation)
     drop_marker(&send.gate)
     leave_ring(send)
@@ -364,6 +396,6 @@ cdef Progress advance(Operation *operation) noexcept nogil:
             data_is_ready(send)  # a receive into the same array may be waiting for the pack
         return WAITING
     cdef bint moved = serve_receiver(send)
-    if send.is_done and send.is_matched and is_empty(&send.pipeline):
+    if send.is_done and send.is_matched and send.pongs == send.pings and is_empty(&send.pipeline):
         return finish(send)
     return MOVED if moved else WAITING

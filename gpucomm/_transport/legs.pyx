@@ -5,13 +5,14 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.string cimport memcpy
 
+from gpucomm._base.threads cimport acquire, atomic_load, release
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._memory.description cimport Description
 from gpucomm._memory.scratch cimport is_overdrawn
 from gpucomm._message.message cimport LAYOUT_BYTES, hold_datatype
 from gpucomm._mpi.table cimport Handle, copy_status, mpi, request_slot
 from gpucomm._transport.call cimport involves_gpu
-from gpucomm._transport.engine cimport FROM_CALL, wait_for
+from gpucomm._transport.engine cimport FROM_CALL, engine_lock, leave_unobserved, wait_for
 from gpucomm._transport.exchange cimport run_blocking, start_nonblocking
 from gpucomm._transport.operation cimport (
     MPI_FAILURE, failure_error, has_failed, lacks_memory, release_operation,
@@ -36,6 +37,17 @@ cdef class Pending:
     def wait(self) -> None:
         with nogil:
             wait_for(self.operation, FROM_CALL)
+
+    def leave(self) -> bool:
+        """For a request that is freed. False if it has finished, so that `error` has its failure."""
+        cdef bint is_open
+        with nogil:
+            acquire(&engine_lock)
+            is_open = not atomic_load(&self.operation.finished)
+            if is_open:
+                leave_unobserved(self.operation)
+            release(&engine_lock)
+        return is_open
 
     def error(self) -> Exception | None:
         """Once it is complete: its failure, unless MPI's error code says as much."""

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._transport.channel_state cimport Channel
 from gpucomm._transport.operation cimport Operation
-from gpucomm._transport.wire cimport Note, NoteKind
+from gpucomm._transport.wire cimport NoteKind
 
 
 # The other end of a transfer.
@@ -17,11 +17,19 @@ cdef struct Partner:
 cdef int start_listening(Operation *operation) noexcept nogil
 cdef void stop_listening(Operation *operation) noexcept nogil
 cdef int fail_protocol(Operation *operation, const Partner *partner) noexcept nogil
+# Delivers what has arrived, in order for each peer. True if there was anything.
 cdef bint read_notes(Channel *channel) noexcept nogil
 cdef bint was_withdrawn(Channel *channel, const Partner *sender) noexcept nogil
 
-cdef void send_note(Channel *channel, int rank, const Note *note) noexcept nogil
+# Sends a note from no operation.
+cdef void notify(
+    Channel *channel, int rank, NoteKind kind, uint64_t target, int64_t number) noexcept nogil
 # Sends a note from the operation, with `body_size` bytes of body.
 cdef void tell(
     Operation *operation, const Partner *partner, NoteKind kind, int64_t number=*,
     int64_t extra=*, const void *body=*, size_t body_size=*) noexcept nogil
+
+
+cdef inline bint has_delivered(const Channel *channel, int64_t notes_posted) noexcept nogil:
+    """Whether the notes that had been matched when the channel had this count are all delivered."""
+    return channel.incoming == NULL or channel.incoming.number >= notes_posted

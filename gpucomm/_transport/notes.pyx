@@ -1,21 +1,25 @@
 """The small control messages between the two ends of a transfer."""
 
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport atomic_store
+from gpucomm._memory.ipc cimport forget_freed, make_room_for
 from gpucomm._mpi.table cimport (
     STANDARD, Handle, Status, bytes_in, mpi, post_receive, post_send, source_of,
 )
-from gpucomm._transport.channel_state cimport Alarm, Withdrawal
+from gpucomm._transport.channel_state cimport Alarm, IncomingNote, Withdrawal
 from gpucomm._transport.engine cimport submit_later
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, new_operation, release_operation,
     request_is_over,
 )
 from gpucomm._transport.roster cimport keep_in_view
-from gpucomm._transport.wire cimport NOTE_ALARM, NOTE_TAG, NOTE_WITHDRAWN, TEXT_SIZE, NoteBody
+from gpucomm._transport.wire cimport (
+    NOTE_ALARM, NOTE_FREED, NOTE_PING, NOTE_PONG, NOTE_SHORT_OF_MEMORY, NOTE_TAG, NOTE_WITHDRAWN,
+    TEXT_SIZE, Note, NoteBody,
+)
 
 
 # An id is a generation and an index here, so a note for a finished operation finds nobody.
@@ -51,15 +55,13 @@ cdef int add_entries() noexcept nogil:
 
 
 cdef Progress listen(Operation *listener) noexcept nogil:
-    if listener.channel.listeners == 0:
+    if listener.channel.listeners == 0 and listener.channel.incoming == NULL:
         listener.channel.listening = False
         return FINISHED
     return MOVED if read_notes(listener.channel) else WAITING
 
 
-cdef int start_listening(Operation *operation) noexcept nogil:
-    global first_free
-    cdef Channel *channel = operation.channel
+cdef bint start_listener(Channel *channel) noexcept nogil:
     cdef Operation *listener
     if not channel.listening:
         listener = new_operation(sizeof(Operation), listen, channel)
@@ -67,7 +69,13 @@ cdef int start_listening(Operation *operation) noexcept nogil:
             submit_later(listener)
             release_operation(listener)
             channel.listening = True
-    if not channel.listening or (first_free < 0 and add_entries() < 0):
+    return channel.listening
+
+
+cdef int start_listening(Operation *operation) noexcept nogil:
+    global first_free
+    cdef Channel *channel = operation.channel
+    if not start_listener(channel) or (first_free < 0 and add_entries() < 0):
         return fail(operation, TRANSFER_FAILURE, "out of host memory")
     cdef Entry *entry = &entries[first_free]
     entry.operation = operation
@@ -124,21 +132,17 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
         remember_withdrawal(channel, rank, note.origin)
     elif note.kind == NOTE_ALARM:
         remember_alarm(channel, rank, note)
+    elif note.kind == NOTE_PING:
+        notify(channel, rank, NOTE_PONG, note.origin, 0)
+    elif note.kind == NOTE_FREED:
+        forget_freed(channel.peers[rank].process, note.number)
+    elif note.kind == NOTE_SHORT_OF_MEMORY:
+        make_room_for(channel.peers[rank].process)
     elif index < <uint64_t>entry_count:
         operation = entries[index].operation
         if operation != NULL and operation.id == note.target:
             operation.take_note(operation, note)
             keep_in_view(operation if operation.carrier == NULL else operation.carrier)
-
-
-cdef void discard(Handle comm, int rank, int64_t size) noexcept nogil:
-    cdef Handle request = 0
-    cdef Status status
-    cdef void *room = calloc(1, size + 1)  # all of it, since Open MPI overruns a short receive
-    log(LOG_ERROR, "rank %d sent a control message of %lld bytes", rank, <long long>size)
-    if room != NULL and post_receive(room, size, mpi.byte, rank, NOTE_TAG, comm, &request) == 0:
-        mpi.wait(&request, &status)
-    free(room)
 
 
 cdef int fail_protocol(Operation *operation, const Partner *partner) noexcept nogil:
@@ -148,25 +152,68 @@ cdef int fail_protocol(Operation *operation, const Partner *partner) noexcept no
     )
 
 
-cdef bint read_notes(Channel *channel) noexcept nogil:
-    """Delivers what has arrived. True if there was anything."""
+cdef bint post_next_note(Channel *channel) noexcept nogil:
     # Probing, because between nodes MPICH 5.0 can lose a message to a posted ANY_SOURCE receive.
-    cdef Handle comm = channel.private_comm, request = 0
+    cdef Handle comm = channel.private_comm
     cdef Status status
-    cdef Note note
-    cdef int arrived = 0, rank
+    cdef int arrived = 0
+    if mpi.iprobe(mpi.any_source, NOTE_TAG, comm, &arrived, &status) != 0 or not arrived:
+        return False
+    cdef int64_t size = bytes_in(&status)
+    cdef int rank = source_of(&status)[0]
+    # Room for all of it, since Open MPI overruns a short receive.
+    cdef IncomingNote *incoming = <IncomingNote *>malloc(
+        sizeof(IncomingNote) + max(0, size - <int64_t>sizeof(Note))
+    )
+    if incoming == NULL or post_receive(
+        &incoming.note, size, mpi.byte, rank, NOTE_TAG, comm, &incoming.request
+    ) != 0:
+        free(incoming)
+        return False
+    incoming.number, incoming.peer, incoming.next = channel.notes_posted, rank, NULL
+    incoming.is_malformed = size != <int64_t>sizeof(Note)
+    if incoming.is_malformed:
+        log(LOG_ERROR, "rank %d sent a control message of %lld bytes", rank, <long long>size)
+    channel.notes_posted += 1
+    (&channel.incoming if channel.incoming == NULL else &channel.newest_incoming.next)[0] = incoming
+    channel.newest_incoming = incoming
+    return True
+
+
+cdef bint deliver_if_arrived(Channel *channel, IncomingNote *incoming) noexcept nogil:
+    cdef Status status
+    cdef int done = 0
+    if channel.peers[incoming.peer].late_in_read == channel.reads:
+        return False
+    cdef int code = mpi.test(&incoming.request, &done, &status)
+    if code != 0:
+        log(LOG_ERROR, "MPI error %d: a control message from rank %d is lost", code, incoming.peer)
+    elif not done:
+        channel.peers[incoming.peer].late_in_read = channel.reads
+    elif not incoming.is_malformed:
+        incoming.note.body.text[TEXT_SIZE - 1] = 0  # no other body reaches that far
+        deliver(channel, incoming.peer, &incoming.note)
+    return done or code != 0
+
+
+cdef bint read_notes(Channel *channel) noexcept nogil:
+    cdef IncomingNote **link = &channel.incoming
+    cdef IncomingNote *incoming
+    cdef IncomingNote *last_kept = NULL
     cdef bint any_arrived = False
-    while mpi.iprobe(mpi.any_source, NOTE_TAG, comm, &arrived, &status) == 0 and arrived:
-        rank = source_of(&status)[0]
-        if bytes_in(&status) != <int64_t>sizeof(Note):
-            discard(comm, rank, bytes_in(&status))
-            return True
-        if post_receive(&note, sizeof(Note), mpi.byte, rank, NOTE_TAG, comm, &request) != 0:
-            break
-        if mpi.wait(&request, &status) == 0:
-            note.body.text[TEXT_SIZE - 1] = 0  # no other body reaches that far
-            deliver(channel, rank, &note)
+    channel.reads += 1
+    while link[0] != NULL or post_next_note(channel):
+        incoming = link[0]
+        if not deliver_if_arrived(channel, incoming):
+            link, last_kept = &incoming.next, incoming
+            continue
         any_arrived = True
+        link[0] = incoming.next
+        if incoming.next == NULL:
+            channel.newest_incoming = last_kept
+        free(incoming)
+    if channel.incoming != NULL:
+        start_listener(channel)
     return any_arrived
 
 
@@ -191,6 +238,15 @@ cdef void send_note(Channel *channel, int rank, const Note *note) noexcept nogil
     elif finish_sending(operation) != FINISHED:
         submit_later(operation)
     release_operation(operation)
+
+
+cdef void notify(
+    Channel *channel, int rank, NoteKind kind, uint64_t target, int64_t number,
+) noexcept nogil:
+    cdef Note note
+    memset(&note, 0, sizeof(Note))
+    note.kind, note.target, note.number = kind, target, number
+    send_note(channel, rank, &note)
 
 
 cdef void tell(

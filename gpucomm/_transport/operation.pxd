@@ -68,6 +68,7 @@ cdef struct Operation:
     # The caller that has made its stream wait clears it.
     gc_event tail
 
+    bint is_unobserved  # under the engine's lock: its call has returned, and left no request
     bint is_repeatable  # unless `was_sent`, a failure leaves its call as if never made
     bint is_abandoned  # it was prepared but must not start; it only cleans up
     PyObject *owner  # keeps the buffer alive, unless the caller blocks until the end

@@ -3,6 +3,7 @@
 from cpython.ref cimport Py_CLEAR
 from libc.stdint cimport int64_t
 
+from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport (
     atomic_add, atomic_exchange, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock,
     pthread_mutex_t, pthread_mutex_unlock,
@@ -32,7 +33,9 @@ cdef int pending_call(void *_unused) noexcept:
     pthread_mutex_lock(&lock)
     call_is_pending = False
     pthread_mutex_unlock(&lock)
+    hold_signals()  # what a handler raised inside a destructor would be lost
     drop_finished_owners()
+    release_signals()
     return 0
 
 

@@ -8,6 +8,8 @@ from gpucomm._transport.operation cimport Operation
 
 # Nothing reaches MPI yet. NULL if memory ran out.
 cdef Operation *prepare_receive(const Call *call) noexcept nogil
+# The same for a message from gpucomm's own sends that nobody wants. The call's buffer is empty.
+cdef Operation *prepare_discarding_receive(const Call *call) noexcept nogil
 # Posts it, or gives it the message that a probe took, which it frees. Failures stay in it.
 cdef void post_prepared_receive(Operation *operation, Probed *probed) noexcept nogil
 # Or: MPI has already received this message, which may be an envelope, into the host buffer.

@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 
 from gpucomm._base.counters cimport ROUTE_HOST, ROUTE_INLINE, ROUTE_STAGED
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._memory.landing cimport take_landing
+from gpucomm._memory.landing cimport Landing, take_landing
 from gpucomm._message.message cimport LAYOUT_MIXED, Buffer
 from gpucomm._mpi.table cimport (
     Handle, bytes_in, mend_null_status, mpi, post_matched_receive, post_receive, source_of,
@@ -24,18 +24,31 @@ from gpucomm._transport.pipeline cimport pull
 from gpucomm._transport.reception cimport (
     Reception, end_reception, expect_message, is_delivered, is_envelope,
 )
+from gpucomm._transport.relay cimport place_in_stream
 from gpucomm._transport.repack cimport mebibyte_type, peek, unpack
 from gpucomm._transport.wire cimport ENVELOPE_SIZE, Envelope
 
 from gpucomm._base import settings
+from gpucomm._mpi import flaws
 
+cdef enum:
+    MEBIBYTE = 1 << 20
+
+cdef bint overruns_short_receives = flaws.OVERRUNS_SHORT_RECEIVES
 cdef int64_t inline_limit = settings.INLINE_LIMIT
 
 
+cdef int64_t room_needed(const Reception *reception) noexcept nogil:
+    """No more is posted, since some networks pin a receive buffer as it is posted."""
+    cdef int64_t size = inline_limit if reception.is_discarding else reception.call.buffer.size
+    if size > INT_MAX:
+        return (size + MEBIBYTE - 1) // MEBIBYTE * MEBIBYTE
+    return max(size, <int64_t>ENVELOPE_SIZE)
+
+
 cdef int reserve_landing(Reception *reception) noexcept nogil:
-    # Room for any inline message, so that we truncate it and Open MPI does not overrun.
     if reception.landing == NULL:
-        reception.landing = take_landing(max(reception.call.buffer.size, inline_limit))
+        reception.landing = take_landing(room_needed(reception))
     if reception.landing == NULL:
         return fail(&reception.operation, TRANSFER_FAILURE, "out of host address space")
     return 0
@@ -54,6 +67,8 @@ cdef Operation *prepare_receive(const Call *call) noexcept nogil:
             and mark_stream(operation, buffer.stream, &reception.gate) == 0
             and prepare_unpack(operation, &reception.packing, &reception.call) == 0
         ):
+            if call.in_stream:
+                reception.order = place_in_stream(buffer.stream)
             reserve_landing(reception)
     elif buffer.layout == LAYOUT_MIXED and buffer.size >= ENVELOPE_SIZE:
         if call.channel.has_devices:
@@ -61,20 +76,49 @@ cdef Operation *prepare_receive(const Call *call) noexcept nogil:
     return operation
 
 
-cdef int post(Reception *reception, Probed *probed) noexcept nogil:
+cdef Operation *prepare_discarding_receive(const Call *call) noexcept nogil:
+    cdef Operation *operation = prepare_receive(call)
+    if operation != NULL:
+        (<Reception *>operation).is_discarding = True
+        reserve_landing(<Reception *>operation)
+    return operation
+
+
+cdef int post_into(
+    Reception *reception, Probed *probed, char *address, int64_t count, Handle datatype,
+) noexcept nogil:
     cdef Call *call = &reception.call
-    cdef char *address = call.buffer.address
-    cdef int64_t count = call.buffer.count
-    cdef Handle datatype = call.buffer.datatype
-    if reception.landing != NULL:
-        address, count, datatype = reception.landing.address, reception.landing.capacity, mpi.byte
-        if count > INT_MAX:
-            count, datatype = count >> 20, mebibyte_type
     if probed != NULL:
         return post_matched_receive(address, count, datatype, &probed.message, &reception.request)
     return post_receive(
         address, count, datatype, call.peer, call.tag, call.comm, &reception.request
     )
+
+
+cdef int post_with_gap(Reception *reception, Probed *probed, int size) noexcept nogil:
+    """Open MPI overruns only a receive buffer that is contiguous."""
+    cdef int[2] lengths = [size, 1]
+    cdef int64_t[2] offsets = [0, size + 1]
+    cdef Handle datatype = 0
+    cdef int code = mpi.type_hindexed(2, lengths, offsets, mpi.byte, &datatype)
+    if code == 0:
+        code = mpi.type_commit(&datatype)
+        code = code or post_into(reception, probed, reception.landing.address, 1, datatype)
+        mpi.type_free(&datatype)
+    return code
+
+
+cdef int post(Reception *reception, Probed *probed) noexcept nogil:
+    cdef Buffer *buffer = &reception.call.buffer
+    cdef Landing *landing = reception.landing
+    if landing == NULL:
+        return post_into(reception, probed, buffer.address, buffer.count, buffer.datatype)
+    cdef int64_t size = room_needed(reception)
+    if size > INT_MAX:
+        return post_into(reception, probed, landing.address, size // MEBIBYTE, mebibyte_type)
+    if overruns_short_receives and not landing.is_guarded:
+        return post_with_gap(reception, probed, size)
+    return post_into(reception, probed, landing.address, size, mpi.byte)
 
 
 cdef void post_prepared_receive(Operation *operation, Probed *probed) noexcept nogil:
@@ -112,13 +156,10 @@ cdef Progress await_message(Operation *operation) noexcept nogil:
     if reception.is_posted and not cancellable_is_over(operation, &reception.request):
         return WAITING
     if has_failed(operation) or operation.is_abandoned or was_cancelled(operation):
-        if reception.is_posted and has_failed(operation) and reception.landing != NULL:
-            reception.landed = reception.landing.capacity
         return end_reception(reception)
     mend_null_status(reception.call.peer, &operation.status)
     cdef int64_t size = bytes_in(&operation.status)
     reception.sender.rank = source_of(&operation.status)[0]
-    reception.landed = size
     reception.route = ROUTE_HOST
     if size == ENVELOPE_SIZE and operation.channel.has_devices and holds_envelope(reception):
         return open_envelope(reception)

@@ -18,7 +18,7 @@ from gpucomm._transport.operation cimport (
 )
 from gpucomm._transport.packing cimport Packing, has_moved, unpack_behind
 from gpucomm._transport.pipeline cimport Pipeline, is_empty
-from gpucomm._transport.relay cimport Relay, Signal
+from gpucomm._transport.relay cimport Relay, Signal, StreamOrder
 from gpucomm._transport.wire cimport Envelope, SignalName
 
 
@@ -28,7 +28,7 @@ cdef struct Reception:
     Marker gate
     Packing packing
     Landing *landing
-    int64_t landed  # bytes written to it
+    bint is_discarding  # it takes a message of any size, and keeps none of it
     Handle request
     bint is_posted
 
@@ -48,9 +48,16 @@ cdef struct Reception:
     SignalName sender_signal
     bint has_sender_signal
     bint waits_on_host
+    StreamOrder order  # of the gate
     Relay *relay
     Signal *signal
     bint sender_has_waited
+    # Among the channel's receives that were left to a stream.
+    bint is_unconfirmed
+    int64_t is_copied  # atomic
+    int64_t is_overdue  # atomic
+    Reception *older
+    Reception *newer
 
 
 cdef inline bint is_envelope(const Channel *channel, const char *content) noexcept nogil:
@@ -60,7 +67,7 @@ cdef inline bint is_envelope(const Channel *channel, const char *content) noexce
 
 cdef inline void expect_message(Reception *reception, int64_t size) noexcept nogil:
     reception.size = min(size, reception.call.buffer.size)
-    reception.is_truncated = size > reception.size
+    reception.is_truncated = size > reception.size and not reception.is_discarding
     mpi.set_elements(&reception.operation.status, mpi.byte, reception.size)
 
 
@@ -86,5 +93,5 @@ cdef inline Progress end_reception(Reception *reception) noexcept nogil:
     )
     drop_marker(&reception.gate)
     if reception.landing != NULL:
-        return_landing(reception.landing, reception.landed)
+        return_landing(reception.landing)
     return FINISHED

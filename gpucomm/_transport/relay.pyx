@@ -1,23 +1,24 @@
 """Ordering between processes on the GPU, for calls inside a stream.
 
 Relays are the only streams of gpucomm's that wait for a user's. Every wait is for an event that
-has been recorded already, so waits cannot form a cycle, even where operations share a relay.
+has been recorded already, so waits cannot form a cycle. Operations share a relay only where one
+user's stream orders them already, so an idle stream never waits for a busy one.
 """
 
-from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 
 from gpucomm._base.counters cimport count_fallback
+from gpucomm._base.threads cimport atomic_add, pthread_self
 from gpucomm._driver.context cimport enter, leave
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_SUPPORTED, GC_OUT_OF_MEMORY,
-    GC_STREAM_NON_BLOCKING, Fault, cu, failed, result_name,
+    GC_STREAM_NON_BLOCKING, GC_STREAM_PER_THREAD, Fault, cu, failed, result_name,
 )
 from gpucomm._memory.exports cimport process_identity
 
 cdef enum:
-    RELAYS = 4
+    RELAYS = 64
     MAX_SIGNALS = 1000  # drivers have had a limit on interprocess events
     BUCKETS = 256
 
@@ -33,6 +34,12 @@ cdef struct Station:
 
 cdef Station *stations = NULL
 cdef uint64_t signals_made = 0
+cdef int64_t places = 0
+
+
+cdef StreamOrder place_in_stream(gc_stream stream) noexcept nogil:
+    cdef uint64_t name = pthread_self() if stream == GC_STREAM_PER_THREAD else <size_t>stream
+    return StreamOrder(0, name, atomic_add(&places, 1))
 
 
 cdef void *give_up(const Fault *fault) noexcept nogil:
@@ -61,20 +68,31 @@ cdef Station *station_of(Context *context, Fault *fault) noexcept nogil:
     return station
 
 
-cdef Relay *least_used(Station *station, Fault *fault) noexcept nogil:
-    cdef Relay *best = &station.relays[0]
+cdef inline bint comes_after(const StreamOrder *later, const StreamOrder *earlier) noexcept nogil:
+    if later.process != earlier.process or later.stream != earlier.stream:
+        return False
+    return later.place >= earlier.place
+
+
+cdef Relay *relay_for(Station *station, const StreamOrder *order, Fault *fault) noexcept nogil:
+    cdef Relay *unused = NULL
     cdef Relay *relay
     cdef int index
-    # All are made at first use, since making a stream may wait for the GPU.
     for index in range(RELAYS):
         relay = &station.relays[index]
-        if relay.stream == NULL and failed(
-            cu.stream_create(&relay.stream, GC_STREAM_NON_BLOCKING), "cuStreamCreate", fault
-        ):
-            return NULL
-        if relay.users < best.users:
-            best = relay
-    return best
+        if relay.users and comes_after(order, &relay.latest):
+            return relay
+        if unused == NULL and not relay.users:
+            unused = relay
+        if relay.stream == NULL:
+            break
+    if unused == NULL:
+        failed(GC_OUT_OF_MEMORY, "the pool of streams", fault)
+    elif unused.stream == NULL and failed(
+        cu.stream_create(&unused.stream, GC_STREAM_NON_BLOCKING), "cuStreamCreate", fault
+    ):
+        return NULL
+    return unused
 
 
 cdef bint cannot_wait(Relay *relay, gc_event event, Fault *fault) noexcept nogil:
@@ -83,17 +101,20 @@ cdef bint cannot_wait(Relay *relay, gc_event event, Fault *fault) noexcept nogil
     return failed(cu.stream_wait_event(relay.stream, event, 0), "cuStreamWaitEvent", fault)
 
 
-cdef Relay *take_relay(Context *context, gc_event first, gc_event second) noexcept nogil:
+cdef Relay *take_relay(
+    Context *context, StreamOrder order, gc_event first, gc_event second,
+) noexcept nogil:
     cdef Fault fault
     cdef Station *station = station_of(context, &fault)
     cdef int entered = -1 if station == NULL else enter(context, &fault)
     if entered < 0:
         return <Relay *>give_up(&fault)
-    cdef Relay *relay = least_used(station, &fault)
+    cdef Relay *relay = relay_for(station, &order, &fault)
     if relay == NULL or cannot_wait(relay, first, &fault) or cannot_wait(relay, second, &fault):
         relay = <Relay *>give_up(&fault)
     else:
         relay.users += 1
+        relay.latest = order
     leave(entered)
     return relay
 

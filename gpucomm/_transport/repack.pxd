@@ -10,10 +10,10 @@ cdef Handle mebibyte_type
 cdef int prepare_repacking() except -1
 # At exit, where some MPICH builds report a datatype that is left.
 cdef void end_repacking() noexcept nogil
-# These need the engine's lock, and return MPI's error code.
-cdef int send_to_self(
-    const char *source, int64_t source_count, Handle source_type,
-    char *target, int64_t target_count, Handle target_type) noexcept nogil
+
+# Safe on any thread, and inside a progress pass. They return MPI's error code.
+
+# Copies in a message of `size` bytes, which may end inside an item.
 cdef int unpack(const Buffer *target, const char *source, int64_t size) noexcept nogil
 # Copies out the first `size` bytes of the message that the buffer holds.
 cdef int peek(const Buffer *source, char *target, int64_t size) noexcept nogil

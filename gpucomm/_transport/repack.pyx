@@ -1,22 +1,17 @@
-"""Moves bytes into and out of host buffers of any datatype.
+"""Moves bytes into and out of host buffers of any datatype."""
 
-A message to oneself does it: unlike MPI_Unpack, that may end inside an item of a derived type.
-"""
-
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from gpucomm._message.message cimport LAYOUT_BYTES
-from gpucomm._mpi.table cimport STANDARD, Status, mpi, post_receive, send_now
+from gpucomm._mpi.table cimport mpi, pack_items, unpack_items
 
 from mpi4py import MPI
 
-cdef Handle loopback
-
 
 cdef int prepare_repacking() except -1:
-    global loopback, mebibyte_type
-    loopback = MPI.Intracomm.Split(MPI.COMM_SELF).handle
+    global mebibyte_type
     mebibyte_type = MPI.BYTE.Create_contiguous(1 << 20).Commit().handle
     return 0
 
@@ -26,27 +21,37 @@ cdef void end_repacking() noexcept nogil:
     mpi.type_free(&datatype)
 
 
-cdef int send_to_self(
-    const char *source, int64_t source_count, Handle source_type,
-    char *target, int64_t target_count, Handle target_type,
+cdef int unpack_part_of_item(
+    const Buffer *target, int64_t index, const char *source, int64_t size,
 ) noexcept nogil:
-    cdef Handle request = 0
-    cdef Status status
-    cdef int code = post_receive(target, target_count, target_type, 0, 0, loopback, &request)
-    if code != 0:
-        return code
-    code = send_now(STANDARD, source, source_count, source_type, 0, 0, loopback)
-    if code != 0:
-        mpi.cancel(&request)
-    return mpi.wait(&request, &status) or code
+    """MPI unpacks only whole items, so the rest of this one is given what it holds already."""
+    cdef int64_t item_size = target.size // target.count, lower_bound = 0, extent = 0
+    cdef char *packed = <char *>malloc(item_size)
+    if packed == NULL:
+        return mpi.err_no_memory
+    cdef int code = mpi.type_extent(target.datatype, &lower_bound, &extent)
+    cdef char *item = <char *>(<uintptr_t>target.address + index * extent)
+    code = code or pack_items(item, 1, target.datatype, packed, item_size)
+    memcpy(packed, source, size)
+    code = code or unpack_items(packed, item_size, item, 1, target.datatype)
+    free(packed)
+    return code
 
 
 cdef int unpack(const Buffer *target, const char *source, int64_t size) noexcept nogil:
-    if target.layout != LAYOUT_BYTES:
-        return send_to_self(source, size, mpi.byte, target.address, target.count, target.datatype)
-    if size > 0:
+    if size == 0:
+        return 0
+    if target.layout == LAYOUT_BYTES:
         memcpy(target.address, source, size)
-    return 0
+        return 0
+    cdef int64_t item_size = target.size // target.count
+    cdef int64_t items = size // item_size, whole = items * item_size
+    cdef int code = 0
+    if items:
+        code = unpack_items(source, whole, target.address, items, target.datatype)
+    if code == 0 and whole < size:
+        code = unpack_part_of_item(target, items, source + whole, size - whole)
+    return code
 
 
 cdef int peek(const Buffer *source, char *target, int64_t size) noexcept nogil:
@@ -57,10 +62,8 @@ cdef int peek(const Buffer *source, char *target, int64_t size) noexcept nogil:
     cdef int64_t items = (size + item_size - 1) // item_size
     cdef char *packed = <char *>malloc(items * item_size)
     if packed == NULL:
-        return mpi.err_other
-    cdef int code = send_to_self(
-        source.address, items, source.datatype, packed, items * item_size, mpi.byte
-    )
+        return mpi.err_no_memory
+    cdef int code = pack_items(source.address, items, source.datatype, packed, items * item_size)
     if code == 0:
         memcpy(target, packed, size)
     free(packed)

@@ -11,11 +11,12 @@ from gpucomm._base.threads cimport acquire, atomic_load, release, sched_yield
 from gpucomm._mpi.table cimport Handle, bytes_in, mpi, post_matched_receive, source_of, tag_of
 from gpucomm._transport.activity cimport (
     FOR_PEER, Activity, begin_activity, check_activity, describe, end_activity, is_tracing,
+    label_of,
 )
 from gpucomm._transport.engine cimport FROM_CALL, engine_lock, poll, spin, wait_native, wake_helper
-from gpucomm._transport.notes cimport send_note
+from gpucomm._transport.notes cimport notify
 from gpucomm._transport.reception cimport is_envelope
-from gpucomm._transport.wire cimport ENVELOPE_SIZE, NOTE_SEEN, Envelope, Note
+from gpucomm._transport.wire cimport ENVELOPE_SIZE, NOTE_SEEN, Envelope
 
 
 cdef Probed *find_stashed(Channel *channel, int source, int tag) noexcept nogil:
@@ -41,12 +42,8 @@ cdef void unstash(Channel *channel, Probed *probed) noexcept nogil:
 
 cdef void acknowledge(Channel *channel, int rank, const Envelope *envelope) noexcept nogil:
     """The sender now sees a match, and must hear that a receive may take any time to follow."""
-    cdef Note note
-    memset(&note, 0, sizeof(Note))
-    note.kind = NOTE_SEEN
-    note.target = envelope.sender
     acquire(&engine_lock)
-    send_note(channel, rank, &note)
+    notify(channel, rank, NOTE_SEEN, envelope.sender, 0)
     release(&engine_lock)
     wake_helper()
 
@@ -132,7 +129,7 @@ cdef int probe(
     result.status = mpi.empty_status
     if is_traced:
         memset(&activity, 0, sizeof(Activity))
-        describe(&activity, "probe", "of", source, tag, -1)
+        describe(&activity, label_of(channel), "probe", "of", source, tag, -1)
         activity.obstacles = FOR_PEER
         begin_activity(&activity)
     poll(FROM_CALL)

@@ -50,7 +50,7 @@ cdef struct Envelope:
     uint64_t sender
     int64_t size
     bint ready
-    bint in_stream
+    uint64_t stream  # names the sender's, if it is inside one; else zero
     Offer offer
     char failure[TEXT_SIZE]  # unless it is empty, nobody listens for notes
 
@@ -79,8 +79,13 @@ cdef enum NoteKind:
     NOTE_TAKEN
     NOTE_DONE  # text: empty, or the failure
     NOTE_FAILED  # number: the bytes sent in chunks so far; text: the failure
+    NOTE_PING  # to no operation: the sender has had no SEEN, and asks whether the engine is running
+    NOTE_PONG
     NOTE_WITHDRAWN  # the sender has given up waiting for SEEN
     NOTE_ALARM  # to no operation; number: the collective that has failed; text: the failure
+    # To no operation, from an exporter whose memory may be mapped:
+    NOTE_FREED  # number: the allocation's buffer id
+    NOTE_SHORT_OF_MEMORY
     # For calls inside a stream, on the ipc route:
     NOTE_SIGNAL  # to the receiver: the data is ready after this event
     NOTE_QUEUED  # to the sender: the copy is over after this event

@@ -1,0 +1,21 @@
+cimport cython
+
+from gpucomm._message.message cimport Message
+from gpucomm._transport.endpoint cimport Endpoint
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class PickleBuffer:
+    cdef Message room
+    # What fetching the object's arrays takes, should the communicator be freed first.
+    cdef object mailbox
+    cdef object hold
+    cdef const char *identity
+    cdef bytes label_before
+
+    cdef int settle(self) except -1
+
+
+# Call before the receive into `room` is posted.
+cdef PickleBuffer new_pickle_buffer(Endpoint endpoint, Message room)

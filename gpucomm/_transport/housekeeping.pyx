@@ -1,0 +1,154 @@
+"""What the helper thread does for the open channels a few times a second, even in an idle process.
+
+It reads the notes that no transfer is listening for, and has mappings closed that are of no use.
+"""
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memset
+
+from gpucomm._base.threads cimport (
+    atomic_add, atomic_load, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
+    pthread_mutex_unlock,
+)
+from gpucomm._memory.ipc cimport forget_unreachable
+from gpucomm._transport.channel_state cimport release_channel
+from gpucomm._transport.engine cimport run_as_turn, start_housekeeping
+from gpucomm._transport.importers cimport check_exports
+from gpucomm._transport.notes cimport notify, read_notes
+from gpucomm._transport.wire cimport NoteKind
+
+cdef enum:
+    ROUNDS_BETWEEN_CHECKS = 4
+
+
+cdef struct Notification:
+    Channel *channel
+    int rank
+    NoteKind kind
+    int64_t number
+    bint was_sent
+
+
+# Guards the list. Nothing that can block is called while it is held.
+cdef pthread_mutex_t lock
+cdef Channel *open_channels = NULL
+cdef int channel_count = 0
+cdef int rounds = 0  # the helper's
+
+
+cdef void list_channel(Channel *channel) noexcept nogil:
+    global channel_count, open_channels
+    pthread_mutex_lock(&lock)
+    channel.next, open_channels = open_channels, channel
+    channel_count += 1
+    pthread_mutex_unlock(&lock)
+    if channel.has_devices:
+        start_housekeeping(keep_house)
+
+
+cdef void unlist_channel(Channel *channel) noexcept nogil:
+    global channel_count
+    cdef Channel **link = &open_channels
+    pthread_mutex_lock(&lock)
+    while link[0] != channel:
+        link = &link[0].next
+    link[0] = channel.next
+    channel_count -= 1
+    pthread_mutex_unlock(&lock)
+
+
+cdef int count_open_channels() noexcept nogil:
+    pthread_mutex_lock(&lock)
+    cdef int count = channel_count
+    pthread_mutex_unlock(&lock)
+    return count
+
+
+cdef Channel *any_open_channel() noexcept nogil:
+    pthread_mutex_lock(&lock)
+    cdef Channel *channel = open_channels
+    if channel != NULL:
+        atomic_add(&channel.references, 1)
+    pthread_mutex_unlock(&lock)
+    return channel
+
+
+cdef Channel *channel_to(uint64_t process, int *rank) noexcept nogil:
+    """With a new reference: the oldest, which the other end is the least likely to have freed."""
+    cdef Channel *found = NULL
+    cdef int peer
+    pthread_mutex_lock(&lock)
+    cdef Channel *channel = open_channels
+    while channel != NULL:
+        for peer in range(channel.size if channel.has_devices else 0):
+            if channel.peers[peer].process == process:
+                found, rank[0] = channel, peer
+        channel = channel.next
+    if found != NULL:
+        atomic_add(&found.references, 1)
+    pthread_mutex_unlock(&lock)
+    return found
+
+
+cdef bint is_reachable(uint64_t process) noexcept nogil:
+    cdef int rank = 0
+    cdef Channel *channel = channel_to(process, &rank)
+    if channel != NULL:
+        release_channel(channel)
+    return channel != NULL
+
+
+cdef void notify_if_open(void *argument) noexcept nogil:
+    cdef Notification *it = <Notification *>argument
+    it.was_sent = not atomic_load(&it.channel.closed)
+    if it.was_sent:
+        notify(it.channel, it.rank, it.kind, 0, it.number)
+
+
+cdef bint notify_process(uint64_t process, NoteKind kind, int64_t number) noexcept nogil:
+    cdef Notification notification = Notification(NULL, 0, kind, number, False)
+    notification.channel = channel_to(process, &notification.rank)
+    if notification.channel != NULL:
+        run_as_turn(notify_if_open, &notification)
+        release_channel(notification.channel)
+    return notification.was_sent
+
+
+cdef void read_notes_if_open(void *channel) noexcept nogil:
+    if not atomic_load(&(<Channel *>channel).closed):
+        read_notes(<Channel *>channel)
+
+
+cdef void read_all_notes() noexcept nogil:
+    cdef int index, count = 0
+    pthread_mutex_lock(&lock)
+    cdef Channel **channels = <Channel **>malloc(channel_count * sizeof(Channel *))
+    cdef Channel *channel = NULL if channels == NULL else open_channels
+    while channel != NULL:
+        if channel.has_devices:
+            atomic_add(&channel.references, 1)
+            channels[count] = channel
+            count += 1
+        channel = channel.next
+    pthread_mutex_unlock(&lock)
+    for index in range(count):
+        run_as_turn(read_notes_if_open, channels[index])
+        release_channel(channels[index])
+    free(channels)
+
+
+cdef void keep_house() noexcept nogil:
+    global rounds
+    read_all_notes()
+    rounds = (rounds + 1) % ROUNDS_BETWEEN_CHECKS
+    if rounds == 0:
+        check_exports(notify_process)
+        forget_unreachable(is_reachable)
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    memset(&lock, 0, sizeof(lock))
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)
