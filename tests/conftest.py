@@ -15,8 +15,9 @@ import zlib
 
 import pytest
 
-from tests.support.environment import EMULATOR_JOB
+from tests.support.environment import EMULATOR_JOB, LOOPBACK
 
+os.environ.update(LOOPBACK)
 os.environ.setdefault("GPUCOMM_DRIVER", "emulated")
 os.environ.setdefault("GPUCOMM_EMULATOR_DELAY_US", "200")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

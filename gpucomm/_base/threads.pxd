@@ -7,6 +7,7 @@ from posix.time cimport CLOCK_MONOTONIC, timespec
 cdef extern from "gpucomm/threads.h" nogil:
     int64_t atomic_load "gc_load"(const int64_t *cell)
     void atomic_store "gc_store"(int64_t *cell, int64_t value)
+    void atomic_publish "gc_publish"(int64_t *cell, int64_t value)
     int64_t atomic_add "gc_add"(int64_t *cell, int64_t amount)
     int64_t atomic_exchange "gc_exchange"(int64_t *cell, int64_t value)
     double monotonic_seconds "gc_seconds"()

@@ -1,5 +1,8 @@
 """Matches MPI's operations and datatypes with the kernels'."""
 
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
 from gpucomm._collectives.plan cimport op_handle
 from gpucomm._driver.context cimport expect_foreign_code
 from gpucomm._kernels.reduce cimport (
@@ -10,7 +13,7 @@ from gpucomm._kernels.reduce cimport (
 from gpucomm._memory.elements cimport element_of
 from gpucomm._message.datatypes cimport Facts, is_stand_in
 from gpucomm._message.message cimport LAYOUT_BYTES
-from gpucomm._mpi.table cimport op_slot
+from gpucomm._mpi.table cimport Handle, mpi, op_slot
 
 from mpi4py import MPI
 
@@ -39,6 +42,8 @@ cdef dict FAMILIES = {
     "C_BOOL CXX_BOOL": {1: GC_BOOL},
 }
 cdef dict elements = None  # by handle; made on first use, when MPI is running
+cdef set defined_operations = set()  # each with a datatype that MPI has it for
+cdef Handle last_op = 0, last_datatype = 0
 cdef object BYTE_HANDLE = MPI.BYTE.handle
 # An array's element and MPI's datatype, for each of the 16-bit floats.
 cdef list HALVES = [
@@ -47,7 +52,10 @@ cdef list HALVES = [
 ]
 
 
-cdef dict find_elements():
+cdef dict elements_by_handle():
+    global elements
+    if elements is not None:
+        return elements
     found = {}
     for names, by_size in FAMILIES.items():
         for name in names.split():
@@ -57,6 +65,7 @@ cdef dict find_elements():
                     found[datatype.handle] = by_size[datatype.Get_size()]
             except MPI.Exception:
                 pass  # this MPI has the name, but was built without the type
+    elements = found
     return found
 
 
@@ -83,11 +92,51 @@ cdef int refuse_stand_in(Argument argument, op) except -1:
     return 0
 
 
+class _OperationError(MPI.Exception):
+    """MPI's own error, whose text would name neither the type nor the cure."""
+
+    __module__, __qualname__ = MPI.Exception.__module__, MPI.Exception.__qualname__
+
+    def __str__(self):
+        return self.text
+
+    def __reduce__(self):
+        return MPI.Exception, (self.Get_error_code(),)
+
+
+cdef object operation_error(Handle op, str elements, element):
+    names = {it.handle: name for name, it in vars(MPI).items() if isinstance(it, MPI.Op)}
+    cure = "convert the array to a type that has it"
+    if element == GC_BOOL:
+        cure = "use MPI.LOR for any, MPI.LAND for all, or convert the array to integers"
+    error = _OperationError(MPI.ERR_OP)
+    error.text = f"MPI.{names.get(op)} is not defined for {elements}: {cure}"
+    return error
+
+
+cdef int check_operation(Handle op, Facts facts) except -1:
+    """On every rank, at the call. In a schedule only some ranks would find out, and too late."""
+    global last_op, last_datatype
+    cdef int64_t left[8]
+    cdef int64_t right[8]
+    if op == last_op and facts.handle == last_datatype:
+        return 0
+    if (op, facts.handle) not in defined_operations and op in operators:
+        memset(left, 0, sizeof(left))
+        memset(right, 0, sizeof(right))
+        if mpi.reduce_local(left, right, 1, facts.handle, op) != 0:
+            raise operation_error(op, facts.datatype.name, elements_by_handle().get(facts.handle))
+        defined_operations.add((op, facts.handle))
+    last_op, last_datatype = op, facts.handle
+    return 0
+
+
 cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument received) except -1:
     cdef Argument argument = received if sent is None else sent
     cdef Facts facts = argument.facts
     reduction.op = op_slot(op)
-    if not op.is_predefined:
+    reduction.is_user_defined = not op.is_predefined
+    if reduction.is_user_defined:
         expect_foreign_code()
     half = half_element(argument)
     if sent is not None and received is not None:
@@ -100,24 +149,23 @@ cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument receiv
     if half is None:
         refuse_stand_in(sent, op)
         refuse_stand_in(received, op)
-    elif op.is_predefined:
+        if not (reduction.is_user_defined or facts.is_derived) and argument.side.operand.count:
+            check_operation(op_handle(reduction), facts)
+    elif not reduction.is_user_defined:
         operator = operators.get(op_handle(reduction))
         if operator is None or not can_reduce(operator, half):
-            raise MPI.Exception(MPI.ERR_OP)
+            raise operation_error(op_handle(reduction), "16-bit floats", None)
         reduction.operator, reduction.element = operator, half
         reduction.is_half = reduction.is_ours = True
     return 0
 
 
 cdef int choose_arithmetic(Reduction *reduction, op) except -1:
-    global elements
     operator = operators.get(op_handle(reduction))
     reduction.commutes = operator is not None or op.Is_commutative()
     if reduction.is_half or operator is None:
         return 0
-    if elements is None:
-        elements = find_elements()
-    element = elements.get(reduction.datatype)
+    element = elements_by_handle().get(reduction.datatype)
     if reduction.datatype == BYTE_HANDLE and operator in (GC_BAND, GC_BOR, GC_BXOR):
         element = GC_UINT8
     if element is not None and can_reduce(operator, element):

@@ -18,6 +18,7 @@ cdef struct Collective:
     Handle request
     Alarming *alarming
     unsigned polls
+    bint needs_python  # and so must end before the interpreter does
     int64_t notes_posted  # the channel's, when MPI's own call ended
     # A blocking call has no ticket, since nothing is called after it. MPI matches a blocking
     # collective only with another, so its caller's thread makes that call.

@@ -4,10 +4,14 @@ Ranks cannot see each other's buffers. A small collective is MPI's own on every 
 larger one they agree: MPI's own if it can take all the buffers, and otherwise a schedule.
 """
 
-from gpucomm._base.threads cimport atomic_load, atomic_store
+from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
+from gpucomm._collectives.agreeing cimport (
+    begin_agreeing, end_agreeing, fail_for_sizes, follow_root, hear_root,
+)
 from gpucomm._collectives.alarms cimport heed_alarms, is_heard, may_be_alarmed, raise_alarm
 from gpucomm._collectives.host_memory cimport close_mirrors, open_mirrors
 from gpucomm._collectives.movements cimport count_movement_segments, write_movement
+from gpucomm._collectives.overlap cimport open_snapshot, send_from_snapshot, write_snapshot
 from gpucomm._collectives.plan cimport (
     PLACE_COUNT, is_reduction, is_staged, op_handle, uses_mpis_own,
 )
@@ -20,12 +24,10 @@ from gpucomm._collectives.team cimport (
     collective_comm, give_up_ticket, is_served, take_ticket, team_of,
 )
 from gpucomm._driver.context cimport let_go_of_context
-from gpucomm._mpi.collectives cimport (
-    EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective, unite_flags,
-)
+from gpucomm._mpi.collectives cimport EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective
 from gpucomm._mpi.table cimport Status, mpi
 from gpucomm._transport.activity cimport FOR_PEER, FOR_SLOT, FOR_TURN
-from gpucomm._transport.engine cimport spin, submit, wake_helper
+from gpucomm._transport.engine cimport operations_needing_python, spin, submit, wake_helper
 from gpucomm._transport.gpu cimport has_passed
 from gpucomm._transport.notes cimport has_delivered, read_notes
 from gpucomm._transport.operation cimport (
@@ -95,20 +97,39 @@ cdef Progress advance_any_schedule(Collective *collective) noexcept nogil:
 
 cdef Progress begin_agreement(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
-    cdef Plan *plan = collective.plan
     if not is_my_turn(collective):
         return WAITING
-    cdef int code = unite_flags(&plan.flags, collective_comm(plan.channel), &collective.request)
-    if code != 0:
-        fail_mpi(operation, code)
+    if not collective.plan.follows_root:
+        return go_to(operation, agree_if_large)
+    cdef int code = hear_root(collective.plan, &collective.request)
+    check(operation, code)
+    return go_to(operation, await_root if code == 0 else end_agreement)
+
+
+cdef Progress await_root(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Status status
+    if not request_is_over(operation, &collective.request, &status):
+        return WAITING
+    check(operation, follow_root(collective.plan))
+    return go_to(operation, agree_if_large)
+
+
+cdef Progress agree_if_large(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    if not collective.plan.must_agree:
         return go_to(operation, end_agreement)
-    return go_to(operation, await_agreement)
+    cdef int code = begin_agreeing(collective.plan, &collective.request)
+    check(operation, code)
+    return go_to(operation, await_agreement if code == 0 else end_agreement)
 
 
 cdef Progress await_agreement(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
     cdef Status status
-    if not request_is_over(operation, &(<Collective *>operation).request, &status):
+    if not request_is_over(operation, &collective.request, &status):
         return WAITING
+    end_agreeing(collective.plan)
     return go_to(operation, end_agreement)
 
 
@@ -133,10 +154,28 @@ cdef Progress await_streams(Operation *operation) noexcept nogil:
             return WAITING
     if operation.is_abandoned:
         return finish(operation)
+    if plan.sizes_differ:
+        fail_for_sizes(operation, plan)
+        if not uses_mpis_own(plan):
+            return finish(operation)  # as every other rank does
     if uses_mpis_own(plan):
         if is_staged(plan, plan.send):
             open_schedule(collective, write_download, 1, False)
         return go_to(operation, await_download)
+    if plan.needs_snapshot:
+        check(operation, open_snapshot(plan))
+        open_schedule(collective, write_snapshot, 1, False)
+    return go_to(operation, await_snapshot)
+
+
+cdef Progress await_snapshot(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    cdef Progress progress = advance_any_schedule(collective)
+    if progress != FINISHED:
+        return progress
+    if plan.needs_snapshot and not has_failed(operation):
+        send_from_snapshot(plan)
     check(operation, open_mirrors(plan, plan.send) or open_mirrors(plan, plan.receive))
     open_schedule(
         collective, writer_of(plan), count_segments(plan),
@@ -239,7 +278,9 @@ cdef Progress begin_upload(Operation *operation) noexcept nogil:
 
 
 cdef Progress finish(Operation *operation) noexcept nogil:
-    close_staging((<Collective *>operation).plan)
+    cdef Collective *collective = <Collective *>operation
+    close_staging(collective.plan)
+    atomic_add(&operations_needing_python, -collective.needs_python)
     return FINISHED
 
 
@@ -254,8 +295,10 @@ cdef void start_collective(Collective *collective) noexcept nogil:
     cdef Plan *plan = collective.plan
     if plan.is_small or plan.must_agree:
         collective.ticket = take_ticket(team_of(plan.channel))
-    if plan.must_agree:
+    if plan.must_agree or plan.follows_root:
         collective.operation.advance = begin_agreement
+    collective.needs_python = plan.reduction.is_user_defined
+    atomic_add(&operations_needing_python, collective.needs_python)
     submit(&collective.operation)
 
 

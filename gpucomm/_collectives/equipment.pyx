@@ -6,6 +6,7 @@ from libc.string cimport memset
 from gpucomm._base.counters cimport count_fallback
 from gpucomm._collectives.collective cimport Collective, needs_of
 from gpucomm._collectives.loans cimport Loan, pass_on, take_loan
+from gpucomm._collectives.overlap cimport snapshot_size
 from gpucomm._collectives.plan cimport (
     HOST, NEEDS_SCHEDULE, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, Place, Plan, Workspace,
     involves_gpu, is_reduction,
@@ -98,18 +99,19 @@ cdef int borrow_scratch(Pending pending, Call call) except -1:
     cdef Workspace *workspace
     cdef Loan loan
     cdef Fault fault
-    cdef int64_t size
+    cdef int64_t size, extra
     cdef int place
     # Waiting for an earlier collective is safe only if every rank has called that one first.
     earlier = call.endpoint.family.loans if call.plan.must_agree else None
     loans = {}
     for place in range(<int>HOST):
         workspace, size = &call.plan.workspaces[place], needs.tracks * needs.per_track[place]
-        if size:
-            loan = loans[place] = take_loan(earlier, workspace.context, size)
+        extra = snapshot_size(&call.plan, <Place>place)
+        if size + extra:
+            loan = loans[place] = take_loan(earlier, workspace.context, size + extra)
             if earlier is not None:
                 earlier.pop(id(loan), None)  # or the other place might get the same
-            workspace.address = loan.scratch.address
+            workspace.address, workspace.snapshot = loan.scratch.address, loan.scratch.address + size
             if query_memory(workspace.address, &workspace.memory, &fault) < 0:
                 raise driver_error(fault)
     call.loans = []

@@ -6,7 +6,7 @@ from libc.string cimport memcpy, memmove
 
 from gpucomm._collectives.movements cimport travels_whole
 from gpucomm._kernels.layout cimport Dimension, LayoutData
-from gpucomm._message.blocks cimport FORM_EQUAL, Block
+from gpucomm._message.blocks cimport Block, stored_blocks
 from gpucomm._mpi.table cimport mpi, pack_items, unpack_items
 
 
@@ -47,12 +47,6 @@ cdef void copy_on_host(const Piece *target, const Piece *source) noexcept nogil:
         move_view(source, target.address, False)
     else:
         memmove(target.address, source.address, source.size)
-
-
-cdef inline int stored_blocks(const Side *side) noexcept nogil:
-    if side == NULL:
-        return 0
-    return 1 if side.form == FORM_EQUAL else side.block_count
 
 
 cdef int open_mirrors(const Plan *plan, Side *side) noexcept nogil:

@@ -28,6 +28,15 @@ cdef enum:
     NEEDS_SLICES = 2  # some buffer goes through scratch, so a block cannot move in one piece
 
 
+# The places of what they say. Each rank gets the maxima.
+cdef enum:
+    ANY_NEEDS_SCHEDULE
+    ANY_NEEDS_SLICES
+    LARGEST_SIZE
+    MINUS_SMALLEST_SIZE
+    AGREED_NUMBERS
+
+
 cdef struct Reduction:
     const void *op  # inside mpi4py's object, so a freed operation reads as null
     Handle datatype
@@ -35,6 +44,7 @@ cdef struct Reduction:
     bint is_packed  # the datatype's items lie in memory as they travel
     int64_t extent, true_low, true_high
     bint commutes
+    bint is_user_defined
     # If our own arithmetic serves. Otherwise MPI's does, on the host.
     bint is_ours
     gc_operator operator
@@ -54,6 +64,7 @@ cdef struct Neighbours:
 cdef struct Workspace:
     Context *context  # NULL unless this place has a device buffer
     gc_address address
+    gc_address snapshot  # of the send buffer, after what the schedule takes
     Memory memory
 
 
@@ -74,14 +85,20 @@ cdef struct Plan:
     Side *send
     Side *receive
     bint is_in_place
+    bint needs_snapshot  # receiving may overwrite what is yet to be sent
     Arguments arguments  # for MPI's own
     Reduction reduction
     Neighbours neighbours
 
     int64_t number  # among the channel's calls
     int tag
+    int64_t size  # of a block, which must be the same on every rank; -1 in the v and w forms
+    bint follows_root  # the root's size, which every rank hears first, decides the next two
     bint is_small  # every rank calls MPI's own without asking the others
     bint must_agree
+    int64_t root_size
+    int64_t agreed[<int>AGREED_NUMBERS]
+    bint sizes_differ  # where that matters; `agreed` then has two of them
     int flags  # this rank's, and once they have agreed every rank's
     Place reducing_place
     Workspace workspaces[<int>HOST]

@@ -5,7 +5,9 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
+from gpucomm._collectives.agreeing cimport is_small_size
 from gpucomm._collectives.arithmetic cimport choose_arithmetic, read_reduction
+from gpucomm._collectives.overlap cimport may_overwrite_input
 from gpucomm._collectives.plan cimport (
     HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, involves_gpu, is_reduction, is_staged,
 )
@@ -15,15 +17,16 @@ from gpucomm._message.blocks cimport (
     FORM_EQUAL, FORM_V, FORM_W, Form, Side, parse_blocks, read_integers,
 )
 from gpucomm._message.message cimport LAYOUT_BYTES
+from gpucomm._message.scattered cimport refuse_mixed_orders
 from gpucomm._mpi.collectives cimport (
-    ALLGATHERV, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, KIND_COUNT, NEIGHBOR_ALLGATHER,
-    REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, SCATTER, SCATTERV, Operand, in_place_address,
+    ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, EXSCAN, KIND_COUNT,
+    NEIGHBOR_ALLGATHER, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, SCAN, SCATTER, SCATTERV,
+    Operand, in_place_address,
 )
 from gpucomm._mpi.table cimport Handle, mpi
 
 from mpi4py import MPI
 
-from gpucomm._base import settings
 from gpucomm._base.errors import BufferValueError, DriverError
 from gpucomm._mpi import flaws
 from gpucomm._mpi.collectives import KINDS
@@ -74,7 +77,6 @@ cdef dict ROLES = {
 cdef Role send_roles[<int>KIND_COUNT]
 cdef Role receive_roles[<int>KIND_COUNT]
 
-cdef int64_t small_limit = settings.COLLECTIVE_LIMIT
 cdef object IN_PLACE = MPI.IN_PLACE
 cdef Handle FLOAT = MPI.FLOAT.handle
 
@@ -218,14 +220,37 @@ cdef int read_operation(Call call, op, counts) except -1:
     return 0
 
 
-cdef inline bint is_small(const Plan *plan) noexcept:
-    """The same on every rank, since MPI has their blocks' sizes match."""
+cdef inline int64_t common_size(const Plan *plan) noexcept:
     cdef int kind = plan.kind
     if send_roles[kind].form != FORM_EQUAL or receive_roles[kind].form != FORM_EQUAL:
-        return False
-    cdef Side *side = plan.receive if plan.send == NULL else plan.send
-    cdef int64_t shares = plan.channel.size if plan.kind == REDUCE_SCATTER else 1
-    return side.block_size <= min(small_limit * shares, <int64_t>INT_MAX)
+        return -1
+    if kind >= NEIGHBOR_ALLGATHER:
+        return -1
+    return plan.receive.block_size if plan.send == NULL else plan.send.block_size
+
+
+cdef inline bint is_small(const Plan *plan) noexcept:
+    # A user's operation may depend on seeing the whole buffer, as MPI's own would show it.
+    if plan.reduction.is_user_defined:
+        return plan.send.operand.count <= <size_t>INT_MAX
+    return is_small_size(plan, plan.size)
+
+
+cdef int check_buffers_agree(Call call) except -1:
+    """What mpi4py would refuse, or MPI would be sure to find."""
+    cdef Plan *plan = &call.plan
+    cdef Argument sent = call.sent, received = call.received
+    if sent is None or received is None:
+        return 0
+    if sent.array is not None and sent.derived_types is None:
+        if received.array is not None and received.derived_types is None:
+            refuse_mixed_orders(sent.array, received.array)
+    if plan.size >= 0 and plan.flags & NEEDS_SCHEDULE and not is_reduction(plan.kind):
+        check_count("size of a sent block", plan.size, "a received one's", plan.receive.block_size)
+    if plan.kind in (REDUCE, ALLREDUCE, SCAN, EXSCAN) and plan.flags == 0:
+        if plan.send.operand.address == plan.receive.operand.address and flaws.ALIAS_IS_IN_PLACE:
+            plan.arguments.send.address = in_place_address
+    return 0
 
 
 cdef int flags_of(Call call, const Side *side) noexcept:
@@ -256,6 +281,8 @@ cdef int choose_way(Call call, long long persistent) except -1:
     cdef Plan *plan = &call.plan
     cdef Team *team = team_of(plan.channel)
     plan.flags = flags_of(call, plan.send) | flags_of(call, plan.receive)
+    plan.size = common_size(plan)
+    check_buffers_agree(call)
     if plan.is_in_place and plan.kind in (ALLTOALL, ALLTOALLV, ALLTOALLW):
         plan.flags |= NEEDS_SLICES
     plan.nodes, plan.reducing_place = &team.nodes, HOST
@@ -269,8 +296,10 @@ cdef int choose_way(Call call, long long persistent) except -1:
     else:
         plan.is_small = is_small(plan)
         plan.must_agree = not plan.is_small
+        plan.follows_root = plan.kind in (BCAST, SCATTER)
         if not plan.flags & NEEDS_SCHEDULE and mpi_would_err(plan):
             plan.flags |= NEEDS_SCHEDULE
+    plan.needs_snapshot = not plan.is_small and call.error is None and may_overwrite_input(plan)
 
     if not is_reduction(plan.kind):
         if plan.is_small and plan.flags & NEEDS_SCHEDULE:

@@ -16,6 +16,7 @@ from gpucomm._mpi.collectives cimport (
 
 from gpucomm._base import settings
 
+cdef int64_t LARGEST_MESSAGE = 1 << 30  # an MPI before version 4 counts in ints
 cdef int64_t segment_size = settings.SEGMENT_SIZE
 # Below this a message costs more than its bytes, so fewer ranks own more.
 cdef int64_t smallest_slice = min(256 << 10, segment_size // 16)
@@ -48,8 +49,18 @@ cdef Range block_range(const Plan *plan, int rank) noexcept nogil:
     return Range(starts[rank] * item_size, (starts[rank + 1] - starts[rank]) * item_size)
 
 
+cdef int64_t largest_part(const Plan *plan) noexcept nogil:
+    """A user's operation may depend on seeing all items at once, so only MPI's counts limit it."""
+    cdef int64_t item_size = plan.reduction.item_size
+    if plan.reduction.is_user_defined:
+        return max(<int64_t>1, LARGEST_MESSAGE // item_size) * item_size
+    return segment_size
+
+
 cdef int64_t scattered_slice_size(const Plan *plan) noexcept nogil:
     cdef int64_t unit = 16 if 16 % plan.reduction.item_size == 0 else plan.reduction.item_size
+    if plan.reduction.is_user_defined:
+        return largest_part(plan)
     return unit * parts_in(max(segment_size // plan.channel.size, smallest_slice), unit)
 
 
@@ -57,7 +68,7 @@ cdef int64_t count_reduction_segments(const Plan *plan) noexcept nogil:
     cdef int64_t size = whole_of(plan, plan.send).size, largest = 0
     cdef int rank
     if size == 0 or not scatters(plan):
-        return parts_in(size, segment_size)
+        return 0 if size == 0 else parts_in(size, largest_part(plan))
     for rank in range(plan.channel.size):
         largest = max(largest, block_range(plan, rank).size)
     return parts_in(largest, scattered_slice_size(plan))
@@ -146,6 +157,8 @@ cdef void write_reduction(Segment *segment) noexcept nogil:
     cdef int64_t ranks = plan.channel.size
     cdef int slices = max(1, min(part.size // smallest_slice, ranks)), turn, owner
     cdef Piece mine, result
+    if plan.reduction.is_user_defined:
+        slices = 1
     for turn in range(slices):
         owner = plan.nodes.members[turn * ranks // slices]
         part = share_of(plan, Range(0, source.size), turn, slices)

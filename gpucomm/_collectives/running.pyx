@@ -6,6 +6,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.threads cimport acquire, atomic_add, release
+from gpucomm._collectives.agreeing cimport begin_agreeing, end_agreeing, follow_root, hear_root
 from gpucomm._collectives.alarms cimport heed_alarms, may_be_alarmed, may_have_alarms
 from gpucomm._collectives.collective cimport (
     Collective, make_call, new_collective, run_collective, start_collective,
@@ -18,8 +19,8 @@ from gpucomm._collectives.team cimport (
     await_tickets, collective_comm, has_tickets_out, tag_of_call, team_of,
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
-from gpucomm._message.blocks cimport FORM_EQUAL, Argument, Side
-from gpucomm._mpi.collectives cimport NEIGHBOR_ALLTOALL, kind_name, unite_flags
+from gpucomm._message.blocks cimport Argument, Side
+from gpucomm._mpi.collectives cimport NEIGHBOR_ALLTOALL, find_maxima, kind_name
 from gpucomm._mpi.table cimport Handle, mpi, request_slot
 from gpucomm._transport.activity cimport (
     FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing, label_of,
@@ -34,6 +35,7 @@ from gpucomm._transport.operation cimport (
     UNSUPPORTED_FAILURE, Operation, fail_mpi, failure_error, has_failed,
 )
 from gpucomm._transport.owners cimport drop_finished_owners
+from gpucomm._transport.sizes cimport record_small_call
 from gpucomm._transport.vigil cimport Vigil, begin_vigil, end_vigil
 
 from mpi4py import MPI
@@ -45,12 +47,12 @@ cdef inline void give_number(Plan *plan) noexcept nogil:
     if plan.tag == 0:  # a persistent request has its own
         plan.number = atomic_add(&team_of(plan.channel).calls, 1)
         plan.tag = tag_of_call(plan.number)
+        if plan.is_small and not plan.follows_root:
+            record_small_call(plan.channel, plan.number, plan.size)
 
 
 cdef void describe_collective(Activity *activity, const Plan *plan) noexcept nogil:
-    cdef const Side *side = plan.receive if plan.send == NULL else plan.send
-    cdef int64_t size = side.block_size if side.form == FORM_EQUAL else -1
-    describe(activity, label_of(plan.channel), kind_name(plan.kind), NULL, 0, -1, size)
+    describe(activity, label_of(plan.channel), kind_name(plan.kind), NULL, 0, -1, plan.size)
 
 
 cdef void lend(Operation *operation, Call call) noexcept:
@@ -85,9 +87,15 @@ cdef Pending prepare(Call call):
 
 
 cdef int agree(Plan *plan) noexcept nogil:
+    cdef int code = 0
     if plan.is_small or plan.must_agree:
         await_tickets(team_of(plan.channel))
-    return unite_flags(&plan.flags, collective_comm(plan.channel), NULL) if plan.must_agree else 0
+    if plan.follows_root:
+        code = hear_root(plan, NULL) or follow_root(plan)
+    if plan.must_agree and code == 0:
+        code = begin_agreeing(plan, NULL)
+        end_agreeing(plan)
+    return code
 
 
 cdef int run_mpis_part(Plan *plan, bint may_do_all) noexcept nogil:
@@ -134,7 +142,7 @@ cdef int run(Call call) except -1:
     cdef int code, capture_mode = 0
     with nogil:
         give_number(plan)
-        if is_tracing and (plan.must_agree or is_plain and plan.is_small):
+        if is_tracing and (plan.must_agree or plan.follows_root or is_plain and plan.is_small):
             code = trace_mpis_part(plan, is_plain)
         else:
             code = run_mpis_part(plan, is_plain)
@@ -235,12 +243,13 @@ cdef bint is_flawed_when_persistent(const Plan *plan) except -1:
 
 cdef bint all_suit_mpi(Call call) except -1:
     cdef Plan *plan = &call.plan
-    cdef int code, flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
+    cdef int code
+    cdef int64_t flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
     flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
     flags |= is_flawed_when_persistent(plan)
     with nogil:
         await_tickets(team_of(plan.channel))
-        code = unite_flags(&flags, collective_comm(plan.channel), NULL)
+        code = find_maxima(&flags, 1, collective_comm(plan.channel), NULL)
     if code != 0:
         raise MPI.Exception(code)
     return flags == 0

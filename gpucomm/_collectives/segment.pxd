@@ -99,6 +99,7 @@ cdef Piece snapshot(Segment *segment, Piece piece) noexcept nogil
 cdef Piece readable(Segment *segment, Piece piece) noexcept nogil
 cdef Piece writable(Segment *segment, Piece piece) noexcept nogil
 
+cdef Piece piece_of(const Plan *plan, const Side *side, const Block *block) noexcept nogil
 # Both are empty for a side that is NULL. The whole is for FORM_EQUAL only.
 cdef Piece whole_of(const Plan *plan, const Side *side) noexcept nogil
 cdef Piece block_of(const Plan *plan, const Side *side, int index) noexcept nogil
@@ -114,3 +115,10 @@ cdef inline int64_t padded(int64_t size) noexcept nogil:
 
 cdef inline int64_t parts_in(int64_t total, int64_t part) noexcept nogil:
     return (total + part - 1) // part
+
+
+cdef inline bint is_same_piece(Piece first, Piece second) noexcept nogil:
+    return (
+        first.address == second.address and first.size == second.size
+        and first.layout == second.layout and first.offset == second.offset
+    )

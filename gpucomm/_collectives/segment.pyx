@@ -9,10 +9,6 @@ from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._message.blocks cimport FORM_EQUAL
 
-from gpucomm._base import settings
-
-cdef bint may_send_to_self = "local" in settings.ROUTES or "staged" in settings.ROUTES
-
 
 cdef void begin_segment(Segment *segment, int64_t index) noexcept nogil:
     segment.index, segment.step_count = index, 0
@@ -63,9 +59,9 @@ cdef bint crosses_gpus(const Plan *plan, Place first, Place second) noexcept nog
 
 cdef void copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil:
     cdef Step *step
-    if may_send_to_self and source.size == target.size and crosses_gpus(
-        segment.plan, target.place, source.place
-    ):
+    if is_same_piece(target, source):
+        return
+    if source.size == target.size and crosses_gpus(segment.plan, target.place, source.place):
         # As a message, so that the path is checked, and avoided if it is faulty.
         receive(segment, round, segment.plan.channel.rank, target)
         send(segment, round, segment.plan.channel.rank, source)

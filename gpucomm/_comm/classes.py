@@ -13,11 +13,11 @@ from gpucomm._comm import agreement, family
 from gpucomm._comm.buffered import Buffered
 from gpucomm._comm.collectives import Collectives, NeighborCollectives
 from gpucomm._comm.entry import entry
+from gpucomm._comm.exchanges import Exchanges
 from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
 from gpucomm._comm.objects import Objects
 from gpucomm._comm.point_to_point import PointToPoint, endpoint_of
 from gpucomm._comm.policies import apply_policies
-from gpucomm._comm.replacing import Replacing
 from gpucomm._comm.request import Request
 from gpucomm._comm.views import (
     adopt,
@@ -154,7 +154,7 @@ class Intercomm(Comm, MPI.Intercomm):
 
 
 class Intracomm(
-    PointToPoint, Collectives, Objects, ObjectCollectives, Replacing, Buffered, Comm, MPI.Intracomm
+    PointToPoint, Collectives, Objects, ObjectCollectives, Exchanges, Buffered, Comm, MPI.Intracomm
 ):
     """An `mpi4py.MPI.Intracomm` whose messages and collectives take device buffers."""
 

@@ -15,13 +15,16 @@ from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDU
 from gpucomm._transport.endpoint cimport Endpoint
 
 import array
+import contextlib
 import functools
+from operator import index
 
 from mpi4py import MPI
 
 from gpucomm._collectives.duplicating import await_idups
 from gpucomm._collectives.planning import Edges
 from gpucomm._comm.persistent import Prequest, lasting_blocks, persistent_collective
+from gpucomm._comm.request import copy_handle
 from gpucomm._mpi.collectives import KINDS
 
 cdef extern from "<limits.h>":
@@ -71,6 +74,17 @@ cdef inline bint is_mpi4pys(const Plan *plan) noexcept:
     )
 
 
+class _Duplicate:
+    """Frees the communicator with its last reference."""
+
+    def __init__(self, comm):
+        self.comm = comm
+
+    def __del__(self):
+        if not MPI.Is_finalized():
+            self.comm.free()
+
+
 @cython.final
 cdef class Method:
     """One form of one collective."""
@@ -79,6 +93,7 @@ cdef class Method:
     cdef Mode mode
     cdef object plain
     cdef tuple parameters
+    cdef Method nonblocking
 
     cdef object call(self, comm, sendbuf, recvbuf, op, int root, extra, info):
         cdef Endpoint endpoint = endpoint_of(comm)
@@ -111,23 +126,29 @@ cdef class Method:
         cdef Kind kind = self.kind
         cdef long long number = atomic_add(&team_of(endpoint.channel).persistent_requests, 1)
         # MPI's own request is the better one where it serves: mpi4py's Startall works on it.
-        if all_suit_mpi(call) or is_mpi4pys(&call.plan):
-            try:
+        if all_suit_mpi(call):
+            with contextlib.suppress(NotImplementedError):
                 return Prequest(self.call_plain(comm, values))
-            except NotImplementedError:
-                if is_mpi4pys(&call.plan):
-                    raise
         sendbuf, recvbuf, op, root, extra, _ = values
         held = []
         sendbuf = lasting_blocks(sendbuf, held)
         recvbuf = sendbuf if kind == BCAST else lasting_blocks(recvbuf, held)
-        extra = tuple(extra) if kind == REDUCE_SCATTER else extra
+        extra = [index(count) for count in extra] if kind == REDUCE_SCATTER else extra
+        if not endpoint.channel.has_devices:
+            # There are no schedules, and MPI's nonblocking calls must start in one order.
+            comm = comm.Dup()
+            held.append(_Duplicate(comm))
+            endpoint = endpoint_of(comm)
 
         def start_anew(request):
             endpoint.raise_late_failure()
             # Parsed anew each time, because an array's current stream may change.
             planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number)
-            return start(planned, request)
+            if not is_mpi4pys(&planned.plan):
+                return start(planned, request)
+            made = self.nonblocking.call_plain(comm, (sendbuf, recvbuf, op, root, extra, None))
+            copy_handle(request, made)
+            return made
 
         return persistent_collective(start_anew, held)
 
@@ -212,14 +233,15 @@ class NeighborCollectives:
 
 
 cdef int add_methods() except -1:
-    cdef Method method
+    cdef Method method = None
     for blocking, kind in KINDS.items():
         names = blocking, f"I{blocking.lower()}", f"{blocking}_init"
         for mode, name in zip((BLOCKING, NONBLOCKING, PERSISTENT), names):
-            method = Method.__new__(Method)
+            method, earlier = Method.__new__(Method), method
             method.kind, method.mode, method.plain = kind, mode, getattr(MPI.Topocomm, name)
             function, init, method.parameters = SIGNATURES.get(blocking, _symmetric)(method)
             if mode == PERSISTENT:
+                method.nonblocking = earlier
                 function, method.parameters = init, (*method.parameters, "info")
             owner = NeighborCollectives if kind >= NEIGHBOR_ALLGATHER else Collectives
             setattr(owner, name, functools.wraps(method.plain)(function))

@@ -145,6 +145,8 @@ def lasting_blocks(spec: object, held: list[MPI.Datatype]) -> object:
             return MPI.Datatype(item)
         if isinstance(item, tuple):
             return tuple(map(lasting, item))
+        if hasattr(item, "tolist"):  # a tensor's copy would share its memory
+            return item.tolist()
         return list(map(lasting, item)) if isinstance(item, list) else copy.copy(item)
 
     return (spec[0], *map(lasting, spec[1:])) if isinstance(spec, (list, tuple)) and spec else spec

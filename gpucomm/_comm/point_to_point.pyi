@@ -26,25 +26,6 @@ class PointToPoint:
     ) -> None: ...
     def Irecv(self, buf: Any, source: int = ..., tag: int = ...) -> MPI.Request: ...
     def Recv_init(self, buf: Any, source: int = ..., tag: int = ...) -> MPI.Prequest: ...
-    def Sendrecv(
-        self,
-        sendbuf: Any,
-        dest: int,
-        sendtag: int = 0,
-        recvbuf: Any = None,
-        source: int = ...,
-        recvtag: int = ...,
-        status: MPI.Status | None = None,
-    ) -> None: ...
-    def Isendrecv(
-        self,
-        sendbuf: Any,
-        dest: int,
-        sendtag: int = 0,
-        recvbuf: Any = None,
-        source: int = ...,
-        recvtag: int = ...,
-    ) -> MPI.Request: ...
     def Probe(
         self, source: int = ..., tag: int = ..., status: MPI.Status | None = None
     ) -> Literal[True]: ...

@@ -54,13 +54,6 @@ class PointToPoint:
         """Blocking receive."""
         endpoint_of(self).receive(buf, source, tag, status)
 
-    def Sendrecv(
-        self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=MPI.ANY_SOURCE,
-        int recvtag=MPI.ANY_TAG, status=None,
-    ):
-        """Send and receive a message."""
-        endpoint_of(self).exchange(None, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
-
     def Isend(self, buf, int dest, int tag=0):
         """Nonblocking send."""
         return isend(self, buf, dest, tag, STANDARD)
@@ -81,17 +74,6 @@ class PointToPoint:
         """Nonblocking receive."""
         request = new_request()
         set_pending(request, endpoint_of(self).ireceive(request, buf, source, tag))
-        return request
-
-    def Isendrecv(
-        self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=MPI.ANY_SOURCE,
-        int recvtag=MPI.ANY_TAG,
-    ):
-        """Nonblocking send and receive."""
-        request = new_request()
-        request._pending = endpoint_of(self).exchange(
-            request, sendbuf, dest, sendtag, recvbuf, source, recvtag, None
-        )
         return request
 
     def Probe(self, int source=MPI.ANY_SOURCE, int tag=MPI.ANY_TAG, status=None):

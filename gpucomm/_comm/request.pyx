@@ -9,14 +9,14 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.string cimport memcpy
 
-from gpucomm._base.threads cimport atomic_load
+from gpucomm._base.threads cimport atomic_load, atomic_publish
 from gpucomm._comm.waiting cimport Awaited, wait_for_all, wait_for_one
 from gpucomm._mpi.table cimport is_inside_pass, mpi, request_slot
 from gpucomm._transport.engine cimport (
     FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
 )
 from gpucomm._transport.legs cimport Pending
-from gpucomm._transport.operation cimport Operation, atomic_publish
+from gpucomm._transport.operation cimport Operation
 from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 
 import functools

@@ -71,3 +71,9 @@ cdef class Argument:
 # With `peers`, one for each block, every block is stored apart, and is empty for PROC_NULL.
 cdef Argument parse_blocks(object spec, Form form, int block_count, const int *peers, int purpose)
 cdef int read_integers(object sequence, int length, int64_t *numbers) except -1
+
+
+cdef inline int stored_blocks(const Side *side) noexcept nogil:
+    if side == NULL:
+        return 0
+    return 1 if side.form == FORM_EQUAL else side.block_count

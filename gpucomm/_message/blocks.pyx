@@ -2,7 +2,6 @@
 
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
-from cpython.sequence cimport PySequence_Check
 from libc.limits cimport INT_MAX, INT_MIN
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
@@ -12,14 +11,14 @@ from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.layout cimport Layout
 from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._message.datatypes cimport (
-    facts_of, facts_of_typecode, infer_facts, is_stand_in, reaches_device,
+    check_unit, facts_of, facts_of_typecode, infer_facts, is_stand_in, reaches_device,
 )
 from gpucomm._message.forms cimport (
     check_view_form, displaced_bytes, infer_count, lies_within, multiply_overflows, own_copy,
     read_number, split_list,
 )
 from gpucomm._message.message cimport LAYOUT_BYTES, Message
-from gpucomm._message.scattered cimport lay_out_on_device, layout_of_view
+from gpucomm._message.scattered cimport is_view, lay_out_on_device, layout_of_view
 from gpucomm._mpi.table cimport mpi
 
 from mpi4py import MPI
@@ -67,10 +66,6 @@ cdef inline char *address_of(Argument argument) noexcept:
 
 cdef inline int64_t length_of(Argument argument) noexcept:
     return 0 if argument.array is None else argument.array.nbytes
-
-
-cdef inline bint is_view(Description array) noexcept:
-    return array is not None and not (array.c_contiguous or array.f_contiguous)
 
 
 cdef int read_source(Argument argument, object source) except -1:
@@ -269,7 +264,7 @@ cdef int place_vector(
 
 
 cdef inline bint is_integer(object value):
-    return PyIndex_Check(value) and not (PySequence_Check(value) and getattr(value, "ndim", 1))
+    return PyIndex_Check(value) and not getattr(value, "ndim", 0)
 
 
 cdef int parse_v(Argument argument, counts, displacements, int blocks) except -1:
@@ -344,6 +339,8 @@ cdef int parse_typed_once(Argument argument, spec, Form form, int blocks) except
         source, count, displacement, datatype = split_list(spec, form == FORM_V)
     read_source(argument, source)
     argument.facts, argument.datatype = read_datatype(argument, datatype), datatype
+    if datatype is None and (count is not None or displacement is not None):
+        check_unit(argument.array, argument.facts)
     if form == FORM_V:
         return parse_v(argument, count, displacement, blocks)
     return parse_equal(argument, source, count, displacement, blocks)

@@ -24,6 +24,8 @@ cdef class Facts:
 cdef Facts facts_of(object datatype)
 cdef Facts facts_of_typecode(object typecode)
 cdef Facts infer_facts(Description array)
+# For a count or displacement of what `infer_facts` gave: raises unless that is one element.
+cdef int check_unit(Description array, Facts facts) except -1
 # Whether `infer_facts` gave a type that only has the elements' size, so MPI cannot add them.
 cdef bint is_stand_in(Description array, Facts facts) except -1
 # Whether `count` items at `address` have a block in device memory.

@@ -169,6 +169,16 @@ cdef Facts infer_facts(Description array):
     )
 
 
+cdef int check_unit(Description array, Facts facts) except -1:
+    if array.claims_cuda and facts.size != array.element.itemsize:
+        raise _TypecodeError(
+            f"no MPI datatype matches the array's elements, of {array.element.itemsize} bytes, so "
+            "a count or displacement needs one: slice the array, or count bytes, as in "
+            "[array, count, MPI.BYTE]"
+        )
+    return 0
+
+
 cdef bint is_stand_in(Description array, Facts facts) except -1:
     return find_typecode(array.element.typecode) is not facts
 

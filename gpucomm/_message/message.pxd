@@ -31,7 +31,8 @@ cdef class Message:
     cdef object owner  # keeps the memory valid for as long as this object lives
     cdef object layout  # the same for `buffer.scattered`
     cdef bint owns_datatype  # so the program cannot free it
-    cdef bint awaits_pack  # the transport's, for a message that is both sent and received
+    cdef bint awaits_pack  # the transport's
+    cdef Message packed_first  # if not this one itself: the send whose pack must precede its unpack
 
 
 # Parses any of mpi4py's point-to-point message forms. With `ordered` false the caller has

@@ -7,7 +7,7 @@ from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._memory.description cimport Description
 from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, read_array
 from gpucomm._message.datatypes cimport (
-    Facts, facts_of, facts_of_typecode, infer_facts, reaches_device,
+    Facts, check_unit, facts_of, facts_of_typecode, infer_facts, reaches_device,
 )
 from gpucomm._message.forms cimport (
     check_view_form, displaced_bytes, infer_count, lies_within, multiply_overflows, own_copy,
@@ -70,6 +70,8 @@ cdef Message build(
 
     if datatype is None and array is not None:
         facts = infer_facts(array)
+        if count is not None or displacement is not None:
+            check_unit(array, facts)
         message.datatype = facts.datatype
     elif isinstance(datatype, Datatype):
         facts = facts_of(datatype)

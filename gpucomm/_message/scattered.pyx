@@ -1,7 +1,7 @@
 """Messages that are not one run of bytes: strided views, and datatypes on device memory."""
 
 cimport cython
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from gpucomm._driver.pointer cimport Memory, is_on_device
 from gpucomm._driver.table cimport GC_STREAM_LEGACY
@@ -12,7 +12,7 @@ from mpi4py import MPI
 from gpucomm._base.errors import BufferAccessError, BufferValueError, UnsupportedError
 from gpucomm._message.allocations import device_allocations
 from gpucomm._message.flattening import layout_of
-from gpucomm._message.views import may_overlap, view_datatype, view_layout
+from gpucomm._message.views import may_overlap, view_datatype, view_layout, would_scramble
 
 cdef enum:
     MAX_VIEWS = 1024
@@ -35,13 +35,46 @@ cdef class Geometry:
 cdef dict geometries = {}
 
 
+cdef bint is_fortran(Description array) noexcept:
+    """Whether its strides grow from axis to axis. A broadcast axis has no say."""
+    cdef uint64_t step, previous = 0
+    cdef bint grows = False
+    cdef int axis
+    for axis in range(array.ndim):
+        step = array.steps[axis] if array.steps[axis] > 0 else -<uint64_t>array.steps[axis]
+        if array.lengths[axis] > 1 and step:
+            if step < previous:
+                return False
+            grows |= 0 < previous < step
+            previous = step
+    return grows
+
+
+cdef int refuse_mixed_orders(Description sent, Description received) except -1:
+    if not (is_view(sent) or is_view(received)) or sent.nbytes == 0 or received.nbytes == 0:
+        return 0  # as in mpi4py, memory order is then the rule
+    cdef bint sent_is_fortran = is_fortran(sent), received_is_fortran = is_fortran(received)
+    if (sent_is_fortran or received_is_fortran) and would_scramble(
+        (sent.shape, sent_is_fortran), (received.shape, received_is_fortran)
+    ):
+        orders = ["Fortran" if it else "C" for it in (sent_is_fortran, received_is_fortran)]
+        raise BufferAccessError(
+            f"the send buffer (shape {sent.shape}) travels in {orders[0]} order and the receive "
+            f"buffer (shape {received.shape}) in {orders[1]} order, so elements would change "
+            "places: use a copy in C order of each that is in Fortran order"
+        )
+    return 0
+
+
 cdef Geometry geometry_of(Description array):
     # The steps follow the lengths in memory.
     key = ((<char *>array.lengths)[:2 * array.ndim * sizeof(int64_t)], array.element.itemsize)
     cdef Geometry geometry = <Geometry>geometries.get(key)
     if geometry is None:
         geometry = Geometry.__new__(Geometry)
-        geometry.layout = view_layout(array.shape, array.strides, array.element.itemsize)
+        geometry.layout = view_layout(
+            array.shape, array.strides, array.element.itemsize, is_fortran(array)
+        )
         if len(geometries) >= MAX_VIEWS:
             geometries.clear()
         geometries[key] = geometry

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from mpi4py import MPI
 
-from gpucomm._base.errors import BufferAccessError
 from gpucomm._kernels.layout import Layout
 from gpucomm._message.flattening import runs_of
 
 _MOST_RUNS_COMPARED = 1 << 22
 _LARGEST_COUNT = 1 << 30  # an MPI before version 4 counts in ints
+
+Shape = tuple[int, ...]
 
 
 class OwnedDatatype(MPI.Datatype):
@@ -22,19 +23,27 @@ class OwnedDatatype(MPI.Datatype):
         self.free()
 
 
-def view_layout(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Layout:
-    """In C order if the strides shrink from axis to axis, and in Fortran order if they grow."""
+def view_layout(
+    shape: Sequence[int], strides: Sequence[int], itemsize: int, is_fortran: bool
+) -> Layout:
     dims = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length > 1]
-    # A broadcast axis says nothing of the array behind the view.
-    steps = [abs(stride) for _, stride in dims if stride]
-    if steps != sorted(steps, reverse=True):
-        if steps != sorted(steps):
-            raise BufferAccessError(
-                f"the view's axes are in neither C nor Fortran order (shape {shape}, strides "
-                f"{strides}): transpose it back, or use a contiguous copy"
-            )
-        dims.reverse()
-    return Layout(dims, [(0, itemsize)])
+    return Layout(dims[::-1] if is_fortran else dims, [(0, itemsize)])
+
+
+def would_scramble(first: tuple[Shape, bool], second: tuple[Shape, bool]) -> bool:
+    """Whether two arrays, each a shape and whether it travels in Fortran order, have blocks of one
+    shape whose elements travel in different orders."""
+    (short, short_is_fortran), (long, long_is_fortran) = sorted(
+        ((tuple(n for n in shape if n > 1), is_fortran) for shape, is_fortran in (first, second)),
+        key=lambda array: len(array[0]),
+    )
+    orders_differ = len(short) > 1 and short_is_fortran != long_is_fortran
+    if len(long) == len(short):
+        return orders_differ and sum(a != b for a, b in zip(short, long, strict=True)) <= 1
+    if long[:-1] == short:
+        return orders_differ
+    # In Fortran order the first axis moves fastest, so it cannot be the one that counts blocks.
+    return long[1:] == short and (orders_differ or long_is_fortran)
 
 
 def may_overlap(layout: Layout) -> bool:

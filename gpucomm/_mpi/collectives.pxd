@@ -1,4 +1,4 @@
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from gpucomm._mpi.table cimport Handle
 
@@ -51,4 +51,5 @@ cdef const char *kind_name(Kind kind) noexcept nogil
 # These return MPI's error code. With a request they do not block.
 cdef int call_collective(
     Kind kind, const Arguments *arguments, Handle comm, Handle *request) noexcept nogil
-cdef int unite_flags(int *flags, Handle comm, Handle *request) noexcept nogil
+cdef int find_maxima(int64_t *numbers, int count, Handle comm, Handle *request) noexcept nogil
+cdef int broadcast_number(int64_t *number, int root, Handle comm, Handle *request) noexcept nogil

@@ -52,7 +52,7 @@ cdef dict SIGNATURES = {
 KINDS = {name.decode(): kind for kind, (name, _) in SIGNATURES.items()}
 
 cdef Entry entries[<int>KIND_COUNT]
-cdef Handle int_type = MPI.INT.handle, bitwise_or = MPI.BOR.handle
+cdef Handle int64 = MPI.INT64_T.handle, maximum = MPI.MAX.handle
 cdef bint reduce_in_place_crashes = flaws.REDUCE_IN_PLACE_CRASHES
 in_place_address = int(MPI.IN_PLACE) % 2**64
 
@@ -101,11 +101,18 @@ cdef int call_collective(
     )
 
 
-cdef int unite_flags(int *flags, Handle comm, Handle *request) noexcept nogil:
+cdef int find_maxima(int64_t *numbers, int count, Handle comm, Handle *request) noexcept nogil:
     cdef Arguments arguments = Arguments(
-        Operand(in_place_address, 0, 0, 0), Operand(<uintptr_t>flags, 1, 0, int_type), bitwise_or, 0
+        Operand(in_place_address, 0, 0, 0), Operand(<uintptr_t>numbers, count, 0, int64), maximum, 0
     )
     return call_collective(ALLREDUCE, &arguments, comm, request)
+
+
+cdef int broadcast_number(int64_t *number, int root, Handle comm, Handle *request) noexcept nogil:
+    cdef Arguments arguments = Arguments(
+        Operand(0, 0, 0, 0), Operand(<uintptr_t>number, 1, 0, int64), 0, root
+    )
+    return call_collective(BCAST, &arguments, comm, request)
 
 
 bind_entries()

@@ -2,6 +2,7 @@
 
 import math
 
+import mpi4py
 from mpi4py import MPI
 
 _VENDOR, _VERSION = MPI.get_vendor()
@@ -16,6 +17,8 @@ LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
 OVERRUNS_SHORT_RECEIVES = _VENDOR == "Open MPI"
 IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
 WAITALL_HANGS_AFTER_FAILURE = _VENDOR == "Open MPI" and _VERSION < (5,)
+# No fault: in a reduction, mpi4py then takes a send buffer at the receive buffer's address so.
+ALIAS_IS_IN_PLACE = tuple(map(int, mpi4py.__version__.split(".")[:2])) >= (4, 2)
 
 # For each MPI that has been tried, the first version whose persistent collectives are known to be
 # sound, and those, by the names of their blocking forms, for which it is a later one or none.

@@ -33,6 +33,7 @@ cdef struct Table:
     int (*test)(Handle *request, int *done, Status *status) noexcept nogil
     int (*wait)(Handle *request, Status *status) noexcept nogil
     int (*wait_all)(int count, void *requests, void *statuses) noexcept nogil  # in MPI's sizes
+    int (*abort)(Handle comm, int code) noexcept nogil
     int (*cancel)(Handle *request) noexcept nogil
     int (*start)(Handle *request) noexcept nogil
     int (*receive_init)(

@@ -100,6 +100,7 @@ cdef int bind_functions() except -1:
     if GPUCOMM_ASSERTIONS:
         unchecked.wait, mpi.wait = mpi.wait, checked_wait
         unchecked.wait_all, mpi.wait_all = mpi.wait_all, checked_wait_all
+    bind(&mpi.abort, ("MPI_Abort",))
     bind(&mpi.cancel, ("MPI_Cancel",))
     bind(&mpi.start, ("MPI_Start",))
     bind(&mpi.receive_init, ("MPI_Recv_init",))

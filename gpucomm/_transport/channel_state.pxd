@@ -8,6 +8,7 @@ from gpucomm._transport.wire cimport TEXT_SIZE, Note
 
 cdef enum:
     LABEL_SIZE = 128
+    RECENT_CALLS = 16
 
 
 cdef struct Peer:
@@ -42,6 +43,12 @@ cdef struct Alarm:
     Alarm *next
 
 
+# One of the channel's collectives; see sizes.pyx. Both are atomic.
+cdef struct CallSize:
+    int64_t number
+    int64_t size
+
+
 # A message that a probe has taken from MPI.
 cdef struct Probed:
     Status status  # with the message's true size
@@ -69,6 +76,8 @@ cdef struct Channel:
     int64_t duplicates  # made of it so far
     int64_t held_sends  # accepted but not yet posted
     int64_t has_alarms
+    CallSize agreeing  # with the number 0 if there is none
+    CallSize small_calls[<int>RECENT_CALLS]
     int64_t holds  # of the `operations`, those that may yet fetch an object's arrays
     int64_t has_late_failure
     char late_failure[TEXT_SIZE]  # written only while that is clear
@@ -86,6 +95,7 @@ cdef struct Channel:
     bint is_anchored
     Withdrawal *withdrawals
     Alarm *alarms
+    int64_t last_seen_agreeing
     void *oldest_unconfirmed  # see late_failures.pyx
     void *newest_unconfirmed
 

@@ -6,7 +6,8 @@ spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and pa
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
-    acquire, atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds,
+    acquire, atomic_add, atomic_exchange, atomic_load, atomic_publish, atomic_store,
+    monotonic_seconds,
     pthread_cond_signal, pthread_cond_t, pthread_cond_wait, pthread_join,
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_t, release,
     sched_yield, start_thread, try_acquire, use_monotonic_clock, usleep, wait_until,
@@ -17,7 +18,7 @@ from gpucomm._mpi.table cimport mpi, thread_in_pass
 from gpucomm._transport.activity cimport begin_activity, check_activity, end_activity, is_tracing
 from gpucomm._transport.channel_state cimport keep_late_failure, release_channel
 from gpucomm._transport.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, atomic_publish, has_failed, release_operation,
+    FINISHED, MOVED, WAITING, Progress, has_failed, release_operation,
 )
 from gpucomm._transport.owners cimport disown
 from gpucomm._transport.roster cimport (
@@ -254,10 +255,12 @@ cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogi
 cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil:
     cdef Setup setup
     acquire(&engine_lock)
+    atomic_add(&active_operations, 1)  # whoever finds none may take it that no note is being read
     if not stopped:
         begin_turn(&setup, FROM_CALL)
         callback(argument)
         end_turn(&setup)
+    atomic_add(&active_operations, -1)
     release(&engine_lock)
 
 

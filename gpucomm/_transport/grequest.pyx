@@ -4,10 +4,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport atomic_add, atomic_exchange, atomic_load, atomic_store
+from gpucomm._base.threads cimport (
+    atomic_add, atomic_exchange, atomic_load, atomic_publish, atomic_store,
+)
 from gpucomm._mpi.table cimport Status, error_of, mpi
 from gpucomm._transport.engine cimport FROM_INSIDE_MPI, advance_soon, attend, poll, sweeps, wait_for
-from gpucomm._transport.operation cimport MPI_FAILURE, atomic_publish, has_failed, release_operation
+from gpucomm._transport.operation cimport MPI_FAILURE, has_failed, release_operation
 
 
 cdef int query(void *state, Status *status) noexcept nogil:

@@ -12,11 +12,12 @@ from gpucomm._base.threads cimport (
     pthread_mutex_unlock,
 )
 from gpucomm._memory.ipc cimport forget_unreachable
-from gpucomm._transport.channel_state cimport release_channel
+from gpucomm._transport.channel_state cimport CallSize, release_channel
 from gpucomm._transport.engine cimport run_as_turn, start_housekeeping
 from gpucomm._transport.importers cimport check_exports
 from gpucomm._transport.notes cimport notify, read_notes
-from gpucomm._transport.wire cimport NoteKind
+from gpucomm._transport.sizes cimport read_record
+from gpucomm._transport.wire cimport NOTE_AGREEING, NoteKind
 
 cdef enum:
     ROUNDS_BETWEEN_CHECKS = 4
@@ -115,12 +116,22 @@ cdef bint notify_process(uint64_t process, NoteKind kind, int64_t number) noexce
     return notification.was_sent
 
 
-cdef void read_notes_if_open(void *channel) noexcept nogil:
-    if not atomic_load(&(<Channel *>channel).closed):
-        read_notes(<Channel *>channel)
+cdef void look_after(void *argument) noexcept nogil:
+    cdef Channel *channel = <Channel *>argument
+    cdef CallSize agreeing = read_record(&channel.agreeing)
+    if atomic_load(&channel.closed):
+        return
+    read_notes(channel)
+    if rounds == 0:
+        if agreeing.number and agreeing.number == channel.last_seen_agreeing:
+            notify(
+                channel, (channel.rank + 1) % channel.size, NOTE_AGREEING, 0, agreeing.number,
+                agreeing.size,
+            )
+        channel.last_seen_agreeing = agreeing.number
 
 
-cdef void read_all_notes() noexcept nogil:
+cdef void look_after_channels() noexcept nogil:
     cdef int index, count = 0
     pthread_mutex_lock(&lock)
     cdef Channel **channels = <Channel **>malloc(channel_count * sizeof(Channel *))
@@ -133,15 +144,15 @@ cdef void read_all_notes() noexcept nogil:
         channel = channel.next
     pthread_mutex_unlock(&lock)
     for index in range(count):
-        run_as_turn(read_notes_if_open, channels[index])
+        run_as_turn(look_after, channels[index])
         release_channel(channels[index])
     free(channels)
 
 
 cdef void keep_house() noexcept nogil:
     global rounds
-    read_all_notes()
     rounds = (rounds + 1) % ROUNDS_BETWEEN_CHECKS
+    look_after_channels()
     if rounds == 0:
         check_exports(notify_process)
         forget_unreachable(is_reachable)

@@ -23,7 +23,8 @@ cdef bint was_withdrawn(Channel *channel, const Partner *sender) noexcept nogil
 
 # Sends a note from no operation.
 cdef void notify(
-    Channel *channel, int rank, NoteKind kind, uint64_t target, int64_t number) noexcept nogil
+    Channel *channel, int rank, NoteKind kind, uint64_t target, int64_t number=*, int64_t extra=*
+) noexcept nogil
 # Sends a note from the operation, with `body_size` bytes of body.
 cdef void tell(
     Operation *operation, const Partner *partner, NoteKind kind, int64_t number=*,

@@ -9,16 +9,17 @@ from gpucomm._memory.ipc cimport forget_freed, make_room_for
 from gpucomm._mpi.table cimport (
     STANDARD, Handle, Status, bytes_in, mpi, post_receive, post_send, source_of,
 )
-from gpucomm._transport.channel_state cimport Alarm, IncomingNote, Withdrawal
+from gpucomm._transport.channel_state cimport Alarm, CallSize, IncomingNote, Withdrawal
 from gpucomm._transport.engine cimport submit_later
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, new_operation, release_operation,
     request_is_over,
 )
 from gpucomm._transport.roster cimport keep_in_view
+from gpucomm._transport.sizes cimport abort_if_it_was_small
 from gpucomm._transport.wire cimport (
-    NOTE_ALARM, NOTE_FREED, NOTE_PING, NOTE_PONG, NOTE_SHORT_OF_MEMORY, NOTE_TAG, NOTE_WITHDRAWN,
-    TEXT_SIZE, Note, NoteBody,
+    NOTE_AGREEING, NOTE_ALARM, NOTE_FREED, NOTE_PING, NOTE_PONG, NOTE_SHORT_OF_MEMORY, NOTE_TAG,
+    NOTE_WITHDRAWN, TEXT_SIZE, Note, NoteBody,
 )
 
 
@@ -133,7 +134,9 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
     elif note.kind == NOTE_ALARM:
         remember_alarm(channel, rank, note)
     elif note.kind == NOTE_PING:
-        notify(channel, rank, NOTE_PONG, note.origin, 0)
+        notify(channel, rank, NOTE_PONG, note.origin)
+    elif note.kind == NOTE_AGREEING:
+        abort_if_it_was_small(channel, rank, CallSize(note.number, note.extra))
     elif note.kind == NOTE_FREED:
         forget_freed(channel.peers[rank].process, note.number)
     elif note.kind == NOTE_SHORT_OF_MEMORY:
@@ -241,11 +244,11 @@ cdef void send_note(Channel *channel, int rank, const Note *note) noexcept nogil
 
 
 cdef void notify(
-    Channel *channel, int rank, NoteKind kind, uint64_t target, int64_t number,
+    Channel *channel, int rank, NoteKind kind, uint64_t target, int64_t number=0, int64_t extra=0,
 ) noexcept nogil:
     cdef Note note
     memset(&note, 0, sizeof(Note))
-    note.kind, note.target, note.number = kind, target, number
+    note.kind, note.target, note.number, note.extra = kind, target, number, extra
     send_note(channel, rank, &note)
 
 

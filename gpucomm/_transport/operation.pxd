@@ -10,15 +10,6 @@ from gpucomm._transport.channel_state cimport Channel
 from gpucomm._transport.wire cimport TEXT_SIZE, Note
 
 
-# For a store that only has to come after this thread's earlier writes. It costs no more than a
-# plain one on x86, where `atomic_store` takes a bus lock.
-cdef extern from * nogil:
-    """
-    #define gc_publish(cell, value) __atomic_store_n(cell, value, __ATOMIC_RELEASE)
-    """
-    void atomic_publish "gc_publish"(int64_t *cell, int64_t value)
-
-
 cdef enum FailureKind:
     NO_FAILURE
     MPI_FAILURE

@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t
 
 from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_exchange, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock,
-    pthread_mutex_t, pthread_mutex_unlock,
+    atomic_add, atomic_exchange, atomic_load, atomic_publish, atomic_store, pthread_atfork,
+    pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
 )
-from gpucomm._transport.operation cimport atomic_publish, release_operation
+from gpucomm._transport.operation cimport release_operation
 
 import atexit
 

@@ -26,7 +26,8 @@ cdef Message add_scratch(Call *call, Message message):
     cdef Scratch scratch = borrow(context, call.buffer.size)
     cdef Message holder = Message.__new__(Message)
     holder.buffer, holder.owner = message.buffer, (message, scratch)
-    call.scratch, call.awaits_pack = scratch.address, &message.awaits_pack
+    cdef Message packed = message if message.packed_first is None else message.packed_first
+    call.scratch, call.awaits_pack = scratch.address, &packed.awaits_pack
     return holder
 
 

@@ -60,6 +60,8 @@ cdef int peek(const Buffer *source, char *target, int64_t size) noexcept nogil:
         return 0
     cdef int64_t item_size = source.size // source.count
     cdef int64_t items = (size + item_size - 1) // item_size
+    if items * item_size == size:
+        return pack_items(source.address, items, source.datatype, target, size)
     cdef char *packed = <char *>malloc(items * item_size)
     if packed == NULL:
         return mpi.err_no_memory

@@ -43,7 +43,7 @@ cdef void unstash(Channel *channel, Probed *probed) noexcept nogil:
 cdef void acknowledge(Channel *channel, int rank, const Envelope *envelope) noexcept nogil:
     """The sender now sees a match, and must hear that a receive may take any time to follow."""
     acquire(&engine_lock)
-    notify(channel, rank, NOTE_SEEN, envelope.sender, 0)
+    notify(channel, rank, NOTE_SEEN, envelope.sender)
     release(&engine_lock)
     wake_helper()
 

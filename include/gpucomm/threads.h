@@ -12,6 +12,13 @@ static inline void gc_store(int64_t *cell, int64_t value)
     __atomic_store_n(cell, value, __ATOMIC_SEQ_CST);
 }
 
+/* For a store that only has to come after this thread's earlier writes. It costs no more than a
+ * plain one on x86, where gc_store takes a bus lock. */
+static inline void gc_publish(int64_t *cell, int64_t value)
+{
+    __atomic_store_n(cell, value, __ATOMIC_RELEASE);
+}
+
 /* Returns the new value. */
 static inline int64_t gc_add(int64_t *cell, int64_t amount)
 {

@@ -72,9 +72,9 @@ def test_values_are_read(read):
         GPUCOMM_PINNED_LIMIT="1g",
         GPUCOMM_ROUTES="Staged, ipc",
         GPUCOMM_LOG="DEBUG",
-        GPUCOMM_IPC_IDLE_TIMEOUT="0.25",
+        GPUCOMM_OPEN_TIMEOUT="0.25",
     )
-    assert (found["PINNED_LIMIT"], found["IPC_IDLE_TIMEOUT"]) == (1 << 30, 0.25)
+    assert (found["PINNED_LIMIT"], found["OPEN_TIMEOUT"]) == (1 << 30, 0.25)
     assert (found["ROUTES"], found["LOG"]) == (("ipc", "staged"), "debug")
 
 
@@ -132,7 +132,7 @@ def test_each_setting_is_declared_once_with_help():
         ("GPUCOMM_ROUTES", "ipc,fast", "staged"),
         ("GPUCOMM_ROUTES", ",", "staged"),
         ("GPUCOMM_LOG", "loud", "debug"),
-        ("GPUCOMM_IPC_IDLE_TIMEOUT", "nan", "seconds"),
+        ("GPUCOMM_OPEN_TIMEOUT", "nan", "seconds"),
         ("GPUCOMM_ANSWER_TIMEOUT", "0", "seconds"),
         ("GPUCOMM_ANSWER_TIMEOUT", "soon", "seconds"),
         ("GPUCOMM_ANSWER_TIMEOUT", "-inf", "seconds"),

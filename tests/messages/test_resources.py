@@ -83,8 +83,8 @@ def test_idle_landing_areas_stay_within_their_limit(comm):
     assert gpucomm.stats()["landing"]["idle_bytes"] == 3 * MIB
 
 
-@pytest.mark.mpi(env={"GPUCOMM_IPC_CACHE_LIMIT": "4M", "GPUCOMM_IPC_IDLE_TIMEOUT": "0.3"})
-def test_r1_a_peers_freed_memory_is_let_go(comm):
+@pytest.mark.mpi(env={"GPUCOMM_IPC_CACHE_LIMIT": "4M"})
+def test_a_peers_freed_memory_is_let_go(comm):
     received, kept = Buffer(MIB), []
     for turn in range(200):
         if comm.rank == 0:
@@ -96,7 +96,8 @@ def test_r1_a_peers_freed_memory_is_let_go(comm):
             comm.Recv(received.array, 0)
             received.check_seed(turn)
             # The limit, and the latest allocation.
-            assert gpucomm.stats()["ipc_cache"]["mapped_bytes"] <= 6 * MIB
+            eventually(lambda: gpucomm.stats()["ipc_cache"]["mapped_bytes"] <= 6 * MIB)
+        comm.Barrier()
     for buffer in kept:
         buffer.free()
     eventually(lambda: gpucomm.stats()["ipc_cache"]["mapped_bytes"] == 0)

@@ -37,7 +37,7 @@ def test_the_table_classifies_every_method():
     for table, kinds in families():
         names = set().union(*map(method_names, kinds))
         assert names <= set(table), f"classify {names - set(table)} in gpucomm/_comm/methods.py"
-        assert set(table) - names <= {"toint", "fromint"}  # which mpi4py 4.0 lacks
+        assert set(table) - names <= {"toint", "fromint", "tohandle"}  # from 4.1 and 4.2
 
 
 @pytest.mark.mpi(ranks=1)

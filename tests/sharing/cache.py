@@ -33,7 +33,7 @@ def _function(module, name, result, *parameters):
 _query = _function(pointer, "query_memory", c_int, c_uint64, c_void_p, c_void_p)
 _context = _function(context, "context_from_handle", c_void_p, c_void_p, c_void_p)
 _export = _function(exports, "export_memory", c_int, c_void_p, c_void_p, c_void_p)
-_acquire = _function(ipc, "acquire_mapping", c_void_p, c_char_p, c_void_p, c_void_p)
+_acquire = _function(ipc, "acquire_mapping", c_void_p, c_char_p, c_void_p, c_int, c_void_p)
 release = _function(ipc, "release_mapping", None, c_void_p)
 
 
@@ -44,11 +44,11 @@ def export(address):
     return exported.raw
 
 
-def acquire(exported):
+def acquire(exported, may_close=True):
     """A mapping in the current context, else in device 0's."""
     fault = Fault()
     ours = _context(cuda.current_context() or cuda.use_device(0), byref(fault))
-    mapping = _acquire(exported, ours, byref(fault))
+    mapping = _acquire(exported, ours, may_close, byref(fault))
     if mapping is None:
         raise gpucomm.DriverError(fault.call.decode(), fault.code, "")
     return mapping
@@ -58,8 +58,8 @@ def first_byte(mapping):
     return int(cuda.read(c_uint64.from_address(mapping).value, 1)[0])
 
 
-def use(exported):
-    mapping = acquire(exported)
+def use(exported, may_close=True):
+    mapping = acquire(exported, may_close)
     try:
         return first_byte(mapping)
     finally:

@@ -31,7 +31,7 @@ def importer(allocate, new_peer):
     """Asks for `allocate` so that importers end before the memory is freed."""
 
     def start(**env):
-        peer = new_peer(**{"GPUCOMM_IPC_IDLE_TIMEOUT": "1000", **env})
+        peer = new_peer(**env)
         peer.run("from tests.sharing.cache import *")
         return peer
 
@@ -77,21 +77,35 @@ def test_r1_the_limit_spares_the_latest_and_evicts_the_least_recently_used(alloc
     eventually(lambda: peer.run("figures('opens', 'idle_bytes')") == (5, 10 * SIZE))
 
 
-def test_r1_idle_mappings_close_by_themselves_and_others_stay(allocate, importer):
-    peer = importer(GPUCOMM_IPC_IDLE_TIMEOUT="0.05", GPUCOMM_IPC_CACHE_LIMIT="0")
-    peer.run("held = acquire(exported)", exported=allocate(1)[1])
+def test_mappings_over_the_limit_close_by_themselves_and_others_stay(allocate, importer):
+    peer = importer(GPUCOMM_IPC_CACHE_LIMIT="0")
+    peer.run("held = acquire(exported); use(latest)", exported=allocate(1)[1], latest=allocate(0)[1])
     for byte in (2, 3):  # the second finds the janitor asleep
         assert peer.run("use(exported)", exported=allocate(byte)[1]) == byte
-        eventually(lambda: peer.run("figures('mappings', 'idle_bytes')") == (1, 0))
+        eventually(lambda: peer.run("figures('mappings', 'idle_bytes')") == (2, SIZE))
     peer.run("gpucomm.trim()")
     assert peer.run("first_byte(held)") == 1
-    peer.run("release(held)")
-    eventually(lambda: peer.run("figures('mapped_bytes', 'opens', 'closes')") == (0, 3, 3))
+    peer.run("release(held); gpucomm.trim()")
+    assert peer.run("figures('mapped_bytes', 'opens', 'closes')") == (0, 4, 4)
     assert peer.exit() == ""
 
 
+@pytest.mark.emulator
+@pytest.mark.parametrize("code", [2, 208], ids=["out of memory", "already mapped"])
+def test_a_message_leaves_what_is_in_its_way_to_be_closed_later(allocate, importer, code):
+    peer = importer()
+    peer.run("use(idle); held = acquire(busy)", idle=allocate(1)[1], busy=allocate(2)[1])
+    peer.run(f"cuda.inject_fault('cuIpcOpenMemHandle_v2', {code}, 1); latch = cuda.Stream().hold()")
+    with pytest.raises(gpucomm.DriverError) as caught:
+        peer.run("use(exported, may_close=False)", exported=allocate(3)[1])
+    assert caught.value.code == code
+    assert not peer.run("latch.release() or latch.timed_out")
+    eventually(lambda: peer.run("figures('closes')") == (1,))
+    assert peer.run("use(exported, may_close=False), first_byte(held)") == (3, 2)
+
+
 def test_r2_threads_churn_a_tiny_cache_while_one_allocation_is_shared(allocate, importer):
-    peer = importer(GPUCOMM_IPC_CACHE_LIMIT="1", GPUCOMM_IPC_IDLE_TIMEOUT="0.001")
+    peer = importer(GPUCOMM_IPC_CACHE_LIMIT="1")
     shared = gpucomm.to_device(np.zeros(SIZE, np.uint8))
     exported = [cache.export(shared.address), *(allocate(byte)[1] for byte in range(1, 20))]
     with gpucomm.share(shared[5:9]) as export:

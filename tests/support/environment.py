@@ -1,5 +1,17 @@
-"""Defaults that make a job on the emulator quick, on a machine with few cores."""
+"""The environment of the tests' jobs."""
 
+# Unless they are told, MPIs listen on the machine's outer interface.
+LOOPBACK = {
+    "FI_TCP_IFACE": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_prte_if_include": "lo",
+    "HYDRA_IFACE": "lo",
+}
+
+# Defaults that make a job on the emulator quick, on a machine with few cores.
 EMULATOR_JOB = {
     # Open MPI would spend a second of every job on looking for fabrics, and then choose these.
     "OMPI_MCA_pml": "ob1",

@@ -34,8 +34,6 @@ def run(world, module_name, function_name, arguments):
 
 
 def main(socket_path):
-    # Closing an idle mapping would wait for a stream that a slow test is holding.
-    os.environ.setdefault("GPUCOMM_IPC_IDLE_TIMEOUT", "600")
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     sys.path[0] = str(Path(__file__).parents[2])
