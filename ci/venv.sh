@@ -16,6 +16,8 @@ if [[ ! -x .venv/bin/python || ! -x .venv/bin/pip ]]; then
 fi
 export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE  # or each of a thousand ranks compiles the package again
+# shellcheck disable=SC2046
+export $(python tests/support/environment.py)  # keeps every MPI on the loopback interface
 
 [[ ${CPPFLAGS-} == *GPUCOMM_ASSERTIONS* ]] || export CPPFLAGS="-DGPUCOMM_ASSERTIONS ${CPPFLAGS-}"
 

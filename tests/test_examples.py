@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 from gpucomm._cli.launch import run_ranks
+from tests.support.environment import route_taken_for
+
+pytestmark = pytest.mark.compact
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -21,7 +24,7 @@ def test_halo_exchange_matches_numpy(capfd, ranks, columns, route):
     assert run_ranks(ranks, arguments, timeout=60) == 0
     verdict, routes = capfd.readouterr().out.splitlines()
     assert verdict == f"6 steps on {array_kind()}, {ranks} ranks: the result matches NumPy's."
-    assert route in routes
+    assert route_taken_for(route) in routes
 
 
 @pytest.mark.mpi(launches_itself=True)

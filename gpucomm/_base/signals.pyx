@@ -1,10 +1,10 @@
 """Keeps Python's signal handlers out of the middle of a call.
 
 A handler runs between any two bytecodes, and may raise. What is one compiled call in mpi4py is here
-often several MPI calls from Python, and a rank that left between them would be out of step for good.
-Python has no way to put handlers off, a signal mask only sends the signal to another thread, and
-swapping handlers costs more than a small message. So each handler is wrapped once, and `signal`'s
-own functions unwrap it.
+often several MPI calls from Python, and a rank that left between them would be out of step for
+good. Python has no way to put handlers off, a signal mask only sends the signal to another thread,
+and swapping handlers costs more than a small message. So each handler is wrapped once, and
+`signal`'s own functions unwrap it.
 """
 
 cimport cython

@@ -1,7 +1,8 @@
 """The rounds in which ranks settle which way a collective goes.
 
-Ranks cannot see each other's buffers, so the size decides, and MPI says that theirs must match. Some
-MPIs let a broadcast fill part of a larger buffer all the same, so there the root's size decides.
+Ranks cannot see each other's buffers, so the size decides, and MPI says that theirs must match.
+Some MPIs let a broadcast fill part of a larger buffer all the same, so there the root's size
+decides.
 """
 
 from libc.limits cimport INT_MAX

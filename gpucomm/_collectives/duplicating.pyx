@@ -1,7 +1,8 @@
 """Idup: duplicating the private communicator is a collective on it, and so must wait its turn.
 
-Open MPI's Idup posts further collectives on the parent as it progresses, and the helper thread moves
-it on at another moment on each rank. So there, later calls on the parent wait until it is over.
+Open MPI's Idup posts further collectives on the parent as it progresses, and the helper thread
+moves it on at another moment on each rank. So there, later calls on the parent wait until it is
+over.
 """
 
 from cpython.object cimport PyObject

@@ -111,7 +111,8 @@ cdef int borrow_scratch(Pending pending, Call call) except -1:
             loan = loans[place] = take_loan(earlier, workspace.context, size + extra)
             if earlier is not None:
                 earlier.pop(id(loan), None)  # or the other place might get the same
-            workspace.address, workspace.snapshot = loan.scratch.address, loan.scratch.address + size
+            workspace.address = loan.scratch.address
+            workspace.snapshot = loan.scratch.address + size
             if query_memory(workspace.address, &workspace.memory, &fault) < 0:
                 raise driver_error(fault)
     call.loans = []

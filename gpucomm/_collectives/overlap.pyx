@@ -37,7 +37,9 @@ cdef Span span_of(const Side *side) noexcept nogil:
         address = <uintptr_t>block.address
         if is_copied(block):
             span.low = min(span.low, address + (block.layout.low if block.layout else 0))
-            span.high = max(span.high, address + (block.layout.high if block.layout else block.size))
+            span.high = max(
+                span.high, address + (block.layout.high if block.layout else block.size)
+            )
     return span
 
 
@@ -91,7 +93,9 @@ cdef inline Room room_of(const Plan *plan) noexcept nogil:
 
 
 cdef Piece take_room(const Plan *plan, Room *room, const Block *block) noexcept nogil:
-    cdef Piece piece = Piece(piece_of(plan, plan.send, block).place, NULL, block.size, NULL, NULL, 0)
+    cdef Piece piece = Piece(
+        piece_of(plan, plan.send, block).place, NULL, block.size, NULL, NULL, 0
+    )
     cdef uintptr_t *free_from = &room.on_host if piece.place == HOST else &room.on_device
     piece.address = <char *>free_from[0]
     free_from[0] += padded(block.size)

@@ -151,7 +151,9 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
         routes = _routes_to_each_rank(plain.rank, nodes) if has_devices else bytes(plain.size)
         if only is not None:
             routes = bytes(allowed & _mask(*only) for allowed in routes)
-        endpoint = new_endpoint(plain.rank, has_devices, ranks[0].secret, routes, processes, family_of)
+        endpoint = new_endpoint(
+            plain.rank, has_devices, ranks[0].secret, routes, processes, family_of
+        )
         form_team(endpoint, nodes)
     except BaseException:
         private.Free()
@@ -166,7 +168,9 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
 def _duplicate(parent: Endpoint) -> Endpoint:
     # Ranks duplicate a communicator in the same order, so they need not talk to agree.
     secret = hashlib.sha256(b"%b%d" % (parent.identity, parent.count_duplicate())).digest()[:16]
-    endpoint = new_endpoint(parent.rank, parent.has_devices, secret, parent.routes, parent.processes, family_of)
+    endpoint = new_endpoint(
+        parent.rank, parent.has_devices, secret, parent.routes, parent.processes, family_of
+    )
     form_team(endpoint, node_labels(parent))
     return endpoint
 
@@ -186,7 +190,7 @@ def duplicate_endpoint(parent: Endpoint, comm: MPI.Comm) -> Endpoint:
 def start_duplicating_endpoint(
     parent: Endpoint, comm: MPI.Comm, making: MPI.Request | None, info: MPI.Info | None
 ) -> tuple[Endpoint, Request]:
-    """The same without blocking, while `making` is still making `comm`, or the Idup is held back."""
+    """The same without blocking. `making` is making `comm`; with None the Idup is held back."""
     endpoint = _duplicate(parent)
     request = Request()
     request._pending = attach_when_made(request, parent, endpoint, comm, making, info)

@@ -136,9 +136,8 @@ cdef class Method:
         extra = [index(count) for count in extra] if kind == REDUCE_SCATTER else extra
         if not endpoint.channel.has_devices:
             # There are no schedules, and MPI's nonblocking calls must start in one order.
-            comm = comm.Dup()
-            held.append(_Duplicate(comm))
-            endpoint = endpoint_of(comm)
+            own = _Duplicate(comm.Dup())
+            endpoint = endpoint_of(own.comm)
 
         def start_anew(request):
             endpoint.raise_late_failure()
@@ -146,7 +145,7 @@ cdef class Method:
             planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number)
             if not is_mpi4pys(&planned.plan):
                 return start(planned, request)
-            made = self.nonblocking.call_plain(comm, (sendbuf, recvbuf, op, root, extra, None))
+            made = self.nonblocking.call_plain(own.comm, (sendbuf, recvbuf, op, root, extra, None))
             copy_handle(request, made)
             return made
 

@@ -48,7 +48,7 @@ class Attachment(NamedTuple):
 
 
 class _Label(NamedTuple):
-    """Of one copy of an object's arrays. As bytes it can be found in a pickle without loading that."""
+    """Of one copy of an object's arrays. Its bytes can be found in a pickle that is not loaded."""
 
     identity: bytes
     source: int

@@ -10,25 +10,29 @@ from gpucomm._driver.table cimport (
     GC_STREAM_NON_BLOCKING, GC_SUCCESS, Fault, check, cu, driver_error, gc_result,
 )
 
-cdef enum:
-    MAX_STREAMS = 32
+from collections import deque
 
-# By context: stream handles, least recently used first.
+cdef enum:
+    MAX_STREAMS = 1024
+    MAX_QUERIES = 8  # for one array, however many others are waiting
+
+# By context: stream handles, least recently seen busy first.
 cdef dict pools = {}
 
 
 cdef gc_stream consumer_stream(Context *context) except NULL:
-    cdef list pool = pools.setdefault(<size_t>context, [])
+    pool = pools.setdefault(<size_t>context, deque())
     cdef gc_stream stream = NULL
     cdef gc_result code
     cdef int mode = relax_capture()
     try:
-        for index in range(len(pool)):
-            if cu.stream_query(<gc_stream><size_t>pool[index]) == GC_SUCCESS:
-                stream = <gc_stream><size_t>pool.pop(index)
+        for _ in range(min(len(pool), MAX_QUERIES)):
+            if cu.stream_query(<gc_stream><size_t>pool[0]) == GC_SUCCESS:
+                stream = <gc_stream><size_t>pool.popleft()
                 break
+            pool.rotate(-1)
         if stream == NULL and len(pool) >= MAX_STREAMS:
-            stream = <gc_stream><size_t>pool.pop(0)
+            stream = <gc_stream><size_t>pool.popleft()
         if stream == NULL:
             with nogil:
                 code = cu.stream_create(&stream, GC_STREAM_NON_BLOCKING)

@@ -136,7 +136,7 @@ cdef Mapping *open_new(
     if mapping == NULL:
         failed(GC_OUT_OF_MEMORY, "calloc", fault)
         return NULL
-    if not (open_after_closes(mapping, fault) if may_close else open_without_closes(mapping, fault)):
+    if not (open_after_closes if may_close else open_without_closes)(mapping, fault):
         remove_entry(mapping)
         return NULL
     mapping.changing = False

@@ -96,7 +96,9 @@ cdef void close_due(double now) noexcept nogil:
         context = mapping.context
         if is_visibly_busy(context):
             put_off(context, now)
-        elif (mapping := next_due(now)) != NULL and mapping.context == context:  # the lock was let go
+            continue
+        mapping = next_due(now)  # the lock was let go
+        if mapping != NULL and mapping.context == context:
             end_idling(mapping)
             close_unused(mapping)
     # Last, since these wait for their busy contexts.

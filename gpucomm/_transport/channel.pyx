@@ -15,7 +15,7 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds, usleep,
 )
 from gpucomm._mpi.table cimport STANDARD, is_inside_pass, mpi, post_receive, post_send
-from gpucomm._transport.channel_state cimport Peer, largest_tag, release_channel
+from gpucomm._transport.channel_state cimport Peer, largest_tag, release_channel, set_largest_tag
 from gpucomm._transport.engine cimport (
     FROM_CALL, FROM_INSIDE_MPI, advance_now, current_caller, operations_needing_python, poll, spin,
     start_engine, stop_engine, stop_helper, submit_later, wake_helper,
@@ -244,13 +244,13 @@ cdef class LastExitHandler:
 
 
 cdef int start_transport() except -1:
-    global largest_tag, starting_process
+    global starting_process
     cdef int code
     with start_lock:
         if starting_process:
             return 0
         prepare_repacking()
-        largest_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+        set_largest_tag(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB))
         code = (
             mpi.create_keyval(<void *>not_copied, on_comm_freed, &channel_key, NULL)
             or mpi.create_keyval(<void *>not_copied, on_finalize, &shutdown_key, NULL)

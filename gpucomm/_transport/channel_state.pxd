@@ -107,6 +107,7 @@ cdef struct Channel:
 
 
 cdef int largest_tag  # MPI's; constant once the transport has started
+cdef void set_largest_tag(int tag) noexcept
 # Atomic: over all channels, freed ones too.
 cdef int64_t late_failures
 

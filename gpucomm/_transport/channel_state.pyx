@@ -31,3 +31,8 @@ cdef void release_channel(Channel *channel) noexcept nogil:
     free(channel.team)
     free(channel.peers)
     free(channel)
+
+
+cdef void set_largest_tag(int tag) noexcept:
+    global largest_tag
+    largest_tag = tag

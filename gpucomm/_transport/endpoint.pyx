@@ -16,7 +16,9 @@ from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.channel cimport (
     attach_channel, channel_of, close_channel, flush_held_sends, new_channel,
 )
-from gpucomm._transport.channel_state cimport attachment_tag, attachment_tags, largest_tag, release_channel
+from gpucomm._transport.channel_state cimport (
+    attachment_tag, attachment_tags, largest_tag, release_channel,
+)
 from gpucomm._transport.exchange cimport may_hold_envelope, start_persistent
 from gpucomm._transport.failed_send cimport announce_error
 from gpucomm._transport.late_failures cimport raise_late_failure

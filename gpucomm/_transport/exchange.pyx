@@ -125,7 +125,10 @@ cdef void describe_leg(Leg *leg, const char *kind, const char *relation) noexcep
     cdef Call *call = &leg.call
     # A private tag would mean nothing to the user.
     cdef int tag = call.tag if call.comm == call.channel.comm else -1
-    describe(&leg.operation.activity, label_of(call.channel), kind, relation, call.peer, tag, call.buffer.size)
+    describe(
+        &leg.operation.activity, label_of(call.channel), kind, relation, call.peer, tag,
+        call.buffer.size,
+    )
 
 
 cdef bint prepare(Leg *send, Leg *receive, bint needs_operations) noexcept nogil:
@@ -173,7 +176,7 @@ cdef bint leave_to_stream(Operation *operation, const Call *call) noexcept nogil
     cdef int entered
     acquire(&engine_lock)
     atomic_store(&operation.has_tail, 0)
-    if operation.tail != NULL and not has_failed(operation) and not atomic_load(&operation.finished):
+    if operation.tail != NULL and not (has_failed(operation) or atomic_load(&operation.finished)):
         entered = enter(operation.context, &fault)
         if entered >= 0:
             is_ordered = cu.stream_wait_event(call.view_stream, operation.tail, 0) == GC_SUCCESS

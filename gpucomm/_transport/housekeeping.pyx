@@ -21,6 +21,7 @@ from gpucomm._transport.wire cimport NOTE_AGREEING, NoteKind
 
 cdef enum:
     ROUNDS_BETWEEN_CHECKS = 4
+    EMPTY_READS = 3  # a probe may only fetch from the network what the next one will find
 
 
 cdef struct Notification:
@@ -119,9 +120,11 @@ cdef bint notify_process(uint64_t process, NoteKind kind, int64_t number) noexce
 cdef void look_after(void *argument) noexcept nogil:
     cdef Channel *channel = <Channel *>argument
     cdef CallSize agreeing = read_record(&channel.agreeing)
+    cdef int empty_reads = 0
     if atomic_load(&channel.closed):
         return
-    read_notes(channel)
+    while empty_reads < EMPTY_READS:
+        empty_reads = 0 if read_notes(channel) else empty_reads + 1
     if rounds == 0:
         if agreeing.number and agreeing.number == channel.last_seen_agreeing:
             notify(

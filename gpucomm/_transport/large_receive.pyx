@@ -58,7 +58,7 @@ cdef inline bint is_in_stream(const Reception *reception) noexcept nogil:
 
 
 cdef StreamOrder order_of_copy(const Reception *reception) noexcept nogil:
-    """An end that is inside its stream makes that wait for each copy before it asks for the next."""
+    """An end that is inside its stream makes that wait for each copy before asking for the next."""
     if reception.call.in_stream:
         return StreamOrder(process_identity(), reception.order.stream, reception.order.place)
     return StreamOrder(reception.envelope.offer.exported.process, reception.envelope.stream, 0)

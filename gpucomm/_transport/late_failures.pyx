@@ -90,7 +90,9 @@ cdef int raise_late_failure(Channel *channel) except -1:
     text = (<const char *>channel.late_failure).decode("utf-8", "replace")
     atomic_exchange(&channel.has_late_failure, 0)  # the GIL keeps other callers out
     atomic_add(&late_failures, -1)
-    raise TransferError(f"an earlier call on this communicator failed after it had returned: {text}")
+    raise TransferError(
+        f"an earlier call on this communicator failed after it had returned: {text}"
+    )
 
 
 cdef void fail_exit(int status, void *process) noexcept nogil:

@@ -39,7 +39,7 @@ cdef class Pending:
             wait_for(self.operation, FROM_CALL)
 
     def leave(self) -> bool:
-        """For a request that is freed. False if it has finished, so that `error` has its failure."""
+        """For a request that is freed. False if it has finished: `error` then has its failure."""
         cdef bint is_open
         with nogil:
             acquire(&engine_lock)

@@ -1,4 +1,4 @@
-"""Ends a job whose ranks have passed one collective counts on both sides of the limit for small ones.
+"""Ends a job whose ranks give a collective counts on both sides of the limit for small ones.
 
 They are then in different calls of MPI's, which neither can leave. A rank that waits for long to
 agree tells the next rank, and some such rank's next is one that took the call for small.

@@ -1,4 +1,4 @@
-"""Takes the arrays of objects that nobody will unpickle, so that their senders can let go of them."""
+"""Takes the arrays of objects that nobody will unpickle, so that their senders can free them."""
 
 from libc.string cimport memset
 

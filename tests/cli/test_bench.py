@@ -10,8 +10,10 @@ from gpucomm._cli.bench.measure import measure
 from gpucomm._cli.launch import run_ranks
 from gpucomm._cli.output import size_text, time_text
 from tests.cli.command import assert_one_line_error, gpucomm
+from tests.support.environment import route_taken_for
 
 
+@pytest.mark.compact
 @pytest.mark.mpi(launches_itself=True)
 @pytest.mark.parametrize(
     "array",
@@ -24,7 +26,10 @@ def test_p2p_reports_each_size_with_its_route(tmp_path, array):
     assert result.returncode == 0, result.stderr
     figures = json.loads((tmp_path / "p2p.json").read_text())
     routes = [(row["size"], row["route"]) for row in figures["rows"]]
-    assert routes == [(10001, "inline"), (16384, "inline"), (65536, "inline"), (102400, "ipc")]
+    assert routes == [
+        *[(size, "inline") for size in (10001, 16384, 65536)],
+        (102400, route_taken_for("ipc")),
+    ]
     for row in figures["rows"]:
         medians = {name: timing["median"] for name, timing in row["seconds"].items()}
         assert row["ratios"] == {

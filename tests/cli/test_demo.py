@@ -2,17 +2,19 @@ import pytest
 
 from gpucomm._cli.launch import run_ranks
 from tests.cli.command import assert_one_line_error, gpucomm
+from tests.support.environment import route_taken_for
 
 pytestmark = pytest.mark.mpi(launches_itself=True)
 
 
+@pytest.mark.compact
 def test_without_a_gpu_the_demo_picks_the_emulator_and_says_so_first():
     result = gpucomm("demo", GPUCOMM_DRIVER="none")
     assert result.returncode == 0, result.stderr
     lines = result.stdout.splitlines()
     assert lines[0].startswith("No GPU was found, so this runs on the CUDA emulator")
     routes = [line.split()[2] for line in lines if line.endswith("correct")]
-    assert routes == ["inline", "inline", "ipc", "ipc"]
+    assert routes == ["inline"] * 2 + [route_taken_for("ipc")] * 2
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

@@ -11,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 import gpucomm
+from gpucomm._message.views import would_scramble
 from tests.collectives.memory import ON_DEVICE, ON_HOST, Region
 from tests.collectives.messages import Messages
 
@@ -62,6 +63,10 @@ class Buffer:
         self.before = None  # the region's content before the call
         self.undefined = slice(0)  # of the array in the order of travel, after the call
 
+    def order(self):
+        packed = np.array(self.view, order="K")
+        return packed.shape, not packed.flags.c_contiguous
+
     def argument(self, stream):
         array = self.region.like(self.view, self.framework, stream)
         offset = self.view.ctypes.data - self.region.model.ctypes.data
@@ -100,8 +105,13 @@ class Case:
         self.rank_is_on_host = local.random() < 0.4
         self.view = local.choice(["plain", "plain", "nosync", "on_stream"])
         self.stream = memory.view_stream if self.view == "on_stream" else memory.own_stream
-        self.arguments, self.request = self._arguments(), None
-        self.buffers = [each for each in self.arguments if isinstance(each, Buffer)]
+        self.request, agreed = None, shared.getstate()
+        while True:
+            self.arguments = self._arguments()
+            self.buffers = [each for each in self.arguments if isinstance(each, Buffer)]
+            if len(self.buffers) < 2 or not would_scramble(*(it.order() for it in self.buffers)):
+                break
+            shared.setstate(agreed)  # such a pair is refused, so this rank draws its own again
 
     def __str__(self):
         shown = [

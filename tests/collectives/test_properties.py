@@ -64,6 +64,7 @@ def test_other_settings(comm, env, seeds):
     run_all([comm], [f"{seed} {sorted(env)}" for seed in seeds])
 
 
+@pytest.mark.compact
 @pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.parametrize("env", [{}, TWO_NODES], ids=["one node", "two nodes"])
 @pytest.mark.mpi(ranks=3, env=SMALL_LIMITS, timeout=170)

@@ -20,6 +20,7 @@ def test_c1_iallreduce_of_one_element_and_of_64_mib(comm):
         assert np.array_equal(array.to_numpy(), 3 * values)
 
 
+@pytest.mark.compact
 @pytest.mark.mpi(ranks=3)
 def test_c5_a_slow_fill_then_two_iallreduces_and_a_plain_barrier(comm):
     """Rank 0's stream is held until after the barrier, and rank 2 has host buffers."""
@@ -128,6 +129,7 @@ def transposed(comm, side):
     return lambda: comm.Alltoallw([sent, sent_types], [received, received_types])
 
 
+@pytest.mark.compact
 @pytest.mark.mpi
 def test_m15_alltoallw_over_subarrays_of_a_cube(comm):
     calls = []

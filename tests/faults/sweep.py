@@ -180,8 +180,11 @@ class Sweep:
         assert capture_mode() == 0, "the caller's capture mode was not restored"
         with cuda.pushed(scenario.context):
             cuda.synchronize()
-            if scenario.leaves_work and "nobody waits for" in self.logged():
-                error += "logged after the call had returned "
+            try:
+                self.comm.Iprobe(MPI.PROC_NULL)
+            except gpucomm.TransferError as raised:
+                assert scenario.leaves_work
+                error += f"{raised!s} "
             # Work that a sticky error dropped after the call had returned fails the stream's wait.
             if scenario.leaves_work and fired and fault.code == ILLEGAL_ADDRESS:
                 error += "CUDA_ERROR_ILLEGAL_ADDRESS "

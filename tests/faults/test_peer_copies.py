@@ -90,11 +90,9 @@ def test_a_sound_path_is_checked_once_and_one_gpu_never(comm):
         cuda.reset_counters()
         swap(comm.Dup(), sent, received)
         counters = cuda.counters()
-        assert (counters["bytes_d2d"], counters["bytes_d2h"], counters["allocations"]) == (
-            MIB,
-            0,
-            0,
-        )
+        assert (counters["bytes_d2d"], counters["bytes_d2h"]) == (MIB, 0)
+        assert gpucomm.stats()["peer_checks"]["bytes"] == 0
+        assert counters["allocations"] == 1  # the ring
         received.check_seed(1 - comm.rank)
         assert routes_used() == {"ipc": 4}
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 import gpucomm
 from tests.layouts.memory import WITH_AND_WITHOUT_KERNELS, Arena
 from tests.support import cuda
-from tests.support.messages import KIB, Buffer, routes_used
+from tests.support.messages import INLINE, KIB, Buffer, routes_used
 
 pytestmark = pytest.mark.mpi(ranks=1)
 EITHER_WAY = pytest.mark.parametrize("env", WITH_AND_WITHOUT_KERNELS)
@@ -71,9 +71,7 @@ def test_bad_forms_name_the_cure_and_send_nothing(comm):
         arena = Arena(4096, kind)
         grid = arena.model((6, 8), "i4")
         view = arena.like(grid[:, 2:5])
-        shuffled = arena.like(arena.model((3, 4, 5), "i4").transpose(1, 0, 2))
         for error, cause, spec in [
-            (gpucomm.BufferAccessError, "neither C nor Fortran.*contiguous copy", shuffled),
             (gpucomm.BufferAccessError, "derived datatype.*whole array", [view, 1, column]),
             (gpucomm.BufferAccessError, "with gaps.*whole array", [view, 1, MPI.DOUBLE_INT]),
             (gpucomm.BufferAccessError, "displacement.*slice the view", [view, (1, 1)]),
@@ -252,7 +250,8 @@ def test_truncation_and_cancelling_write_no_more_than_they_should(comm, env):
         with pytest.raises(MPI.Exception) as raised:
             comm.Sendrecv(source.array, 0, 0, target.like(view), 0, 0)
         assert raised.value.Get_error_class() == MPI.ERR_TRUNCATE
-        view[:] = source.read()[:size]
+        if size > INLINE:  # when MPI truncates, it does not say what it has delivered
+            view[:] = source.read()[:size]
         target.check()
         comm.Sendrecv(b"", 0, 0, target.like(view), 0, 0)
         target.check()

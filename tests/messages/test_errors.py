@@ -28,7 +28,7 @@ def test_m13_bad_buffers_raise_before_anything_is_sent(comm):
     either_end = [
         (object(), TypeError, "object"),
         ([good.array, MIB + 1, MPI.BYTE], ValueError, "count"),
-        (export("cai", good.address, (2, 2, 2), "u1", strides=(2, 8, 1)), BufferError, "order"),
+        ([export("cai", good.address, (2, 2), "u1", strides=(8, 2)), (1, 1)], BufferError, "view"),
         ([good.array, 1, column], ValueError, "past the buffer's allocation"),
     ]
     read_only = [

@@ -54,6 +54,12 @@ else:
     "device reset": "comm.Barrier()\ncuda.call('cuDevicePrimaryCtxReset_v2', 0)\ngpucomm.trim()",
     "unmatched sends": "requests = [comm.Isend(Buffer(n).array, peer, 1) for n in (8, MIB)]",
     "an open collective": "request = comm.Iallreduce(MPI.IN_PLACE, Buffer(MIB).array)",
+    "inside a user's operation": """
+import numpy
+slow = MPI.Op.Create(lambda *_: time.sleep(0.5), commute=True)
+request = comm.Iallreduce(MPI.IN_PLACE, numpy.ones(100), slow)
+time.sleep(0.1)
+""",
     "an open Idup": """
 time.sleep(0.1 * (1 - comm.rank))
 other, request = comm.Idup()

@@ -39,6 +39,7 @@ def receive(comm, how, *arguments):
     return status
 
 
+@pytest.mark.compact
 @pytest.mark.mpi
 def test_m10_any_ends_wildcards_and_a_larger_receive(comm):
     cases = itertools.product(SIZES, ENDS)
@@ -89,6 +90,7 @@ def test_the_count_reads_back_in_the_messages_datatype(comm):
             assert array.to_numpy().tolist() == [*values, 0]
 
 
+@pytest.mark.compact
 @pytest.mark.mpi(env=NO_OVERRUN)
 def test_m10_truncation(comm):
     from mpi4py import MPI
@@ -248,6 +250,7 @@ def test_host_messages_match_plain_mpi4py(comm):
 TINY_POOLS = {"GPUCOMM_PINNED_LIMIT": "64K", "GPUCOMM_BOUNCE_SIZE": "64K"}
 
 
+@pytest.mark.compact
 @pytest.mark.mpi(env=TINY_POOLS)
 @pytest.mark.parametrize(
     "env", [{"GPUCOMM_ROUTES": route} for route in ("bounce", "staged")], ids=["bounce", "staged"]
@@ -292,6 +295,7 @@ def test_m17_more_unmatched_sends_than_slots(comm, env):
     assert gpucomm.stats()["pinned"]["bytes"] <= (MIB if env["GPUCOMM_PINNED_LIMIT"] == "1M" else 0)
 
 
+@pytest.mark.compact
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
 def test_transfers_progress_while_a_rank_is_elsewhere(comm, env):

@@ -32,6 +32,7 @@ def warm_up_in_stream(view, stream, sent, received):
         stream.synchronize()
 
 
+@pytest.mark.compact
 @pytest.mark.mpi
 def test_the_host_does_not_wait_on_the_ipc_route(comm):
     """Ten rounds of kernel, send, receive and kernel queue up behind a stream that is held."""

@@ -3,11 +3,12 @@
 import os
 import time
 
+import numpy as np
 import pytest
 
 import gpucomm
 from tests.support import cuda
-from tests.support.messages import EACH_ROUTE, MIB, Buffer, eventually, routes_used, swap
+from tests.support.messages import EACH_ROUTE, KIB, MIB, Buffer, eventually, routes_used, swap
 
 SET_UP = ("allocations", "registrations", "ipc_opens", "device_syncs", "cuEventCreate")
 
@@ -81,6 +82,51 @@ def test_idle_landing_areas_stay_within_their_limit(comm):
     for seed, buffer in enumerate(received):
         buffer.check_seed(seed)
     assert gpucomm.stats()["landing"]["idle_bytes"] == 3 * MIB
+
+
+def address_space():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.mpi(ranks=1, fresh=True, env={"GPUCOMM_LANDING_LIMIT": "140M"})
+def test_posted_receives_take_their_own_size_and_leave_no_more_than_the_limit(comm):
+    array, slack = gpucomm.empty(65 * MIB, "u1"), 8 * MIB
+    comm.Sendrecv(b"first use", 0, 0, array)
+    gpucomm.trim()
+    before = address_space()
+    requests = [comm.Irecv(array) for _ in range(8)]
+    assert address_space() - before < 8 * 65 * MIB + slack
+    for request in requests:
+        comm.Send(b"short", 0)
+        request.Wait()
+    assert address_space() - before < 140 * MIB
+
+
+@pytest.mark.compact
+@pytest.mark.mpi(fresh=True, env={"GPUCOMM_EMULATOR_DELAY_US": "0"})
+def test_more_receives_can_be_posted_than_there_are_memory_maps(comm):
+    from mpi4py import MPI
+
+    count, too_long = 35_000 if comm.rank else 0, Buffer(100 * KIB, "host")
+    alone, rows = gpucomm.wrap(MPI.COMM_SELF), gpucomm.empty((count + 1, 1), "i8")
+    requests = [alone.Irecv(rows[row]) for row in range(count)]
+    # These areas have no guard page, and Open MPI writes past the end of a plain buffer.
+    for size in (8, 8000):
+        if comm.rank == 0:
+            comm.Send(too_long.array, 1)
+            comm.Send(Buffer(size, "host", seed=1).array, 1)
+            continue
+        received = Buffer(size)
+        with pytest.raises(MPI.Exception) as raised:
+            comm.Recv(received.array, 0)
+        assert raised.value.Get_error_class() == MPI.ERR_TRUNCATE
+        comm.Recv(received.array, 0)
+        received.check_seed(1)
+    for row, request in enumerate(requests):
+        alone.Send(np.array([row]), 0)
+        request.Wait()
+    assert rows.to_numpy()[:count, 0].tolist() == list(range(count))
 
 
 @pytest.mark.mpi(env={"GPUCOMM_IPC_CACHE_LIMIT": "4M"})

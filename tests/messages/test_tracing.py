@@ -1,5 +1,6 @@
-"""NVTX ranges, and reports of stuck waits."""
+"""NVTX ranges, MPI profilers, and reports of stuck waits."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -17,13 +18,16 @@ from tests.support.messages import MIB, Buffer, eventually, held, warm_up
 TRANSFERS = [(8, "host"), (8000, "host"), (1000, "device"), (MIB, "device")]
 
 
-@pytest.fixture(scope="module")
-def recorder(tmp_path_factory):
+def build_library(name, folder):
     compiler = shutil.which("cc") or shutil.which("gcc") or pytest.skip("needs a C compiler")
-    library = tmp_path_factory.mktemp("nvtx") / "recorder.so"
-    source = Path(__file__).with_name("nvtx_recorder.c")
+    library, source = folder / f"{name}.so", Path(__file__).with_name(f"{name}.c")
     subprocess.run([compiler, "-shared", "-fPIC", source, "-o", library], check=True)
     return str(library)
+
+
+@pytest.fixture(scope="module")
+def recorder(tmp_path_factory):
+    return build_library("nvtx_recorder", tmp_path_factory.mktemp("nvtx"))
 
 
 def run_on_two_ranks(function, environment, **arguments):
@@ -107,8 +111,49 @@ def test_a_missing_profiler_is_explained(recorder, tmp_path):
 
 def reports(log):
     """Rank 0's so far, without their times."""
-    lines = re.findall(r"warning: (.*): has waited [0-9.]+ s(.*)", Path(log).read_text())
+    lines = re.findall(
+        r"warning: rank 0 of \S+, on \S+: (.*): has waited [0-9.]+ s(.*)", Path(log).read_text()
+    )
     return ["".join(line) for line in lines]
+
+
+def run_under_an_mpi_profiler(library, is_cuda_aware):
+    from mpi4py import MPI
+
+    profiler, mpi = ctypes.CDLL(library), ctypes.CDLL(MPI.__file__)
+
+    def point(name, function):
+        ctypes.c_void_p.in_dll(profiler, name).value = ctypes.cast(function, ctypes.c_void_p).value
+
+    def count(name):
+        return ctypes.c_long.in_dll(profiler, name).value
+
+    point("next_isend", mpi.PMPI_Isend)
+    point("next_test", mpi.PMPI_Test)
+    import gpucomm
+
+    comm = gpucomm.wrap(MPI.COMM_WORLD)
+    warm_up(comm, MIB)
+    assert count("isends") > 0
+
+    # A CUDA-aware MPI asks the runtime about buffers, which makes a context where there is none.
+    request = comm.Irecv(Buffer(MIB).array, 1 - comm.rank)
+    point("get_context", cuda.library().cuCtxGetCurrent)
+    eventually(lambda: count("tests_in_context") + count("tests_without_context") > 10)
+    assert (count("tests_without_context") == 0) == is_cuda_aware
+    request.Cancel()
+    request.Wait()
+
+
+@pytest.mark.mpi(launches_itself=True)
+@pytest.mark.parametrize("is_cuda_aware", [False, True])
+def test_a_preloaded_profiler_sees_gpucomms_calls(tmp_path, is_cuda_aware):
+    library = build_library("mpi_recorder", tmp_path)
+    environment = {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+    job = Job(2, environment | ({"SAYS_CUDA_AWARE": "1"} if is_cuda_aware else {}))
+    arguments = {"library": library, "is_cuda_aware": is_cuda_aware}
+    job.run((__name__, run_under_an_mpi_profiler.__name__, arguments), 60)
+    job.finish()
 
 
 def send_reports_to(log):
@@ -210,3 +255,38 @@ def test_a_stuck_collective_is_reported(tmp_path):
     log = tmp_path / "log"
     log.touch()
     run_on_two_ranks(wait_in_collectives, {"GPUCOMM_REPORT_WAITS": "0.05"}, log=str(log))
+
+
+def wait_in_mpis_own_calls(comm, log):
+    from mpi4py import MPI
+
+    import gpucomm
+
+    def reported(line):
+        return re.search(f"rank 0 of {line}: has waited", Path(log).read_text()) is not None
+
+    if comm.rank == 0:
+        send_reports_to(log)
+    fresh, named, array = MPI.COMM_WORLD.Dup(), comm.Dup(), Buffer(8).array
+    fresh.Set_name("fresh")
+    named.Set_name("solver %s")
+    unnamed, host = comm.Split(), re.escape(os.uname().nodename)
+    for call, line in (
+        (lambda: gpucomm.wrap(fresh), f"fresh, on {host}: wrap"),
+        (named.Dup, f"solver %s, on {host}: Dup"),
+        (lambda: named.Idup()[1].Wait(), f"solver %s, on {host}: Idup"),
+        (lambda: comm.Allreduce_init(None, array, MPI.BOR), "MPI_COMM_WORLD, .*: Allreduce_init"),
+        (unnamed.Barrier, f"communicator [0-9a-f]{{4}}, on {host}: Barrier"),
+        (lambda: comm.allgather(1), "MPI_COMM_WORLD, .*: allgather"),
+    ):
+        if comm.rank == 1:
+            eventually(lambda line=line: reported(line))
+        call()
+        assert reported(line)
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_a_stuck_constructor_is_reported_with_its_rank_host_and_communicator(tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+    run_on_two_ranks(wait_in_mpis_own_calls, {"GPUCOMM_REPORT_WAITS": "0.05"}, log=str(log))

@@ -154,14 +154,17 @@ def test_free_reaches_a_copy_that_was_never_used(comm):
 
 
 @pytest.mark.mpi(ranks=1)
-def test_nosync_drops_an_earlier_stream_but_not_a_later_one(comm):
+@pytest.mark.parametrize("nosync_first", [True, False])
+def test_nosync_keeps_the_stream_of_on_stream(comm, nosync_first):
     pass_round(comm)  # a first use may wait for the device
     stream, sent, received = cuda.Stream(), Buffer(8, seed=1), Buffer(8, "host")
+    if nosync_first:
+        ordered = comm.nosync().on_stream(stream.handle)
+    else:
+        ordered = comm.on_stream(stream.handle).nosync()
     with held(stream):
         stream.fill(sent.address, 5, 8)
-        comm.on_stream(stream.handle).nosync().Sendrecv(sent.array, 0, 0, received.array)
-        received.check_seed(1)
-        sending = comm.nosync().on_stream(stream.handle).Isend(sent.array, 0)
+        sending = ordered.Isend(sent.array, 0)
         assert not sending.Test()
     comm.Recv(received.array)
     sending.Wait()

@@ -153,6 +153,7 @@ def test_predefined_operations_treat_device_arrays_as_numpy_does(comm):
         comm.allreduce(gpucomm.to_device(values), MPI.MAX)
 
 
+@pytest.mark.compact
 @pytest.mark.mpi
 @pytest.mark.emulator
 def test_arrays_stay_off_the_host_and_arrive_on_the_current_device(comm):

@@ -55,6 +55,7 @@ def test_arrays_take_the_device_routes(comm, env):
     }
 
 
+@pytest.mark.compact
 def test_every_call(comm):
     from mpi4py import MPI
 

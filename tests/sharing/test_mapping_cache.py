@@ -79,7 +79,9 @@ def test_r1_the_limit_spares_the_latest_and_evicts_the_least_recently_used(alloc
 
 def test_mappings_over_the_limit_close_by_themselves_and_others_stay(allocate, importer):
     peer = importer(GPUCOMM_IPC_CACHE_LIMIT="0")
-    peer.run("held = acquire(exported); use(latest)", exported=allocate(1)[1], latest=allocate(0)[1])
+    peer.run(
+        "held = acquire(exported); use(latest)", exported=allocate(1)[1], latest=allocate(0)[1]
+    )
     for byte in (2, 3):  # the second finds the janitor asleep
         assert peer.run("use(exported)", exported=allocate(byte)[1]) == byte
         eventually(lambda: peer.run("figures('mappings', 'idle_bytes')") == (2, SIZE))

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections import Counter
 
-from tests.support.environment import EMULATOR_JOB
+from tests.support.environment import EMULATOR_JOB, LOOPBACK
 
 RANKS, THREADS = 4, 2
 # Enough to meet every peer in every kind of round, and to bring the pools near their peaks.
@@ -18,6 +18,7 @@ WARM_UP_OPERATIONS = 150_000
 EPOCHS = 10
 SECONDS_FOR_A_ROUND = 120
 ENVIRONMENT = {
+    **LOOPBACK,
     **EMULATOR_JOB,
     "GPUCOMM_DRIVER": "emulated",
     "MALLOC_ARENA_MAX": "1",  # new threads would move on to arenas that are not yet resident

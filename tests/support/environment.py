@@ -1,5 +1,7 @@
 """The environment of the tests' jobs."""
 
+import os
+
 # Unless they are told, MPIs listen on the machine's outer interface.
 LOOPBACK = {
     "FI_TCP_IFACE": "lo",
@@ -23,3 +25,12 @@ EMULATOR_JOB = {
     # Its threads spin as each process starts.
     "OPENBLAS_NUM_THREADS": "1",
 }
+
+
+def route_taken_for(route):
+    """In a job that the test launches itself, where each rank may be a node of its own."""
+    return "staged" if route in ("ipc", "bounce") and "MPIR_CVAR_NOLOCAL" in os.environ else route
+
+
+if __name__ == "__main__":
+    print(*(f"{name}={value}" for name, value in LOOPBACK.items()))

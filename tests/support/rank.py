@@ -23,11 +23,22 @@ def forget_last_test(world):
     world.Barrier()
 
 
+def share_one_node():
+    """MPICH uses its network only between nodes, but most tests need the routes within one."""
+    from gpucomm._comm import agreement
+
+    survey = getattr(agreement._survey, "original", agreement._survey)
+    agreement._survey = lambda private: ([0] * private.size, survey(private)[1])
+    agreement._survey.original = survey
+
+
 def run(world, module_name, function_name, arguments):
     import gpucomm
 
     function = getattr(importlib.import_module(module_name), function_name)
     if "comm" in arguments:
+        if "MPIR_CVAR_NOLOCAL" in os.environ and "MPIR_CVAR_NUM_CLIQUES" not in os.environ:
+            share_one_node()
         arguments["comm"] = gpucomm.wrap(world)
     function(**arguments)
     sys.stdout.flush()
