@@ -139,7 +139,7 @@ LANDING_LIMIT = _declare(
     "GPUCOMM_LANDING_LIMIT",
     "512MiB",
     parse_size,
-    "The most idle pageable memory that a process keeps for receiving host messages on a device.",
+    "The most idle address space that a process keeps for receiving host messages on a device.",
 )
 IPC_CACHE_LIMIT = _declare(
     "GPUCOMM_IPC_CACHE_LIMIT",
@@ -181,13 +181,13 @@ BOUNCE_SIZE = _declare(
     "GPUCOMM_BOUNCE_SIZE",
     "64MiB",
     _size_between("4KiB", "16GiB"),
-    "The device memory that a sender on the bounce route sets aside, per GPU.",
+    "The device memory that a sender on the ipc or bounce route sets aside, per GPU.",
 )
 SCRATCH_LIMIT = _declare(
     "GPUCOMM_SCRATCH_LIMIT",
     "256MiB",
     parse_size,
-    "The most idle device memory that a process keeps for temporary copies.",
+    "The most device memory that temporary copies keep while idle, or while not yet fetched.",
 )
 ANSWER_TIMEOUT = _declare(
     "GPUCOMM_ANSWER_TIMEOUT",

@@ -1,5 +1,5 @@
-"""Sends the arrays of an object. Their receiver learns of them from the pickle, and would wait for
-ever for one whose send has failed; an empty message therefore goes in its place.
+"""Sends the arrays of an object, and asks for them. Their receiver learns of them from the pickle,
+and would wait for ever for one whose send has failed; an empty message therefore goes in its place.
 """
 
 from libc.stdint cimport int64_t
@@ -7,14 +7,18 @@ from libc.stdint cimport int64_t
 from gpucomm._base.threads cimport atomic_add, atomic_load
 from gpucomm._memory.scratch cimport capacity_for
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
+from gpucomm._transport.channel_state cimport Channel
 from gpucomm._transport.endpoint cimport Endpoint
-from gpucomm._transport.engine cimport submit, wake_helper
+from gpucomm._transport.engine cimport advance_now, run_as_turn, submit, wake_helper
 from gpucomm._transport.exchange cimport Leg
-from gpucomm._transport.legs cimport Pending
+from gpucomm._transport.flow_control cimport Credit, add_credit, grant_if_room, remove_credit
+from gpucomm._transport.legs cimport Pending, start
+from gpucomm._transport.notes cimport notify, start_listening, stop_listening
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, WAITING, Operation, Progress, fail_mpi, has_failed, new_operation,
     release_operation, request_is_over,
 )
+from gpucomm._transport.wire cimport NOTE_FETCH, Note
 
 from gpucomm._base import settings
 
@@ -27,35 +31,58 @@ cdef int64_t unfetched_bytes = 0  # atomic
 
 cdef struct Escort:
     Operation operation
-    Operation *send  # NULL once it is over
+    Credit credit
     int64_t cost
-    Handle comm
-    int dest
-    int tag
     Handle stand_in
 
 
-cdef Progress advance(Operation *operation) noexcept nogil:
+cdef struct Asking:
+    Channel *channel
+    int source
+    int first
+    int count
+
+
+cdef void ignore(Operation *_operation, const Note *_note) noexcept nogil:
+    pass
+
+
+cdef Progress begin(Operation *operation) noexcept nogil:
     cdef Escort *escort = <Escort *>operation
-    if escort.send == NULL:
-        is_over = request_is_over(operation, &escort.stand_in, &operation.status)
-        return FINISHED if is_over else WAITING
-    if not atomic_load(&escort.send.finished):
-        return WAITING
-    cdef bint was_sent = escort.send.was_sent or not has_failed(escort.send)
-    operation.failure = escort.send.failure
-    release_operation(escort.send)
-    escort.send = operation.parts[0] = NULL
+    add_credit(&escort.credit)
+    operation.advance, operation.take_note = await_send, ignore
+    if start_listening(operation) < 0:
+        escort.credit.is_granted = True
+    return FINISHED if await_send(operation) == FINISHED else MOVED
+
+
+cdef Progress await_send(Operation *operation) noexcept nogil:
+    cdef Escort *escort = <Escort *>operation
+    cdef Operation *send = escort.credit.send
+    if not atomic_load(&send.finished):
+        return MOVED if grant_if_room(&escort.credit) else WAITING
+    cdef bint was_sent = send.was_sent or not has_failed(send)
+    operation.failure, operation.parts[0] = send.failure, NULL
+    stop_listening(operation)
+    remove_credit(&escort.credit)
+    release_operation(send)
     atomic_add(&unfetched_bytes, -escort.cost)
     if was_sent:
         return FINISHED
     cdef int code = post_send(
-        SYNCHRONOUS, NULL, 0, mpi.byte, escort.dest, escort.tag, escort.comm, &escort.stand_in
+        SYNCHRONOUS, NULL, 0, mpi.byte, escort.credit.peer, escort.credit.tag,
+        operation.channel.private_comm, &escort.stand_in,
     )
     if code != 0:
         fail_mpi(operation, code)
         return FINISHED
+    operation.advance = await_stand_in
     return MOVED
+
+
+cdef Progress await_stand_in(Operation *operation) noexcept nogil:
+    cdef Handle *request = &(<Escort *>operation).stand_in
+    return FINISHED if request_is_over(operation, request, &operation.status) else WAITING
 
 
 cdef inline int64_t cost_of(size_t size) noexcept:
@@ -74,21 +101,35 @@ def send_attachment(Endpoint private not None, spec, size_t size, int dest, int 
     freed: the next communicator with its context id would receive it.
     """
     cdef Leg leg
-    cdef Pending send, whole = Pending.__new__(Pending)
-    private.plan(&leg, None, mpi.proc_null, tag, True)
-    whole.operation = new_operation(sizeof(Escort), advance, private.channel)
+    cdef Pending whole = Pending.__new__(Pending)
+    message = private.plan_send(&leg, spec, dest, tag, SYNCHRONOUS)
+    whole.operation = new_operation(sizeof(Escort), begin, private.channel)
     if whole.operation == NULL:
         raise MemoryError
-    send = private.isend(None, spec, dest, tag, SYNCHRONOUS)
     cdef Escort *escort = <Escort *>whole.operation
-    escort.send, escort.comm, escort.dest, escort.tag = (
-        send.operation, leg.call.comm, dest, leg.call.tag
-    )
-    atomic_add(&escort.send.references, 1)
+    leg.call.may_post = &escort.credit.is_granted
+    cdef Pending send = start(None, &leg, message, NULL, None)
+    escort.credit.holder, escort.credit.send = &escort.operation, send.operation
+    escort.credit.peer, escort.credit.tag = dest, leg.call.tag
+    atomic_add(&send.operation.references, 1)
     escort.cost = cost_of(size)
     atomic_add(&unfetched_bytes, escort.cost)
-    escort.operation.parts[0], escort.operation.is_patient = escort.send, True
+    escort.operation.parts[0], escort.operation.is_patient = send.operation, True
     with nogil:
         submit(&escort.operation)
+        advance_now(send.operation)
         wake_helper()
     return whole
+
+
+cdef void send_fetch_note(void *argument) noexcept nogil:
+    cdef Asking *it = <Asking *>argument
+    notify(it.channel, it.source, NOTE_FETCH, 0, it.first, it.count)
+
+
+def ask_for_attachments(Endpoint private not None, int source, int first, int count) -> None:
+    """Once their receives are posted. `first` is a tag, and the others follow it."""
+    cdef Asking asking = Asking(private.channel, source, first, count)
+    with nogil:
+        run_as_turn(send_fetch_note, &asking)
+        wake_helper()

@@ -17,7 +17,7 @@ from gpucomm._base import log, settings
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._comm import pickling, snapshots
 from gpucomm._comm.array_kinds import KINDS, Kind, Room, Snapshot
-from gpucomm._comm.attachments import has_room_for, send_attachment
+from gpucomm._comm.attachments import ask_for_attachments, has_room_for, send_attachment
 from gpucomm._comm.entry import entry
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.mailbox import Mailbox
@@ -143,6 +143,7 @@ def _fetch(mailbox: Mailbox, source: int, waiting: list[_Transfer], rooms: list[
     while waiting:
         requests: list[Request] = []
         statuses: list[MPI.Status] = []
+        first = waiting[-1].tag
         try:
             while waiting and len(requests) < ARRAYS_AT_ONCE:
                 request, spec = Request(), (rooms[waiting[-1].number].memory, MPI.BYTE)
@@ -150,6 +151,7 @@ def _fetch(mailbox: Mailbox, source: int, waiting: list[_Transfer], rooms: list[
                 requests.append(request)
                 waiting.pop()
         finally:
+            ask_for_attachments(mailbox.endpoint, source, first, len(requests))
             Request.Waitall(requests, statuses)
         if any(status.Get_count() == 0 for status in statuses):
             raise TransferError(f"rank {source} could not send the device arrays of an object")

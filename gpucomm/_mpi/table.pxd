@@ -48,6 +48,7 @@ cdef struct Table:
     ) noexcept nogil
     int (*test_cancelled)(const Status *status, int *cancelled) noexcept nogil
     int (*get_elements)(const Status *status, Handle datatype, int64_t *count) noexcept nogil
+    int (*set_cancelled)(Status *status, int is_cancelled) noexcept nogil
     int (*set_elements)(Status *status, Handle datatype, int64_t count) noexcept nogil
     int (*grequest_start)(
         QueryCallback, FreeCallback, CancelCallback, void *state, Handle *request) noexcept nogil

@@ -110,6 +110,7 @@ cdef int bind_functions() except -1:
     bind(&mpi.improbe, ("MPI_Improbe",))
     bind(&mpi.test_cancelled, ("MPI_Test_cancelled",))
     bind(&mpi.get_elements, ("MPI_Get_elements_x", "MPI_Get_elements_c"))
+    bind(&mpi.set_cancelled, ("MPI_Status_set_cancelled",))
     bind(&mpi.set_elements, ("MPI_Status_set_elements_x", "MPI_Status_set_elements_c"))
     bind(&mpi.grequest_start, ("MPI_Grequest_start",))
     bind(&mpi.grequest_complete, ("MPI_Grequest_complete",))

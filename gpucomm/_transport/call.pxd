@@ -19,6 +19,7 @@ cdef struct Call:
     # For a scattered buffer; both last as long as its owner.
     gc_address scratch
     bint *awaits_pack
+    const bint *may_post  # for an attachment, else NULL; lasts until the send is over
 
 
 cdef inline bint involves_gpu(const Call *call) noexcept nogil:
@@ -35,7 +36,7 @@ cdef struct Ticket:
 cdef inline bint is_my_turn(const Call *call, Ticket *ticket) noexcept nogil:
     cdef Peer *peer = &call.channel.peers[call.peer]
     if call.comm != call.channel.comm:
-        return True  # each private message has a tag of its own
+        return call.may_post == NULL or call.may_post[0]  # each has a tag of its own
     if not ticket.is_issued:
         ticket[0] = Ticket(True, peer.tickets_issued)
         peer.tickets_issued += 1

@@ -16,6 +16,7 @@ cdef struct Peer:
     int64_t routes  # atomic; one bit per Route that may still be tried
     unsigned tickets_issued  # sends are posted in ticket order
     unsigned tickets_served
+    int eager_attachments  # see flow_control.pyx
     int64_t late_in_read  # the latest of the channel's `reads` that found a note of its unfinished
 
 

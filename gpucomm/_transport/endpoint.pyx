@@ -197,7 +197,7 @@ cdef class Endpoint:
     def discard(self, int source, int tag) -> None:
         """Take and drop a private view's message, now or when it comes. Safe in a destructor."""
         with nogil:
-            discard_later(self.channel, source, attachment_tag(tag))
+            discard_later(self.channel, source, tag)
 
     @property
     def ticket_limit(self) -> int:

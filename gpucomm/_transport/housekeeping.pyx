@@ -8,7 +8,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
 from gpucomm._memory.ipc cimport forget_unreachable
@@ -37,6 +37,7 @@ cdef pthread_mutex_t lock
 cdef Channel *open_channels = NULL
 cdef int channel_count = 0
 cdef int rounds = 0  # the helper's
+cdef int64_t is_off = 0  # atomic
 
 
 cdef void list_channel(Channel *channel) noexcept nogil:
@@ -154,11 +155,18 @@ cdef void look_after_channels() noexcept nogil:
 
 cdef void keep_house() noexcept nogil:
     global rounds
+    if atomic_load(&is_off):
+        return
     rounds = (rounds + 1) % ROUNDS_BETWEEN_CHECKS
     look_after_channels()
     if rounds == 0:
         check_exports(notify_process)
         forget_unreachable(is_reachable)
+
+
+def switch_off() -> None:
+    """For a process that reads a private communicator's notes by hand."""
+    atomic_store(&is_off, 1)
 
 
 cdef void after_fork_in_child() noexcept nogil:

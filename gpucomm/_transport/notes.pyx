@@ -11,6 +11,7 @@ from gpucomm._mpi.table cimport (
 )
 from gpucomm._transport.channel_state cimport Alarm, CallSize, IncomingNote, Withdrawal
 from gpucomm._transport.engine cimport submit_later
+from gpucomm._transport.flow_control cimport grant_asked
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, new_operation, release_operation,
     request_is_over,
@@ -18,8 +19,8 @@ from gpucomm._transport.operation cimport (
 from gpucomm._transport.roster cimport keep_in_view
 from gpucomm._transport.sizes cimport abort_if_it_was_small
 from gpucomm._transport.wire cimport (
-    NOTE_AGREEING, NOTE_ALARM, NOTE_FREED, NOTE_PING, NOTE_PONG, NOTE_SHORT_OF_MEMORY, NOTE_TAG,
-    NOTE_WITHDRAWN, TEXT_SIZE, Note, NoteBody,
+    NOTE_AGREEING, NOTE_ALARM, NOTE_FETCH, NOTE_FREED, NOTE_PING, NOTE_PONG, NOTE_SHORT_OF_MEMORY,
+    NOTE_TAG, NOTE_WITHDRAWN, TEXT_SIZE, Note, NoteBody,
 )
 
 
@@ -137,6 +138,8 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
         notify(channel, rank, NOTE_PONG, note.origin)
     elif note.kind == NOTE_AGREEING:
         abort_if_it_was_small(channel, rank, CallSize(note.number, note.extra))
+    elif note.kind == NOTE_FETCH:
+        grant_asked(channel, rank, note.number, note.extra)
     elif note.kind == NOTE_FREED:
         forget_freed(channel.peers[rank].process, note.number)
     elif note.kind == NOTE_SHORT_OF_MEMORY:

@@ -17,3 +17,5 @@ cdef bint visit_all(Visit visit) noexcept nogil
 # The same for those that are due. `rate` is how many visits to spend on searching a crowd, for
 # each second since the last round.
 cdef bint visit_due(Visit visit, double rate) noexcept nogil
+# For one that is about to move, and to finish soon.
+cdef void make_urgent(Operation *operation) noexcept nogil

@@ -7,7 +7,7 @@ note, and the next few of a search that goes round them all. Every other one is 
 
 from libc.stdint cimport int64_t
 
-from gpucomm._base.threads cimport monotonic_seconds
+from gpucomm._base.threads cimport atomic_load, monotonic_seconds
 from gpucomm._transport.operation cimport WAITING
 
 # A visit that finds something to do is not counted against these.
@@ -72,6 +72,13 @@ cdef void keep_in_view(Operation *operation) noexcept nogil:
         operation.view_index = next_view_index
         in_view[next_view_index] = operation
         next_view_index = (next_view_index + 1) % VIEW_SIZE
+
+
+cdef void make_urgent(Operation *operation) noexcept nogil:
+    if operation.is_patient and not atomic_load(&operation.finished):
+        strike_off(operation)
+        operation.is_patient = False
+        enrol(operation)
 
 
 cdef bint is_crowded() noexcept nogil:

@@ -76,6 +76,7 @@ cdef int take_from_mpi(Channel *channel, int source, int tag, Probed **taken) no
     if probed == NULL:
         return mpi.err_other
     probed.status = status
+    mpi.set_cancelled(&probed.status, 0)  # over libfabric, MPICH leaves that to chance
     probed.message = message
     code = open_message(channel, probed) if must_open else 0
     if code != 0:
@@ -109,7 +110,7 @@ cdef int look(Channel *channel, int source, int tag, bint take, ProbeResult *res
             return code
         if not channel.has_devices or bytes_in(&result.status) != ENVELOPE_SIZE:
             result.found = True
-            return 0
+            return mpi.set_cancelled(&result.status, 0)
         code = stash_up_to(channel, source_of(&result.status)[0], tag_of(&result.status)[0])
         probed = find_stashed(channel, source, tag)
     if probed != NULL:

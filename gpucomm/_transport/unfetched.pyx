@@ -5,18 +5,20 @@ from libc.string cimport memset
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._mpi.table cimport Status, mpi, tag_of
 from gpucomm._transport.call cimport Call
-from gpucomm._transport.channel_state cimport is_attachment_tag
+from gpucomm._transport.channel_state cimport attachment_tag, is_attachment_tag
 from gpucomm._transport.engine cimport submit_later, wake_helper
+from gpucomm._transport.notes cimport notify
 from gpucomm._transport.operation cimport (
     FINISHED, Operation, Progress, has_failed, new_operation, release_operation,
 )
 from gpucomm._transport.receive cimport post_prepared_receive, prepare_discarding_receive
+from gpucomm._transport.wire cimport NOTE_FETCH
 
 
 cdef struct Discard:
     Operation operation
     int source
-    int tag
+    int ticket
 
 
 cdef bint discard(Channel *channel, int source, int tag) noexcept nogil:
@@ -37,17 +39,19 @@ cdef bint discard(Channel *channel, int source, int tag) noexcept nogil:
 
 
 cdef Progress begin_discarding(Operation *operation) noexcept nogil:
-    discard(operation.channel, (<Discard *>operation).source, (<Discard *>operation).tag)
+    cdef Discard *it = <Discard *>operation
+    if discard(operation.channel, it.source, attachment_tag(it.ticket)):
+        notify(operation.channel, it.source, NOTE_FETCH, 0, it.ticket, 1)
     return FINISHED
 
 
-cdef void discard_later(Channel *channel, int source, int tag) noexcept nogil:
+cdef void discard_later(Channel *channel, int source, int ticket) noexcept nogil:
     # A destructor may run after Finalize, so only the engine calls MPI.
     cdef Operation *operation = new_operation(sizeof(Discard), begin_discarding, channel)
     if operation == NULL:
         log(LOG_ERROR, "out of host memory: rank %d keeps a copy of an object's array", source)
         return
-    (<Discard *>operation).source, (<Discard *>operation).tag = source, tag
+    (<Discard *>operation).source, (<Discard *>operation).ticket = source, ticket
     submit_later(operation)
     release_operation(operation)
     wake_helper()

@@ -84,6 +84,7 @@ cdef enum NoteKind:
     NOTE_WITHDRAWN  # the sender has given up waiting for SEEN
     NOTE_ALARM  # to no operation; number: the collective that has failed; text: the failure
     NOTE_AGREEING  # to no operation; number: the collective that has waited long; extra: its size
+    NOTE_FETCH  # to no operation; number, extra: the first and the count of attachments to post
     # To no operation, from an exporter whose memory may be mapped:
     NOTE_FREED  # number: the allocation's buffer id
     NOTE_SHORT_OF_MEMORY

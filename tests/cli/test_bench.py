@@ -10,7 +10,7 @@ from gpucomm._cli.bench.measure import measure
 from gpucomm._cli.launch import run_ranks
 from gpucomm._cli.output import size_text, time_text
 from tests.cli.command import assert_one_line_error, gpucomm
-from tests.support.environment import route_taken_for
+from tests.support.environment import RANKS_ARE_APART, route_taken_for
 
 
 @pytest.mark.compact
@@ -40,7 +40,8 @@ def test_p2p_reports_each_size_with_its_route(tmp_path, array):
     assert figures["mpi"] in result.stdout
     assert figures["gpus"][0]["name"] in result.stdout
     assert ("emulator, not a GPU" in result.stdout) == (os.environ["GPUCOMM_DRIVER"] == "emulated")
-    assert len({gpu["uuid"] for gpu in figures["gpus"]}) == min(len(library.cuda.devices()), 2)
+    gpus = 1 if RANKS_ARE_APART else min(len(library.cuda.devices()), 2)
+    assert len({gpu["uuid"] for gpu in figures["gpus"]}) == gpus
 
 
 @pytest.mark.mpi(launches_itself=True)

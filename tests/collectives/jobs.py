@@ -9,8 +9,6 @@ SMALL_LIMITS = {
     "GPUCOMM_BOUNCE_SIZE": "4M",
     "GPUCOMM_EMULATOR_DELAY_US": "30",
 }
-# Only MPICH can pretend this. It deals the ranks out in turn.
-TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 NO_KERNELS = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 

@@ -6,6 +6,7 @@ import pytest
 import gpucomm
 from tests.collectives import jobs
 from tests.support import cuda
+from tests.support.environment import TWO_NODES
 from tests.support.messages import KIB, MIB
 
 pytestmark = pytest.mark.emulator
@@ -82,7 +83,7 @@ def test_an_allreduces_rounds_do_not_grow_with_the_ranks(comm):
     assert (worst[2] > 0).all() and all((worst[n] <= worst[2]).all() for n in worst), worst
 
 
-@pytest.mark.parametrize("env", [{}, jobs.TWO_NODES], ids=["one node", "two nodes"])
+@pytest.mark.parametrize("env", [{}, TWO_NODES], ids=["one node", "two nodes"])
 @pytest.mark.mpi(ranks=3, env={"GPUCOMM_SEGMENT_SIZE": "96KiB", "GPUCOMM_INLINE_LIMIT": "4KiB"})
 def test_scratch_does_not_grow_with_the_message(comm, env):
     """Idle scratch is kept, so what is held at the end is the most that was held."""
@@ -105,7 +106,7 @@ def test_scratch_does_not_grow_with_the_message(comm, env):
     assert cuda.counters()["allocations"] == 0 and 0 < held[0] == held[1], held
 
 
-@pytest.mark.mpi(ranks=5, env=jobs.TWO_NODES)
+@pytest.mark.mpi(ranks=5, env=TWO_NODES)
 def test_a_broadcast_crosses_the_network_once(comm):
     from mpi4py import MPI
 

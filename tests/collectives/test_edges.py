@@ -7,6 +7,7 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
+from tests.support.environment import TWO_NODES
 from tests.support.messages import MIB
 
 OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
@@ -199,7 +200,7 @@ def test_many_in_flight_share_their_scratch(comm):
 
 
 @pytest.mark.emulator
-@pytest.mark.mpi(ranks=4, env={"MPIR_CVAR_NUM_CLIQUES": "2"})
+@pytest.mark.mpi(ranks=4, env=TWO_NODES)
 def test_a_late_rank_hears_of_a_failure_in_a_small_collective(comm):
     """Its data comes from a rank on its own node, and may be there before the root's note."""
     for is_blocking in (True, False):

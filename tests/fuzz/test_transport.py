@@ -117,6 +117,10 @@ def talk_nonsense(random, impostor, target, origin, offer):
 
 def duplicates(comm, count):
     """A communicator for each input, with genuine messages on `comm` before, between and after."""
+    from gpucomm._transport import housekeeping
+
+    if comm.rank == 1:
+        housekeeping.switch_off()  # or it would take the impostor's notes
     sent, received = Buffer(SIZE, seed=comm.rank), Buffer(SIZE)
     for number in range(count + 1):
         if number % 20 == 0 or number == count:

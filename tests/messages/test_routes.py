@@ -5,6 +5,7 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
+from tests.support.environment import TWO_NODES
 from tests.support.exporters import FRAMEWORKS, export
 from tests.support.messages import (
     EACH_ROUTE,
@@ -63,7 +64,7 @@ def test_messages_to_self(comm):
     on_host.check_seed(2)
 
 
-@pytest.mark.mpi(ranks=4, env={"MPIR_CVAR_NUM_CLIQUES": "2"})
+@pytest.mark.mpi(ranks=4, env=TWO_NODES)
 def test_ranks_on_two_nodes_are_staged(comm):
     """Only MPICH can pretend to be two nodes; elsewhere all four ranks are neighbours."""
     from mpi4py import MPI

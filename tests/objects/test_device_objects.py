@@ -87,6 +87,19 @@ def test_every_call(comm):
     MPI.Detach_buffer()
 
 
+@pytest.mark.compact
+def test_objects_of_many_arrays_can_be_received_in_any_order(comm):
+    """A network may hold only 64 unexpected messages from a sender."""
+    peer, sizes = 1 - comm.rank, [*range(1, 100), 70 * KIB]
+    sent = [[on_device(size, seed=tag) for size in sizes] for tag in range(3)]
+    requests = [comm.isend(arrays, peer, tag) for tag, arrays in enumerate(sent)]
+    comm.Barrier()
+    for tag in (2, 0, 1):
+        for array, size in zip(comm.recv(source=peer, tag=tag), sizes, strict=True):
+            check(array, size, seed=tag)
+    gpucomm.Request.Waitall(requests)
+
+
 def test_types_shapes_and_orders(comm):
     host = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
     whole = gpucomm.to_device(host)

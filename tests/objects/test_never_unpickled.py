@@ -9,7 +9,7 @@ import gpucomm
 from tests.objects.arrays import await_snapshots, check, on_device, scratch_in_use
 from tests.support.messages import KIB, MIB, NO_OVERRUN, eventually
 
-SIZES = (100, 300 * KIB)
+SIZES = (100, 300 * KIB, *[8] * 20)
 
 
 def completed_by_wait(comm):

@@ -108,7 +108,7 @@ def in_a_child(action):
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.mpi(ranks=2)
+@pytest.mark.mpi(ranks=2, fresh=True)
 def test_r4_forks_before_and_after_device_traffic(comm):
     other = 1 - comm.rank
     comm.Sendrecv(np.zeros(1 << 20), other, recvbuf=np.empty(1 << 20), source=other)

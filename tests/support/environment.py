@@ -2,14 +2,14 @@
 
 import os
 
-# Unless they are told, MPIs listen on the machine's outer interface.
+# Unless they are told, MPIs use the machine's outer interface. Open MPI 5's launcher refuses to be
+# told, but on one node it talks to its ranks over loopback.
 LOOPBACK = {
     "FI_TCP_IFACE": "lo",
     "UCX_NET_DEVICES": "lo",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
     "HYDRA_IFACE": "lo",
 }
 
@@ -26,10 +26,15 @@ EMULATOR_JOB = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 
+# MPICH uses its network only between nodes, so for that it takes each rank for a node.
+RANKS_ARE_APART = os.environ.get("MPIR_CVAR_NOLOCAL") == "1"
+# Only MPICH can pretend this. It deals the ranks out in turn.
+TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_NOLOCAL": "0"}
+
 
 def route_taken_for(route):
     """In a job that the test launches itself, where each rank may be a node of its own."""
-    return "staged" if route in ("ipc", "bounce") and "MPIR_CVAR_NOLOCAL" in os.environ else route
+    return "staged" if route in ("ipc", "bounce") and RANKS_ARE_APART else route
 
 
 if __name__ == "__main__":

@@ -24,12 +24,11 @@ def forget_last_test(world):
 
 
 def share_one_node():
-    """MPICH uses its network only between nodes, but most tests need the routes within one."""
+    """Whatever MPI says: most tests need the routes within a node."""
     from gpucomm._comm import agreement
 
-    survey = getattr(agreement._survey, "original", agreement._survey)
+    survey = agreement._survey
     agreement._survey = lambda private: ([0] * private.size, survey(private)[1])
-    agreement._survey.original = survey
 
 
 def run(world, module_name, function_name, arguments):
@@ -37,8 +36,6 @@ def run(world, module_name, function_name, arguments):
 
     function = getattr(importlib.import_module(module_name), function_name)
     if "comm" in arguments:
-        if "MPIR_CVAR_NOLOCAL" in os.environ and "MPIR_CVAR_NUM_CLIQUES" not in os.environ:
-            share_one_node()
         arguments["comm"] = gpucomm.wrap(world)
     function(**arguments)
     sys.stdout.flush()
@@ -50,6 +47,10 @@ def main(socket_path):
     sys.path[0] = str(Path(__file__).parents[2])
     from mpi4py.MPI import COMM_WORLD
 
+    from tests.support.environment import RANKS_ARE_APART
+
+    if RANKS_ARE_APART:
+        share_one_node()
     if os.environ.get("NO_POLL_HOOK"):
         importlib.import_module("gpucomm._mpi.table").forget_poll_hook()
 
