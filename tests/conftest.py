@@ -15,7 +15,7 @@ import zlib
 
 import pytest
 
-from tests.support.environment import EMULATOR_JOB, LOOPBACK, RANKS_ARE_APART
+from tests.support.environment import EMULATOR_JOB, LOOPBACK, has
 
 os.environ.update(LOOPBACK)
 os.environ.setdefault("GPUCOMM_DRIVER", "emulated")
@@ -44,8 +44,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the emulator")
     if item.get_closest_marker("gpu") and EMULATED:
         pytest.skip("needs a real GPU")
-    if item.get_closest_marker("one_node") and RANKS_ARE_APART:
-        pytest.skip("needs MPI to put its ranks on one node")
+    for marker in item.iter_markers("needs"):
+        if not has(*marker.args):
+            pytest.skip(f"needs a transport with {marker.args[0]}")
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ from gpucomm._comm.views import (
     new_view,
 )
 from gpucomm._driver.streams import stream_handle
+from gpucomm._mpi import flaws
 from gpucomm._mpi.table import clear_comm
 from gpucomm._transport.endpoint import Endpoint
 
@@ -119,6 +120,8 @@ class Comm(MPI.Comm):
             await_idups(endpoint)  # what one holds back is yet to be posted on this handle
             if not endpoint.has_devices:
                 await_turn(endpoint)
+            elif flaws.FREE_BREAKS_POSTED_RECEIVES and plain is MPI.Comm.Free:
+                endpoint.anchor_receives()
         plain(self)
         if endpoint is not None:
             endpoint.close()

@@ -87,6 +87,8 @@ cdef Progress await_own_traffic(Operation *operation) noexcept nogil:
         # queued still needs its sender alive.
         if not atomic_load(&is_finalising) or channel.open_envelopes:
             return WAITING
+    if channel.has_receives_anchor:
+        mpi.request_free(&channel.receives_anchor)
     (<Closing *>operation).distance = 1
     operation.advance = await_peers
     return MOVED

@@ -94,6 +94,8 @@ cdef struct Channel:
     int open_envelopes
     Handle anchor  # a request that keeps `comm` valid for held sends, should it be freed
     bint is_anchored
+    Handle receives_anchor  # the same for posted receives, from `Free` until they are over
+    bint has_receives_anchor
     Withdrawal *withdrawals
     Alarm *alarms
     int64_t last_seen_agreeing

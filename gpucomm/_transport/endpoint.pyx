@@ -156,6 +156,15 @@ cdef class Endpoint:
         with nogil:
             flush_held_sends(self.channel)
 
+    def anchor_receives(self) -> None:
+        """Keep MPI's communicator until the transfers on it are over. Only just before `Free`."""
+        cdef Channel *channel = self.channel
+        if channel.has_devices and atomic_load(&channel.operations):
+            with nogil:
+                channel.has_receives_anchor = 0 == mpi.receive_init(
+                    NULL, 0, mpi.byte, channel.rank, 0, channel.comm, &channel.receives_anchor
+                )
+
     def close(self) -> None:
         with nogil:
             close_channel(self.channel)

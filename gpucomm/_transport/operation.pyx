@@ -110,4 +110,6 @@ cdef bint cancellable_is_over(Operation *operation, Handle *request) noexcept no
 cdef bint was_cancelled(Operation *operation) noexcept nogil:
     cdef int cancelled = 0
     mpi.test_cancelled(&operation.status, &cancelled)
+    if cancelled:  # Open MPI may leave an old count, and mpi4py would unpickle that much
+        mpi.set_elements(&operation.status, mpi.byte, 0)
     return cancelled

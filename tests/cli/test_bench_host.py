@@ -10,7 +10,7 @@ from tests.cli.command import assert_one_line_error, gpucomm
 from tests.support import cuda
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @pytest.mark.mpi(launches_itself=True)
 def test_every_row_has_its_figure_its_target_and_a_verdict(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")

@@ -56,7 +56,7 @@ def test_every_route_has_a_row():
     assert {route.name for route in routes.ROUTES} == {"host", *settings.DEVICE_ROUTES}
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 def test_a_healthy_machine_passes_on_every_pair(tmp_path):
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
@@ -79,7 +79,7 @@ def test_control_characters_in_a_variable_are_escaped(doctor):
     assert r"True,\x1b[2J" in visit.text and "\x1b" not in visit.text
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 @pytest.mark.emulator
 def test_refused_ipc_and_pinning_cost_only_speed_and_have_their_cures(doctor):
@@ -93,7 +93,7 @@ def test_refused_ipc_and_pinning_cost_only_speed_and_have_their_cures(doctor):
     assert "ulimit -l" in visit.finding("cuMemHostRegister")["cure"]
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 @pytest.mark.emulator
 def test_hidden_gpus_are_a_finding_only_where_a_cgroup_denies_them(doctor):
@@ -106,7 +106,7 @@ def test_hidden_gpus_are_a_finding_only_where_a_cgroup_denies_them(doctor):
     assert "--gpu-bind=none" in visit.finding("ipc was refused")["cure"]
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 @pytest.mark.emulator
 def test_pool_memory_and_missing_events_are_explained(doctor):
@@ -138,7 +138,7 @@ class PoolArray:
         return PoolArray(part.stop - part.start, self.memory, part.start)
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 @pytest.mark.emulator
 @pytest.mark.parametrize("gpus", ["1", "2"])
@@ -151,7 +151,7 @@ def test_damaged_peer_copies_fail_the_run(doctor, gpus):
     assert visit.outcomes(0, 1)["staged"] == visit.outcomes(0, 0)["local"] == "works"
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 @pytest.mark.emulator
 def test_a_gpu_that_dies_is_reported_without_a_hang(doctor):
@@ -162,7 +162,7 @@ def test_a_gpu_that_dies_is_reported_without_a_hang(doctor):
     assert "ILLEGAL_ADDRESS" in visit.text
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 def test_a_setting_on_one_rank_that_leaves_no_route_is_a_problem(doctor):
     visit = doctor(before="os.environ['GPUCOMM_ROUTES'] = ('inline,ipc', 'inline,staged')[rank]")
@@ -196,7 +196,7 @@ def test_ranks_that_mpi_puts_on_two_nodes_are_staged(doctor):
     assert "they are on one machine" in visit.finding("ipc was refused: MPI places")["cure"]
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @launches
 def test_a_stuck_rank_ends_the_run_and_the_transfer_is_named(doctor):
     # Only the rounds get the short limit, which a busy machine could miss while starting up.

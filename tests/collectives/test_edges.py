@@ -97,9 +97,10 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
 
 
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
-def test_with_no_driver_a_persistent_request_is_mpis_own(comm):
-    """Nothing else may start in any order there."""
+def test_with_no_driver_a_sound_persistent_request_is_mpis_own(comm):
     from mpi4py import MPI
+
+    from gpucomm._mpi import flaws
 
     arguments = (np.zeros(2), np.zeros(1))
     try:
@@ -107,7 +108,7 @@ def test_with_no_driver_a_persistent_request_is_mpis_own(comm):
     except NotImplementedError:
         expected = False
     else:
-        expected = True
+        expected = flaws.is_sound_when_persistent("Scatter")
     request = comm.Scatter_init(*arguments)
     assert (request._plan is None) == expected
     request.Free()

@@ -7,10 +7,11 @@ import pytest
 
 import gpucomm
 from tests.collectives import jobs
-from tests.collectives.jobs import SMALL_LIMITS, TWO_NODES
+from tests.collectives.jobs import SMALL_LIMITS
 from tests.collectives.memory import Memory
 from tests.objects.arrays import scratch_in_use
 from tests.support import cuda
+from tests.support.environment import TWO_NODES
 from tests.support.messages import eventually
 
 pytestmark = pytest.mark.emulator

@@ -6,9 +6,10 @@ from random import Random
 import pytest
 
 from tests.collectives import jobs
-from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS, TWO_NODES
+from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS
 from tests.collectives.memory import Memory
 from tests.support import cuda
+from tests.support.environment import TWO_NODES
 from tests.support.messages import KIB, Buffer
 
 SEEDS = [

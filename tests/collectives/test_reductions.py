@@ -7,8 +7,9 @@ import pytest
 
 import gpucomm
 from tests.collectives import jobs
-from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS, TWO_NODES
+from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS
 from tests.support import cuda
+from tests.support.environment import TWO_NODES
 from tests.support.exporters import export
 
 SETTINGS = [

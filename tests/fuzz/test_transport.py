@@ -42,7 +42,8 @@ class Impostor:
         return Envelope.from_buffer_copy(content)
 
     def send_envelope(self, envelope):
-        self.plain.Send((self.secret + bytes(envelope)[16:]).ljust(ENVELOPE, b"\0"), self.other)
+        content = (self.secret + bytes(envelope)[16:]).ljust(ENVELOPE, b"\0")
+        return self.plain.Isend(content, self.other)
 
     def send(self, note):
         self._private.Send(bytes(note), self.other, wire.constant("NOTE_TAG"))
@@ -70,8 +71,10 @@ def genuine_envelope(comm, buffer):
     impostor.say("SEEN", caught.sender, 1)
     impostor.say("DONE", caught.sender, 1)
     request.Wait()
-    impostor.send_envelope(caught)
-    return impostor.take_envelope()
+    sending = impostor.send_envelope(caught)
+    returned = impostor.take_envelope()
+    sending.Wait()
+    return returned
 
 
 def any_offer(random, genuine):
@@ -179,7 +182,7 @@ def test_a_broken_sender(comm, random, count):
         if random.random() < 0.05:
             ctypes.memset(envelope.failure, 0xFF, len(envelope.failure))
         finished = comm.Irecv(bytearray(), 0)
-        impostor.send_envelope(envelope)
+        impostor.send_envelope(envelope).Wait()
         for note in impostor.listen(finished):
             if note.kind == KINDS["NOTE_SEEN"] and note.target == origin:
                 talk_nonsense(random, impostor, note.origin, origin, genuine.offer)

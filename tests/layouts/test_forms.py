@@ -131,6 +131,7 @@ def test_regular_types_are_not_expanded_and_are_decoded_once():
         assert (read["scattered"], read["address"]) == (None, start + offset)
 
 
+@pytest.mark.needs("sound datatypes")
 def test_counts_beyond_an_int():
     from mpi4py import MPI
 

@@ -82,7 +82,7 @@ def test_r5_exit_is_clean(ending, capfd):
     assert "gpucomm[" not in errors
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @pytest.mark.mpi(launches_itself=True)
 def test_debug_log_shows_each_route_choice(capfd):
     status = run_ranks(2, ["-c", PRELUDE], environment={"GPUCOMM_LOG": "debug"}, timeout=60)

@@ -77,7 +77,7 @@ def test_the_failure_of_a_freed_request_is_raised(comm):
     comm.Barrier()
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @pytest.mark.mpi(launches_itself=True)
 def test_a_failure_that_no_call_raises_fails_the_process(capfd, pytestconfig):
     program = f"""

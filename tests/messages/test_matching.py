@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpucomm
+from tests.support.environment import has
 from tests.support.exporters import export
 from tests.support.messages import (
     EACH_ROUTE,
@@ -99,6 +100,8 @@ def test_m10_truncation(comm):
     for (size, room), (source_kind, target_kind) in itertools.product(cases, ENDS):
         if (size, room, source_kind, target_kind) == (MIB, 16, "device", "host"):
             continue  # see test_a_receive_that_cannot_answer_fails_the_send
+        if size == INLINE and not has("safe truncation"):
+            continue
         for how in ("blocking", "Wait"):
             if comm.rank == 0:
                 comm.Send(Buffer(size, source_kind, seed=1).array, 1)
@@ -135,6 +138,7 @@ def test_m10_an_overlong_host_message_damages_no_other(comm):
         buffers[tag].check_seed(tag)
 
 
+@pytest.mark.needs("safe truncation")
 @pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "0.3"})
 def test_a_receive_that_cannot_answer_fails_the_send(comm):
     from mpi4py import MPI

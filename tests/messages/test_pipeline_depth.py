@@ -19,7 +19,7 @@ assert gpucomm.stats()["routes"][os.environ["GPUCOMM_ROUTES"]]["messages"] == 2
 """
 
 
-@pytest.mark.one_node
+@pytest.mark.needs("one node")
 @pytest.mark.mpi(launches_itself=True)
 @pytest.mark.parametrize("route", ["staged", "bounce"])
 def test_ranks_may_differ_in_their_depth(route):

@@ -8,7 +8,7 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
-from tests.support.messages import EACH_ROUTE, KIB, MIB, Buffer, eventually, routes_used, swap
+from tests.support.messages import EACH_ROUTE, MIB, Buffer, eventually, routes_used, swap
 
 SET_UP = ("allocations", "registrations", "ipc_opens", "device_syncs", "cuEventCreate")
 
@@ -108,7 +108,7 @@ def test_posted_receives_take_their_own_size_and_leave_no_more_than_the_limit(co
 def test_more_receives_can_be_posted_than_there_are_memory_maps(comm):
     from mpi4py import MPI
 
-    count, too_long = 35_000 if comm.rank else 0, Buffer(100 * KIB, "host")
+    count, too_long = 35_000 if comm.rank else 0, Buffer(MIB, "host")
     alone, rows = gpucomm.wrap(MPI.COMM_SELF), gpucomm.empty((count + 1, 1), "i8")
     requests = [alone.Irecv(rows[row]) for row in range(count)]
     # These areas have no guard page, and Open MPI writes past the end of a plain buffer.

@@ -8,6 +8,7 @@ import pytest
 import gpucomm
 from tests.mpi4py_programs.checks import KINDS, mpi_error, pass_round
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import MIB, SMALL_AND_LARGE, Buffer, eventually, held, warm_up
 
 
@@ -83,8 +84,9 @@ def test_every_constructor_gives_a_wrapped_communicator(comm):
     for name, make in constructors(comm):
         try:
             expected = make(MPI.COMM_WORLD)
-        except NotImplementedError:
-            with pytest.raises(NotImplementedError):
+        except (NotImplementedError, MPI.Exception) as error:
+            assert "not supported" in str(error) or isinstance(error, NotImplementedError)
+            with pytest.raises(type(error)):
                 make(comm)
             continue
         made = make(comm.nosync())
@@ -202,7 +204,8 @@ def test_pending_transfers_survive_free(comm):
 
     stream, peer = cuda.Stream(), 1 - comm.rank
     warm_up(comm, *SMALL_AND_LARGE)
-    for free in (gpucomm.Comm.Free, MPI.Comm.Free):
+    frees = [gpucomm.Comm.Free, MPI.Comm.Free]
+    for free in frees if has("synchronous sends to a freed communicator") else frees[:1]:
         for kind in KINDS:
             made = comm.Dup()
             sent = [Buffer(size, stream=stream) for size in SMALL_AND_LARGE]

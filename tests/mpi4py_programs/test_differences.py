@@ -58,7 +58,8 @@ def test_mpi_that_gpucomm_did_not_start(jobs):
                 pass_round(comm)
 
         session = None
-        if MPI.Get_version() >= (4, 0):
+        # On Intel MPI a session counts as Init.
+        if MPI.Get_version() >= (4, 0) and MPI.get_vendor()[0] != "Intel MPI":
             session = MPI.Session.Init(MPI.Info.Create({"thread_level": "MPI_THREAD_MULTIPLE"}))
             group = MPI.Group.Create_from_session_pset(session, "mpi://WORLD")
             comm = MPI.Intracomm.Create_from_group(group)

@@ -76,7 +76,9 @@ def test_a_buffered_send_needs_no_receive_but_needs_room(comm):
                 comm.Recv(received.array, peer)
                 received.check_seed(1)
         # Last, because Open MPI delivers nothing more to that rank after this error.
-        with mpi_error(MPI.ERR_BUFFER):
+        with pytest.raises(MPI.Exception) as plain:
+            MPI.COMM_WORLD.Dup().Bsend(Buffer(4 * MIB, "host").array, peer)
+        with mpi_error(plain.value.Get_error_class()):
             comm.Dup().Bsend(Buffer(4 * MIB).array, peer)
 
 

@@ -9,6 +9,7 @@ import gpucomm
 from tests.mpi4py_programs.checks import attached_buffer
 from tests.mpi4py_programs.generator import Generator
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import MIB, Buffer, pattern, routes_used
 
 SEEDS = range(60)
@@ -64,6 +65,7 @@ class Run:
 
     def _pattern(self, letter):
         source, tag = letter.pattern
+        source = source if has("ordered wildcards") else letter.source
         return (
             self.mpi.ANY_SOURCE if source is None else source,
             self.mpi.ANY_TAG if tag is None else tag,
@@ -73,7 +75,9 @@ class Run:
         # The pickle of an object is shorter when its arrays travel apart.
         count = None if letter.is_object else status.count
         assert (status.source, status.tag) == (letter.source, letter.tag)
-        return letter.number, status.source, status.tag, count, status.Is_cancelled(), content
+        # Over libfabric, MPI's own probes leave this to chance.
+        assert self.stream is None or not status.Is_cancelled()
+        return letter.number, status.source, status.tag, count, content
 
     def _finish(self, step, status, result=None):
         """At once, so that a call that returns too early is caught."""

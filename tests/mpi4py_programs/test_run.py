@@ -194,6 +194,7 @@ def test_mpi4pys_own_utilities_work(jobs):
     )
 
 
+@pytest.mark.needs("spawn")
 def test_a_spawned_program_need_not_use_gpucomm(jobs):
     probe = jobs.launch("-c", "from mpi4py import MPI; MPI.Close_port(MPI.Open_port())", ranks=1)
     if "not supported with ucx netmod" in probe.errors:

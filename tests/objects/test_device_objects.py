@@ -17,6 +17,7 @@ from tests.support import cuda
 from tests.support.messages import (
     EACH_ROUTE,
     INLINE,
+    KIB,
     MIB,
     SIZES,
     SMALL_AND_LARGE,
@@ -165,6 +166,7 @@ def test_what_is_sent_is_the_array_at_the_call(comm):
                 assert (comm.recv()["x"].to_numpy() == 1).all()
 
 
+@pytest.mark.needs("eager sends")
 def test_a_large_send_waits_for_its_receive_and_a_small_one_does_not(comm):
     small, large = SMALL_AND_LARGE
     if comm.rank == 0:

@@ -97,6 +97,7 @@ def test_the_message_can_be_unpickled_once_and_only_by_its_receiver(comm):
         pickle.loads(content)
 
 
+@pytest.mark.needs("safe truncation")
 @pytest.mark.mpi(fresh=True)
 def test_arrays_that_are_never_fetched_harm_nothing(comm):
     from mpi4py import MPI

@@ -9,6 +9,7 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import ENVELOPE, KIB, Buffer, held, warm_up
 
 pytestmark = pytest.mark.mpi
@@ -106,7 +107,11 @@ def test_every_call(comm, env):
 
     request = comm.irecv(source=peer, tag=99)
     request.cancel()
-    assert request.wait(status) is None and status.Is_cancelled()
+    if gpucomm.cuda.available() or has("no count after a cancel"):
+        assert request.wait(status) is None
+    else:
+        request.Wait(status)
+    assert status.Is_cancelled()
 
 
 @pytest.mark.mpi(fresh=True)
@@ -163,9 +168,10 @@ def test_mistakes(comm):
     peer = 1 - comm.rank
     comm.send(b"x" * 50, peer)
     assert comm.irecv(source=peer).wait() == b"x" * 50
+    receiving = comm.irecv(source=peer)
     comm.send(b"x" * 150, peer)
     with pytest.raises(MPI.Exception) as caught:
-        comm.irecv(source=peer).wait()
+        receiving.wait()
     assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
 
     with pytest.raises(gpucomm.UnsupportedError, match="into device memory"):

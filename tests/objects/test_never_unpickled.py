@@ -1,12 +1,12 @@
 """A sender's copies of an object's arrays are bounded, and go even if nobody unpickles it."""
 
-import contextlib
 import time
 
 import pytest
 
 import gpucomm
 from tests.objects.arrays import await_snapshots, check, on_device, scratch_in_use
+from tests.support.environment import has
 from tests.support.messages import KIB, MIB, NO_OVERRUN, eventually
 
 SIZES = (100, 300 * KIB, *[8] * 20)
@@ -54,8 +54,11 @@ def test_free_drops_the_arrays_of_every_other_object(comm):
             own.send([on_device(size) for size in SIZES], 1)
     else:
         own.Recv(bytearray(MIB), 0)
-        with contextlib.suppress(MPI.Exception):
-            own.irecv(bytearray(8), 0).wait()
+        if has("safe truncation"):
+            with pytest.raises(MPI.Exception):
+                own.irecv(bytearray(8), 0).wait()
+        else:
+            own.Recv(bytearray(MIB), 0)
     own.Free()
     await_snapshots()
     eventually(lambda: gpucomm.stats()["communicators"] == before)

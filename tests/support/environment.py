@@ -28,6 +28,28 @@ EMULATOR_JOB = {
 
 # MPICH uses its network only between nodes, so for that it takes each rank for a node.
 RANKS_ARE_APART = os.environ.get("MPIR_CVAR_NOLOCAL") == "1"
+
+_OVER_OFI_MTL = os.environ.get("OMPI_MCA_mtl") == "ofi"  # noqa: SIM112
+_OVER_UCX = os.environ.get("OMPI_MCA_pml") == "ucx"  # noqa: SIM112
+_ON_INTEL = "I_MPI_ROOT" in os.environ
+# What a test may need, and whether the MPI or transport in use lacks it, even without gpucomm.
+_LACKS = {
+    "one node": RANKS_ARE_APART,
+    "eager sends": "UCX_RNDV_THRESH" in os.environ,
+    "spawn": _OVER_UCX or _ON_INTEL,
+    "sound datatypes": _ON_INTEL,  # it packs darrays wrongly, and never commits a huge one
+    "an end to a broadcast whose counts differ": _ON_INTEL,
+    "synchronous sends to a freed communicator": _ON_INTEL,
+    "no count after a cancel": _OVER_OFI_MTL or _OVER_UCX,
+    "safe truncation": _OVER_OFI_MTL,  # it can crash, and leaves a synchronous send unanswered
+    "ordered wildcards": _OVER_OFI_MTL,  # a later receive can overtake one from any source
+}
+
+
+def has(feature):
+    return not _LACKS[feature]
+
+
 # Only MPICH can pretend this. It deals the ranks out in turn.
 TWO_NODES = {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_NOLOCAL": "0"}
 
