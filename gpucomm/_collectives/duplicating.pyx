@@ -11,7 +11,9 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
-from gpucomm._collectives.team cimport give_up_ticket, is_served, take_ticket, team_of
+from gpucomm._collectives.team cimport (
+    Team, give_up_ticket, has_tickets_out, is_served, take_ticket, team_of,
+)
 from gpucomm._mpi.table cimport Handle, Status, comm_slot, mpi, request_slot
 from gpucomm._transport.activity cimport FOR_TURN, describe, is_tracing, label_of
 from gpucomm._transport.channel cimport attach_channel, unattached
@@ -31,7 +33,7 @@ from mpi4py import MPI
 
 from gpucomm._mpi import flaws
 
-cdef bint idup_posts_later = flaws.IDUP_POSTS_LATER
+cdef bint idup_posts_later = False  # from the first Idup on; with no helper, all is as in mpi4py
 
 
 # An operation of the parent's channel. Index 0 is the program's communicator, and 1 the private.
@@ -141,19 +143,27 @@ cdef Progress await_barrier(Operation *operation) noexcept nogil:
     return FINISHED if is_over else WAITING
 
 
+cdef bint is_holding_back(const Channel *channel) noexcept nogil:
+    """With no driver, the collectives that an Idup has held back are on this communicator too."""
+    cdef Team *team = team_of(channel)
+    return idup_posts_later and (
+        atomic_load(&team.idups) > 0 or not channel.has_devices and has_tickets_out(team)
+    )
+
+
 def must_hold_back(Endpoint endpoint not None, info: MPI.Info | None) -> bool:
     """Whether a nonblocking call on the program's communicator would now meet an Idup's."""
     if info and mpi.comm_idup_with_info == NULL:
         return False  # so that mpi4py raises
-    return atomic_load(&team_of(endpoint.channel).idups) > 0
+    return is_holding_back(endpoint.channel)
 
 
 def await_idups(Endpoint endpoint not None) -> None:
     """The same for a call that may block."""
     cdef int idle_turns = 0
-    if atomic_load(&team_of(endpoint.channel).idups):
+    if is_holding_back(endpoint.channel):
         with nogil:
-            while atomic_load(&team_of(endpoint.channel).idups):
+            while is_holding_back(endpoint.channel):
                 spin(FROM_CALL, &idle_turns)
 
 
@@ -183,6 +193,8 @@ def attach_when_made(
 
     Without `making`, the Idup is made here when its turn comes, and only then has `comm` a handle.
     """
+    global idup_posts_later
+    idup_posts_later = flaws.IDUP_POSTS_LATER and MPI.Query_thread() == MPI.THREAD_MULTIPLE
     hints = _OwnedInfo(info.Dup()) if making is None and info else None
     cdef Pending pending = new_request_operation(
         request, parent.channel, "Idup", sizeof(Duplicating), await_comms

@@ -3,10 +3,13 @@
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
+from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.threads cimport acquire, atomic_add, release
-from gpucomm._collectives.agreeing cimport begin_agreeing, end_agreeing, follow_root, hear_root
+from gpucomm._collectives.agreeing cimport (
+    begin_agreeing, end_agreeing, fail_for_sizes, follow_root, hear_root,
+)
 from gpucomm._collectives.alarms cimport heed_alarms, may_be_alarmed, may_have_alarms
 from gpucomm._collectives.collective cimport (
     Collective, make_call, new_collective, run_collective, start_collective,
@@ -135,6 +138,16 @@ cdef int check_alarms(Plan *plan) except -1:
     return 0
 
 
+cdef object failure_of_plain(Plan *plan, int code):
+    cdef Operation outcome
+    free(plan.staging[1].allocation)  # `follow_root`'s, if any
+    if code != 0:
+        return MPI.Exception(code)
+    memset(&outcome, 0, sizeof(Operation))
+    fail_for_sizes(&outcome, plan)
+    return failure_error(&outcome.failure)
+
+
 cdef int run(Call call) except -1:
     cdef Plan *plan = &call.plan
     cdef Pending pending = prepare(call) if needs_equipment(call) else None
@@ -146,8 +159,8 @@ cdef int run(Call call) except -1:
             code = trace_mpis_part(plan, is_plain)
         else:
             code = run_mpis_part(plan, is_plain)
-    if is_plain and code != 0:
-        raise MPI.Exception(code)
+    if is_plain and (code != 0 or plan.sizes_differ and uses_mpis_own(plan)):
+        raise failure_of_plain(plan, code)
     if is_plain and uses_mpis_own(plan):
         return check_alarms(plan) if may_be_alarmed(plan) and may_have_alarms(plan) else 0
 

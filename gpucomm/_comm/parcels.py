@@ -164,7 +164,7 @@ def make_rooms(outlines: bytes) -> list[Room]:
 def _claim(labels: list[_Label]) -> tuple[Mailbox, _Label]:
     identity, source, first_dest, *_ = labels[0]
     mailbox = None if MPI.Is_finalized() else find_mailbox(identity)
-    if mailbox is None:
+    if mailbox is None or not mailbox.endpoint.can_fetch:
         cause = "its communicator has been freed, or is not one that this process has wrapped"
     else:
         rank = mailbox.endpoint.rank
@@ -180,6 +180,7 @@ def _claim(labels: list[_Label]) -> tuple[Mailbox, _Label]:
 def open_parcel(labels: list[bytes], sizes: list[int], outlines: bytes, data: bytes) -> Any:
     """Pickles name this function."""
     mailbox, label = _claim([_Label.from_bytes(label) for label in labels])
+    hold = mailbox.endpoint.hold()  # another thread may free the communicator
     numbers = [number for number, size in enumerate(sizes) if size]
     waiting = [_Transfer(n, mailbox.tag_of(label.first + i)) for i, n in enumerate(numbers)][::-1]
     try:
@@ -188,6 +189,7 @@ def open_parcel(labels: list[bytes], sizes: list[int], outlines: bytes, data: by
     finally:
         for transfer in waiting:
             mailbox.endpoint.discard(label.source, transfer.tag)
+        del hold
     return pickling.loads(data, [room.finish() for room in rooms])
 
 

@@ -21,7 +21,7 @@ from gpucomm._transport.engine cimport (
     start_engine, stop_engine, stop_helper, submit_later, wake_helper,
 )
 from gpucomm._transport.housekeeping cimport (
-    any_open_channel, count_open_channels, list_channel, unlist_channel,
+    any_open_channel, count_open_channels, list_channel, stop_housekeeping, unlist_channel,
 )
 from gpucomm._transport.late_failures cimport fail_exit_if_unraised
 from gpucomm._transport.notes cimport read_notes
@@ -71,7 +71,7 @@ cdef void tidy_up(Closing *closing) noexcept nogil:
     cdef Channel *channel = closing.operation.channel
     read_notes(channel)
     # No object can be unpickled now, unless a receive of one is still pending.
-    if atomic_load(&channel.holds) == 0:
+    if atomic_load(&channel.holds) == 0 and atomic_load(&channel.queued_discards) == 0:
         discard_attachments_from(channel, closing.next_source)
         closing.next_source = (closing.next_source + 1) % channel.size
 
@@ -220,14 +220,17 @@ cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcep
 
 cdef void stop_using_python() noexcept nogil:
     """Any MPI call may run a user's reduction. With the interpreter going, that would end the
-    helper with its locks held, and with the interpreter gone it aborts the job."""
-    stop_helper()
+    helper with its locks held, and with the interpreter gone it aborts the job. If none is pending
+    the helper goes on, since the program may yet wait in MPI for a peer that needs a transfer."""
+    stop_housekeeping()
     cdef double deadline = monotonic_seconds() + SECONDS_TO_REDUCE
     while atomic_load(&operations_needing_python) and monotonic_seconds() < deadline:
         if poll(FROM_CALL):
             deadline = monotonic_seconds() + SECONDS_TO_REDUCE
         else:
             usleep(100)
+    if atomic_load(&operations_needing_python):
+        stop_helper()
 
 
 @cython.internal

@@ -80,6 +80,7 @@ cdef struct Channel:
     CallSize agreeing  # with the number 0 if there is none
     CallSize small_calls[<int>RECENT_CALLS]
     int64_t holds  # of the `operations`, those that may yet fetch an object's arrays
+    int64_t queued_discards  # whose receives are not posted yet
     int64_t has_late_failure
     char late_failure[TEXT_SIZE]  # written only while that is clear
 

@@ -169,6 +169,11 @@ cdef class Endpoint:
         with nogil:
             close_channel(self.channel)
 
+    @property
+    def can_fetch(self) -> bool:
+        """False once it is freed with no `hold`: what has not been fetched is then dropped."""
+        return not atomic_load(&self.channel.closed) or atomic_load(&self.channel.holds) > 0
+
     def hold(self) -> object:
         """While the result lives, a private view can receive though the communicator is freed."""
         cdef Hold hold = Hold.__new__(Hold)

@@ -7,3 +7,6 @@ cdef void unlist_channel(Channel *channel) noexcept nogil
 cdef int count_open_channels() noexcept nogil
 # With a new reference; NULL if there is none.
 cdef Channel *any_open_channel() noexcept nogil
+
+# Afterwards an idle helper makes no MPI call.
+cdef void stop_housekeeping() noexcept nogil

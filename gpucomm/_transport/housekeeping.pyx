@@ -104,7 +104,7 @@ cdef bint is_reachable(uint64_t process) noexcept nogil:
 
 cdef void notify_if_open(void *argument) noexcept nogil:
     cdef Notification *it = <Notification *>argument
-    it.was_sent = not atomic_load(&it.channel.closed)
+    it.was_sent = not atomic_load(&it.channel.closed) and not atomic_load(&is_off)
     if it.was_sent:
         notify(it.channel, it.rank, it.kind, 0, it.number)
 
@@ -122,7 +122,7 @@ cdef void look_after(void *argument) noexcept nogil:
     cdef Channel *channel = <Channel *>argument
     cdef CallSize agreeing = read_record(&channel.agreeing)
     cdef int empty_reads = 0
-    if atomic_load(&channel.closed):
+    if atomic_load(&channel.closed) or atomic_load(&is_off):
         return
     while empty_reads < EMPTY_READS:
         empty_reads = 0 if read_notes(channel) else empty_reads + 1
@@ -164,9 +164,18 @@ cdef void keep_house() noexcept nogil:
         forget_unreachable(is_reachable)
 
 
+cdef void set_off(void *_unused) noexcept nogil:
+    atomic_store(&is_off, 1)
+
+
+cdef void stop_housekeeping() noexcept nogil:
+    run_as_turn(set_off, NULL)
+
+
 def switch_off() -> None:
     """For a process that reads a private communicator's notes by hand."""
-    atomic_store(&is_off, 1)
+    with nogil:
+        stop_housekeeping()
 
 
 cdef void after_fork_in_child() noexcept nogil:

@@ -183,7 +183,7 @@ cdef Operation *prepare_large_send(const Call *call) noexcept nogil:
         and prepare_pack(operation, &send.packing, &send.call) == 0
         and mark_stream(operation, send.call.buffer.stream, &send.gate) == 0
     ):
-        send.order = place_in_stream(send.call.buffer.stream)
+        send.order = place_in_stream(send.call.buffer.stream, operation.context)
         send.pipeline.buffer = send.call.buffer.address
         choose_route(send)
     return operation

@@ -68,7 +68,7 @@ cdef Operation *prepare_receive(const Call *call) noexcept nogil:
             and prepare_unpack(operation, &reception.packing, &reception.call) == 0
         ):
             if call.in_stream:
-                reception.order = place_in_stream(buffer.stream)
+                reception.order = place_in_stream(buffer.stream, operation.context)
             reserve_landing(reception)
     elif buffer.layout == LAYOUT_MIXED and buffer.size >= ENVELOPE_SIZE:
         if call.channel.has_devices:

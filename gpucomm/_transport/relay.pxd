@@ -27,7 +27,7 @@ cdef struct Signal:
 
 
 # On the user's thread: the end of the work queued so far.
-cdef StreamOrder place_in_stream(gc_stream stream) noexcept nogil
+cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil
 
 # The rest needs the engine's lock. On NULL the reason is counted, and the caller waits on the host.
 

@@ -13,7 +13,7 @@ from gpucomm._base.threads cimport atomic_add, pthread_self
 from gpucomm._driver.context cimport enter, leave
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_SUPPORTED, GC_OUT_OF_MEMORY,
-    GC_STREAM_NON_BLOCKING, GC_STREAM_PER_THREAD, Fault, cu, failed, result_name,
+    GC_STREAM_LEGACY, GC_STREAM_NON_BLOCKING, GC_STREAM_PER_THREAD, Fault, cu, failed, result_name,
 )
 from gpucomm._memory.exports cimport process_identity
 
@@ -37,8 +37,10 @@ cdef uint64_t signals_made = 0
 cdef int64_t places = 0
 
 
-cdef StreamOrder place_in_stream(gc_stream stream) noexcept nogil:
-    cdef uint64_t name = pthread_self() if stream == GC_STREAM_PER_THREAD else <size_t>stream
+cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil:
+    cdef uint64_t name = <size_t>stream
+    if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:  # each context has its own
+        name = <size_t>context + (pthread_self() if stream == GC_STREAM_PER_THREAD else 0)
     return StreamOrder(0, name, atomic_add(&places, 1))
 
 

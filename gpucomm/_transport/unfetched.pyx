@@ -3,6 +3,7 @@
 from libc.string cimport memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
+from gpucomm._base.threads cimport atomic_add
 from gpucomm._mpi.table cimport Status, mpi, tag_of
 from gpucomm._transport.call cimport Call
 from gpucomm._transport.channel_state cimport attachment_tag, is_attachment_tag
@@ -42,6 +43,7 @@ cdef Progress begin_discarding(Operation *operation) noexcept nogil:
     cdef Discard *it = <Discard *>operation
     if discard(operation.channel, it.source, attachment_tag(it.ticket)):
         notify(operation.channel, it.source, NOTE_FETCH, 0, it.ticket, 1)
+    atomic_add(&operation.channel.queued_discards, -1)
     return FINISHED
 
 
@@ -52,6 +54,7 @@ cdef void discard_later(Channel *channel, int source, int ticket) noexcept nogil
         log(LOG_ERROR, "out of host memory: rank %d keeps a copy of an object's array", source)
         return
     (<Discard *>operation).source, (<Discard *>operation).ticket = source, ticket
+    atomic_add(&channel.queued_discards, 1)
     submit_later(operation)
     release_operation(operation)
     wake_helper()

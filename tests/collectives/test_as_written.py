@@ -203,6 +203,15 @@ def test_a_broadcast_into_a_larger_host_buffer_is_mpis_own(comm):
     assert comm.allreduce(1) == 2
 
 
+def test_a_large_host_view_is_not_left_unwritten_by_a_small_broadcast(comm):
+    for count in (1000, 100_000):
+        if comm.rank == 0:
+            comm.Bcast(np.ones(10))
+            continue
+        with pytest.raises(gpucomm.TransferError, match=f"80 bytes and another {8 * count}"):
+            comm.Bcast(np.zeros(2 * count)[::2])
+
+
 def test_blocks_of_two_sizes_in_one_call_are_refused(comm):
     with pytest.raises(
         gpucomm.BufferValueError, match="sent block is 8, but a received one's is 16"
@@ -288,3 +297,26 @@ def test_other_calls_while_an_idup_is_open(comm, env):
             assert made.allreduce(1) == 2
         for made in filter(None, (first, second, third)):
             made.Free()
+
+
+@pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
+def test_a_barrier_does_not_overtake_the_calls_that_an_idup_has_held_back(comm):
+    import time
+
+    for step in range(100):
+        duplicate, making = comm.Idup()
+        sums = np.arange(200).reshape(-1, 1)
+        requests = [comm.Iallreduce(row.copy(), row) for row in sums]
+        while not making.Test():
+            time.sleep(0.002 + step * 2e-5)
+        gpucomm.Request.Waitall([*requests, comm.Ibarrier()])
+        assert sums.ravel().tolist() == list(range(0, 400, 2))
+        duplicate.Free()
+
+
+@pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none", "MPI4PY_RC_THREAD_LEVEL": "funneled"})
+def test_two_open_idups_need_no_helper_thread(comm):
+    (first, one), (second, other) = comm.Idup(), comm.Idup()
+    copy, requests = gpucomm.Intracomm(second), [one, other]
+    assert {gpucomm.Request.Waitany(requests) for _ in requests} == {0, 1}
+    assert first.allreduce(1) == copy.allreduce(1) == 2

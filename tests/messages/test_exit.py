@@ -60,6 +60,17 @@ slow = MPI.Op.Create(lambda *_: time.sleep(0.5), commute=True)
 request = comm.Iallreduce(MPI.IN_PLACE, numpy.ones(100), slow)
 time.sleep(0.1)
 """,
+    "a barrier in a destructor": """
+class Library:
+    def __del__(self, barrier=MPI.COMM_WORLD.Barrier):
+        barrier()
+library = Library()
+if comm.rank == 0:
+    comm.send([gpucomm.empty(16, "u1") for _ in range(20)], 1)
+else:
+    time.sleep(0.5)
+    assert len(comm.recv()) == 20
+""",
     "an open Idup": """
 time.sleep(0.1 * (1 - comm.rank))
 other, request = comm.Idup()

@@ -102,6 +102,36 @@ def test_an_idle_stream_never_waits_for_a_busy_one(comm, size):
 
 
 @pytest.mark.emulator
+@pytest.mark.mpi
+def test_the_default_stream_of_one_gpu_never_waits_for_that_of_another(comm):
+    streams, buffers = [], []
+    for device in (0, 1):
+        cuda.use_device(0 if comm.rank else device)
+        streams.append(cuda.Stream() if comm.rank else cuda.legacy_stream())
+        buffers.append(Buffer(MIB, seed=None if comm.rank else device, stream=streams[-1]))
+
+    def send(device):
+        cuda.use_device(device)
+        comm.on_stream(streams[device].handle).Send(buffers[device].array, 1, device)
+
+    if comm.rank == 0:
+        for device in (0, 1):
+            send(device)
+            streams[device].synchronize()
+        with held(streams[0]):
+            send(0)
+            send(1)
+            streams[1].synchronize()
+        streams[0].synchronize()
+        return
+    for _ in range(2):
+        requests = [comm.Irecv(buffer.array, 0, tag) for tag, buffer in enumerate(buffers)]
+        gpucomm.Request.Waitall(requests)
+    for seed, buffer in enumerate(buffers):
+        buffer.check_seed(seed)
+
+
+@pytest.mark.emulator
 @pytest.mark.mpi(ranks=1)
 def test_a_dlpack_array_never_waits_for_the_stream_of_another(comm):
     busy, idle, other = cuda.Stream(), cuda.Stream(), comm.Dup()

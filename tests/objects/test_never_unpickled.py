@@ -1,5 +1,6 @@
 """A sender's copies of an object's arrays are bounded, and go even if nobody unpickles it."""
 
+import pickle
 import time
 
 import pytest
@@ -63,6 +64,35 @@ def test_free_drops_the_arrays_of_every_other_object(comm):
     await_snapshots()
     eventually(lambda: gpucomm.stats()["communicators"] == before)
     comm.Barrier()
+
+
+@pytest.mark.mpi(fresh=True)
+def test_a_communicator_that_is_freed_straight_after_such_a_receive_closes(comm):
+    before = gpucomm.stats()["communicators"]
+    for _ in range(10):
+        own = comm.Dup()
+        if comm.rank == 0:
+            own.send(on_device(16), 1)
+        else:
+            time.sleep(0.03)  # until the array has arrived too
+            completed_by_wait(own)
+        own.Free()
+    eventually(lambda: gpucomm.stats()["communicators"] == before)
+
+
+@pytest.mark.mpi
+def test_a_pickle_cannot_be_loaded_after_free_though_its_message_lives(comm):
+    own, content = comm.Dup(), bytearray(1000)
+    if comm.rank == 0:
+        own.send(on_device(16), 1)
+        own.Free()
+        await_snapshots()
+        return
+    message = own.Mprobe()
+    message.Recv(content)
+    own.Free()
+    with pytest.raises(gpucomm.TransferError, match="has been freed"):
+        pickle.loads(content)
 
 
 @pytest.mark.mpi(fresh=True, env={"GPUCOMM_SCRATCH_LIMIT": "1M"})
