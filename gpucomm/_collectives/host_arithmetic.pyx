@@ -9,6 +9,10 @@ from gpucomm._driver.context cimport let_go_of_context
 from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
 from gpucomm._mpi.table cimport mpi, pack_items, unpack_items
 
+import traceback
+
+from mpi4py import MPI
+
 
 cdef int allocate_expanded(
     const Reduction *reduction, Expanded *expanded, int64_t items,
@@ -58,6 +62,27 @@ cdef inline const char *operand_at(const Sources *operands, int index) noexcept 
     return <const char *><uintptr_t>(operands.first + index * operands.stride)
 
 
+cdef int call_function(
+    const Reduction *reduction, char *left, char *right, int64_t items,
+) noexcept with gil:
+    try:
+        (<object>reduction.function)(
+            MPI.buffer.fromaddress(<uintptr_t>left, items * reduction.extent),
+            MPI.buffer.fromaddress(<uintptr_t>right, items * reduction.extent),
+            MPI.Datatype.fromhandle(reduction.datatype),
+        )
+    except BaseException:
+        traceback.print_exc()
+        return mpi.err_other
+    return 0
+
+
+cdef int combine(const Reduction *reduction, char *left, char *right, int64_t items) noexcept nogil:
+    if reduction.function != NULL:
+        return call_function(reduction, left, right, items)
+    return mpi.reduce_local(left, right, items, reduction.datatype, op_handle(reduction))
+
+
 cdef int reduce_by_mpi(
     const Reduction *reduction, char *target, const Sources *operands, int64_t items,
 ) noexcept nogil:
@@ -72,9 +97,7 @@ cdef int reduce_by_mpi(
     while code == 0 and index > 0:
         index -= 1
         code = expand(reduction, left.address, operand_at(operands, index), items)
-        code = code or mpi.reduce_local(
-            left.address, right.address, items, reduction.datatype, op_handle(reduction)
-        )
+        code = code or combine(reduction, left.address, right.address, items)
     code = code or contract(reduction, target, right.address, items)
     free(left.allocation)
     free(right.allocation)

@@ -45,6 +45,8 @@ cdef struct Reduction:
     int64_t extent, true_low, true_high
     bint commutes
     bint is_user_defined
+    bint needs_schedule
+    void *function  # if not NULL, the user's Python function, which is called outside MPI
     # If our own arithmetic serves. Otherwise MPI's does, on the host.
     bint is_ours
     gc_operator operator

@@ -21,7 +21,7 @@ cdef class Call:
     cdef Plan plan
     cdef Endpoint endpoint
     cdef Argument sent, received
-    cdef object op
+    cdef object op, function
     cdef Edges edges
     cdef void *counts
     cdef list loans
@@ -33,4 +33,5 @@ cdef bint means_in_place(spec) except -1
 # counts of a Reduce_scatter, and the Edges of a neighbour collective. A persistent request's
 # plan is made with its number, and any other with -1.
 cdef Call plan_call(
-    Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent)
+    Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
+    bint blocks)

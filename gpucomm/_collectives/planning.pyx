@@ -277,6 +277,17 @@ cdef bint mpi_would_err(const Plan *plan) except -1:
     return plan.kind == ALLTOALLW and (plan.channel.size == 1 or plan.is_in_place)
 
 
+cdef int take_function(Call call) except -1:
+    """The helper thread may run it while the program goes on, which MPI's lock must not stop."""
+    call.plan.reduction.needs_schedule = True  # even with no function, since ranks must agree
+    try:
+        call.function = call.op.__reduce__()[1][0]
+    except ValueError:
+        return 0  # it was made in C
+    call.plan.reduction.function = <void *>call.function
+    return 0
+
+
 cdef int choose_way(Call call, long long persistent) except -1:
     cdef Plan *plan = &call.plan
     cdef Team *team = team_of(plan.channel)
@@ -288,7 +299,7 @@ cdef int choose_way(Call call, long long persistent) except -1:
     plan.nodes, plan.reducing_place = &team.nodes, HOST
     if not plan.channel.has_devices:
         plan.is_small = True
-    elif persistent >= 0 or plan.kind >= NEIGHBOR_ALLGATHER:
+    elif persistent >= 0 or plan.kind >= NEIGHBOR_ALLGATHER or plan.reduction.needs_schedule:
         # Persistent requests may start in any order, and neighbours must not wait for strangers.
         plan.flags = NEEDS_SCHEDULE | NEEDS_SLICES
         if persistent >= 0:
@@ -319,6 +330,7 @@ cdef int choose_way(Call call, long long persistent) except -1:
 
 cdef Call plan_call(
     Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
+    bint blocks,
 ):
     cdef Call call = Call.__new__(Call)
     cdef Plan *plan = &call.plan
@@ -337,5 +349,7 @@ cdef Call plan_call(
     read_buffers(call, sendbuf, recvbuf)
     if is_reduction(kind):
         read_operation(call, op, extra)
+        if plan.reduction.is_user_defined and not blocks and flaws.MAY_LOCK_AROUND_OPERATIONS:
+            take_function(call)
     choose_way(call, persistent)
     return call

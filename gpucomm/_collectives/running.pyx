@@ -245,6 +245,8 @@ cdef bint has_repeats(const int *ranks, int count) except -1:
 
 cdef bint is_flawed_when_persistent(const Plan *plan) except -1:
     cdef const Neighbours *neighbours = &plan.neighbours
+    if plan.reduction.needs_schedule and plan.channel.has_devices:
+        return True
     if not flaws.is_sound_when_persistent(kind_name(plan.kind).decode()):
         return True
     return (

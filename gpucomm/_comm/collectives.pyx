@@ -56,7 +56,7 @@ cdef object gather_counts(Endpoint endpoint, recvbuf):
     """Reduce_scatter without counts blocks to learn them, as in mpi4py."""
     count = parse_blocks(recvbuf, FORM_EQUAL, 1, NULL, WITHOUT_DRIVER).side.operand.count
     counts = array.array("q", [count]) * endpoint.channel.size
-    run(plan_call(endpoint, ALLGATHER, None, counts, None, 0, None, -1))
+    run(plan_call(endpoint, ALLGATHER, None, counts, None, 0, None, -1, True))
     return counts
 
 
@@ -103,7 +103,9 @@ cdef class Method:
         elif self.kind == REDUCE_SCATTER and extra is None:
             if not means_in_place(sendbuf):
                 extra = gather_counts(endpoint, recvbuf)
-        cdef Call call = plan_call(endpoint, self.kind, sendbuf, recvbuf, op, root, extra, -1)
+        cdef Call call = plan_call(
+            endpoint, self.kind, sendbuf, recvbuf, op, root, extra, -1, self.mode == BLOCKING
+        )
         if self.mode == PERSISTENT:
             return self.init(comm, call, (sendbuf, recvbuf, op, root, extra, info))
         if is_mpi4pys(&call.plan):
@@ -142,7 +144,7 @@ cdef class Method:
         def start_anew(request):
             endpoint.raise_late_failure()
             # Parsed anew each time, because an array's current stream may change.
-            planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number)
+            planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number, False)
             if not is_mpi4pys(&planned.plan):
                 return start(planned, request)
             made = self.nonblocking.call_plain(own.comm, (sendbuf, recvbuf, op, root, extra, None))

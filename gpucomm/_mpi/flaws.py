@@ -17,6 +17,8 @@ LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
 OVERRUNS_SHORT_RECEIVES = _VENDOR == "Open MPI"
 IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
 FREE_BREAKS_POSTED_RECEIVES = _VENDOR == "Intel MPI"  # for a synchronous send, as of an envelope
+# A user's operation then waits for the GIL under MPI's lock, and mpi4py for that lock with the GIL.
+MAY_LOCK_AROUND_OPERATIONS = _VENDOR not in ("MPICH", "Open MPI") or _is_mpich_before(4)
 WAITALL_HANGS_AFTER_FAILURE = _VENDOR == "Open MPI" and _VERSION < (5,)
 # No fault: in a reduction, mpi4py then takes a send buffer at the receive buffer's address so.
 ALIAS_IS_IN_PLACE = tuple(map(int, mpi4py.__version__.split(".")[:2])) >= (4, 2)

@@ -320,3 +320,32 @@ def test_two_open_idups_need_no_helper_thread(comm):
     copy, requests = gpucomm.Intracomm(second), [one, other]
     assert {gpucomm.Request.Waitany(requests) for _ in requests} == {0, 1}
     assert first.allreduce(1) == copy.allreduce(1) == 2
+
+
+@pytest.mark.mpi(fresh=True)
+@pytest.mark.parametrize("is_flawed", [False, True])
+def test_the_program_may_call_mpi_while_the_helper_runs_its_operation(comm, is_flawed):
+    import threading
+    import time
+
+    from mpi4py import MPI
+
+    from gpucomm._mpi import flaws
+
+    flaws.MAY_LOCK_AROUND_OPERATIONS |= is_flawed
+
+    def add(left, right, datatype):
+        assert datatype == MPI.DOUBLE and len(left) == len(right) == 800
+        threads.add(threading.current_thread())
+        time.sleep(0.05)
+        np.frombuffer(right)[:] += np.frombuffer(left)
+
+    operation, threads, total = MPI.Op.Create(add, commute=True), set(), np.ones(100)
+    persistent = comm.Allreduce_init(MPI.IN_PLACE, total, operation)
+    for start in (lambda: comm.Iallreduce(MPI.IN_PLACE, total, operation), persistent.Start):
+        request, deadline = start() or persistent, time.monotonic() + 0.3
+        while time.monotonic() < deadline:
+            MPI.INT.Create_contiguous(2).Free()
+        request.Wait()
+    assert (total == 4).all()
+    assert comm.allreduce(len(threads - {threading.current_thread()})) > 0

@@ -131,6 +131,7 @@ def test_a_crowd_of_mixed_transfers_keeps_its_order(comm):
             buffer.check_seed(seed)
 
 
+@pytest.mark.needs("no overruns")
 @pytest.mark.mpi(env=NO_OVERRUN)
 def test_a_failure_among_many_is_raised_as_mpi4py_raises_it(comm):
     from mpi4py import MPI

@@ -91,6 +91,7 @@ def test_the_count_reads_back_in_the_messages_datatype(comm):
             assert array.to_numpy().tolist() == [*values, 0]
 
 
+@pytest.mark.needs("no overruns")
 @pytest.mark.compact
 @pytest.mark.mpi(env=NO_OVERRUN)
 def test_m10_truncation(comm):
@@ -116,6 +117,7 @@ def test_m10_truncation(comm):
             following.check_seed(2)
 
 
+@pytest.mark.needs("no overruns")
 @pytest.mark.mpi
 def test_m10_an_overlong_host_message_damages_no_other(comm):
     """With Open MPI's overrun left on."""

@@ -36,6 +36,7 @@ _ON_INTEL = "I_MPI_ROOT" in os.environ
 _LACKS = {
     "one node": RANKS_ARE_APART,
     "eager sends": "UCX_RNDV_THRESH" in os.environ,
+    "no overruns": "tcp" in os.environ.get("OMPI_MCA_btl", ""),  # noqa: SIM112
     "spawn": _OVER_UCX or _ON_INTEL,
     "sound datatypes": _ON_INTEL,  # it packs darrays wrongly, and never commits a huge one
     "an end to a broadcast whose counts differ": _ON_INTEL,
