@@ -35,6 +35,7 @@ class Impostor:
         self.secret = comm._endpoint.identity
         self._private = MPI.Comm.fromhandle(comm._endpoint.private_handle)
         self._status = MPI.Status()
+        self._closing_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) & ~1
 
     def take_envelope(self):
         content = bytearray(ENVELOPE)
@@ -54,7 +55,8 @@ class Impostor:
     def listen(self, until):
         """The notes that arrive before the request completes. Chunks are thrown away."""
         while not until.Test():
-            if self._private.Iprobe(self.other, status=self._status):
+            found = self._private.Iprobe(self.other, status=self._status)
+            if found and self._status.tag != self._closing_tag:
                 content = bytearray(self._status.count)
                 self._private.Recv(content, self.other, self._status.tag)
                 if self._status.tag == wire.constant("NOTE_TAG"):
