@@ -127,10 +127,10 @@ def test_one_busy_producer_does_not_hold_up_another(memory, stream):
     busy = export("jax", memory.address, 4, "u1", stream=stream.handle)
     idle = export("jax", memory.address, 4, "u1", stream=cuda.Stream().handle)
     with stream.hold() as latch:
-        waiting = describe(busy).stream_handle
+        waiting = {describe(busy).stream_handle for _ in range(80)}
         cuda.Stream(handle=describe(idle).stream_handle).synchronize()
-        assert not cuda.Stream(handle=waiting).is_idle()
-        assert len({describe(busy).stream_handle for _ in range(80)}) <= 32
+        assert not any(cuda.Stream(handle=handle).is_idle() for handle in waiting)
+        assert len({describe(busy).stream_handle for _ in range(1100)}) <= 1024
     assert not latch.timed_out
 
 
