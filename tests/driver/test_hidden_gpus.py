@@ -27,5 +27,8 @@ def test_they_copy_directly_once_the_pattern_has_arrived_intact(kind, is_corrupt
         received = Buffer(MIB)
         swap(comm, Buffer(MIB, kind, seed=comm.rank), received)
         received.check_seed(1 - comm.rank)
-        assert gpucomm.stats()["peer_checks"]["checks"] == (turn == 0)
+        checks = comm.allgather(gpucomm.stats()["peer_checks"]["checks"])
+        # A rank that hears of the damage in time has nothing left to check.
+        first = [[1, 1], [0, 1], [1, 0]] if is_corrupt else [[1, 1]]
+        assert checks in (first if turn == 0 else [[0, 0]])
         assert routes_used() == {route: 2}

@@ -37,6 +37,7 @@ def interrupted(action, moment, error):
             raise error
 
     try:
+        gc.disable()  # pytest would keep what is raised in a finalizer, and so `action`'s frames
         sys.setprofile(interrupt)
         action()
     except error as raised:
@@ -46,6 +47,7 @@ def interrupted(action, moment, error):
         return [raised]
     finally:
         sys.setprofile(None)
+        gc.enable()
     return [] if next(moments) > moment else None
 
 
