@@ -15,10 +15,12 @@ def tables() -> str:
     # By its path, so that this needs no build.
     methods = runpy.run_path(str(ROOT / "gpucomm" / "_comm" / "methods.py"))
     lines = []
-    for title, table in SECTIONS.items():
+    sections = {title: methods[name] for title, name in SECTIONS.items()}
+    sections |= {f"`{name}`": table for name, table in methods["OTHER_CLASSES"].items()}
+    for title, table in (sections | {"Functions": methods["FUNCTIONS"]}).items():
         lines += ["", f"### {title}", "", "| Support | Methods |", "|---|---|"]
         for policy in methods["Policy"]:
-            if names := [f"`{name}`" for name, its in methods[table].items() if its is policy]:
+            if names := [f"`{name}`" for name, its in table.items() if its is policy]:
                 lines.append(f"| {policy.value} | {', '.join(names)} |")
     return "\n".join([*lines, "", ""])
 

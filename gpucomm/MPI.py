@@ -1,20 +1,13 @@
-"""All of ``mpi4py.MPI``, with communicators that take device buffers.
+"""``mpi4py.MPI`` itself, with COMM_WORLD and COMM_SELF wrapped.
 
 Importing this starts MPI unless ``mpi4py.rc`` says otherwise, and is then collective.
 """
 
-from importlib import import_module as _import_module
+import importlib
+import sys
 
-from gpucomm._mpi.loading import import_mpi as _import_mpi
+from gpucomm._mpi.loading import import_mpi
 
-# In this order: under `gpucomm run`, the first import makes the second itself.
-_plain = _import_mpi()
-_namespace = _import_module("gpucomm._facade.namespace")
-
-globals().update(
-    {name: value for name, value in vars(_plain).items() if not name.startswith("__")},
-    **_namespace.REPLACEMENTS,
-    # Programs open this file to reach the MPI library, and read the C API from this table.
-    __file__=_plain.__file__,
-    __pyx_capi__=_plain.__pyx_capi__,
-)
+_module = import_mpi()  # first: under `gpucomm run`, it makes the next import itself
+importlib.import_module("gpucomm._facade.world")
+sys.modules[__name__] = _module

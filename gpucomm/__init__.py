@@ -43,12 +43,9 @@ _NEEDING_NUMPY = {
 }
 # Importing these starts MPI, so it waits until they are asked for.
 _COMMUNICATORS = ("wrap", "Comm", "Intracomm", "Intercomm", "Topocomm", "Cartcomm", "Graphcomm")
-_NEEDING_MPI = {
-    **dict.fromkeys((*_COMMUNICATORS, "Distgraphcomm"), "gpucomm._comm.classes"),
-    "Request": "gpucomm._comm.request",
-    "Prequest": "gpucomm._comm.persistent",
-    "Message": "gpucomm._comm.matched",
-}
+_NEEDING_MPI = dict.fromkeys(
+    (*_COMMUNICATORS, "Distgraphcomm", "Request", "Prequest", "Message"), "gpucomm._comm.classes"
+)
 
 if _TYPE_CHECKING:
     from gpucomm import MPI as MPI
@@ -58,11 +55,11 @@ if _TYPE_CHECKING:
     from gpucomm._comm.classes import Graphcomm as Graphcomm
     from gpucomm._comm.classes import Intercomm as Intercomm
     from gpucomm._comm.classes import Intracomm as Intracomm
+    from gpucomm._comm.classes import Message as Message
+    from gpucomm._comm.classes import Prequest as Prequest
+    from gpucomm._comm.classes import Request as Request
     from gpucomm._comm.classes import Topocomm as Topocomm
     from gpucomm._comm.classes import wrap as wrap
-    from gpucomm._comm.matched import Message as Message
-    from gpucomm._comm.persistent import Prequest as Prequest
-    from gpucomm._comm.request import Request as Request
     from gpucomm._memory.device_array import DeviceArray, empty, to_device
     from gpucomm._memory.pointer_info import pointer_info
     from gpucomm._sharing.export import Export, share

@@ -193,7 +193,7 @@ ANSWER_TIMEOUT = _declare(
     "GPUCOMM_ANSWER_TIMEOUT",
     "30",
     _parse_seconds,
-    "Seconds until a large device send fails when a receive that cannot take it has matched it.",
+    "Seconds that a call which has gone wrong waits for an answer that may never come.",
 )
 OPEN_TIMEOUT = _declare(
     "GPUCOMM_OPEN_TIMEOUT",

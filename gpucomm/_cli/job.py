@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -22,10 +23,16 @@ if TYPE_CHECKING:
 class Team:
     """One rank's view of the ranks that take part."""
 
-    plain: "MPI.Intracomm"
     comm: "MPI.Intracomm"  # wrapped
     device: int
     testbed: dict[str, Any]  # the hardware and the software, for `machine.testbed_lines`
+
+    @functools.cached_property
+    def plain(self) -> "MPI.Intracomm":
+        """The same handle, with mpi4py's original methods."""
+        from gpucomm._mpi import originals  # it needs MPI
+
+        return originals.Intracomm(self.comm)
 
     @property
     def leads(self) -> bool:
@@ -146,7 +153,7 @@ def _form_team(plain: "MPI.Intracomm") -> Team:
         "nodes": plain.allreduce(int(node.rank == 0)),
     }
     node.Free()
-    return Team(plain, gpucomm.wrap(plain), device["ordinal"], testbed)
+    return Team(gpucomm.wrap(plain), device["ordinal"], testbed)
 
 
 def routes_taken() -> str:

@@ -1,4 +1,4 @@
-"""`gpucomm run`: an unchanged mpi4py program, with `gpucomm.MPI` as its MPI."""
+"""`gpucomm run`: an unchanged mpi4py program, with COMM_WORLD wrapped."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from typing import NoReturn
 from mpi4py.run import set_abort_status
 
 from gpucomm._cli import failure, program
-from gpucomm._facade import substitution
+from gpucomm._facade import import_hook
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def _run(options: argparse.Namespace) -> NoReturn:
     sys.argv[:] = options.arguments[options.arguments.index(options.program, 1) :]
     if sys.excepthook is failure.report:
         sys.excepthook = sys.__excepthook__
-    substitution.install()
+    import_hook.install()
     try:
         program.run(options.program, options.is_module)
     except SystemExit as ending:

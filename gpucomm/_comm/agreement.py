@@ -13,16 +13,17 @@ from gpucomm._base import counters, log, settings
 from gpucomm._base.errors import GpucommError
 from gpucomm._collectives.duplicating import attach_when_made
 from gpucomm._collectives.team import await_turn, form_team, node_labels
-from gpucomm._comm.family import family_of
-from gpucomm._comm.request import Request
+from gpucomm._comm import family
 from gpucomm._driver import table as driver
 from gpucomm._memory.exports import identity_of_process
+from gpucomm._mpi import originals
+from gpucomm._mpi.internals import keep
 from gpucomm._transport import passthrough
 from gpucomm._transport.endpoint import Endpoint, new_endpoint
 
 # Goes up with every change to _transport/wire.pxd, to what its messages mean, or to a
 # collective's steps.
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 
 THREAD_ADVICE = (
     "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "
@@ -49,29 +50,10 @@ _SHARED_SETTINGS = {
     "GPUCOMM_COLLECTIVE_LIMIT": settings.COLLECTIVE_LIMIT,
     "GPUCOMM_SEGMENT_SIZE": settings.SEGMENT_SIZE,
 }
-_keys: list[int] = []  # made on first use, when MPI is running; if threads race, the first counts
 
 
 def mpi_is_running() -> bool:
     return MPI.Is_initialized() and not MPI.Is_finalized()
-
-
-def _all_wrap_key() -> int:
-    if not _keys:
-        _keys.append(MPI.Comm.Create_keyval(copy_fn=lambda _comm, _key, value: value))
-    return _keys[0]
-
-
-def note_that_all_ranks_wrap(intercomm: MPI.Comm) -> None:
-    """It has no endpoint, so this is what lets `Merge` wrap its result. Without the note, the
-    remote group may be another program, which would not take part."""
-    MPI.Comm.Set_attr(intercomm, _all_wrap_key(), True)
-
-
-def all_ranks_wrap(intercomm: MPI.Comm) -> bool:
-    if not intercomm or not mpi_is_running():
-        return False
-    return MPI.Comm.Get_attr(intercomm, _all_wrap_key()) is not None
 
 
 def _mask(*routes: str) -> int:
@@ -140,7 +122,7 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
     plain = MPI.Intracomm(comm)
     # Split, unlike Dup, copies no attributes or matching hints. Create would need the group, which
     # MPICH 5.0.2 gets wrong for a Cartesian grid that leaves ranks out.
-    private = plain.Split()
+    private = originals.Comm.Split(plain)
     assert isinstance(private, MPI.Intracomm)
     private.Set_errhandler(MPI.ERRORS_RETURN)
     try:
@@ -152,7 +134,7 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
         if only is not None:
             routes = bytes(allowed & _mask(*only) for allowed in routes)
         endpoint = new_endpoint(
-            plain.rank, has_devices, ranks[0].secret, routes, processes, family_of
+            plain.rank, has_devices, ranks[0].secret, routes, processes, family.Family()
         )
         form_team(endpoint, nodes)
     except BaseException:
@@ -162,6 +144,7 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
         private.Free()
         log.debug("no rank of this communicator has a driver, so all its traffic is plain MPI")
     endpoint.attach(plain, private)
+    family.register(comm, endpoint)
     return endpoint
 
 
@@ -169,7 +152,7 @@ def _duplicate(parent: Endpoint) -> Endpoint:
     # Ranks duplicate a communicator in the same order, so they need not talk to agree.
     secret = hashlib.sha256(b"%b%d" % (parent.identity, parent.count_duplicate())).digest()[:16]
     endpoint = new_endpoint(
-        parent.rank, parent.has_devices, secret, parent.routes, parent.processes, family_of
+        parent.rank, parent.has_devices, secret, parent.routes, parent.processes, family.Family()
     )
     form_team(endpoint, node_labels(parent))
     return endpoint
@@ -179,19 +162,20 @@ def _private_comm(endpoint: Endpoint) -> MPI.Comm:
     return MPI.Comm.fromhandle(endpoint.private_handle)
 
 
-def duplicate_endpoint(parent: Endpoint, comm: MPI.Comm) -> Endpoint:
-    """Collective: the endpoint of `comm`, a duplicate of the parent's communicator."""
+def wrap_duplicate(parent: Endpoint, comm: MPI.Comm) -> None:
+    """Collective, for a duplicate of the parent's communicator."""
     endpoint = _duplicate(parent)
     await_turn(parent)
     endpoint.attach(comm, _private_comm(parent).Dup() if parent.has_devices else MPI.COMM_NULL)
-    return endpoint
+    family.register(comm, endpoint)
 
 
-def start_duplicating_endpoint(
+def start_wrapping_duplicate(
     parent: Endpoint, comm: MPI.Comm, making: MPI.Request | None, info: MPI.Info | None
-) -> tuple[Endpoint, Request]:
+) -> MPI.Request:
     """The same without blocking. `making` is making `comm`; with None the Idup is held back."""
     endpoint = _duplicate(parent)
-    request = Request()
-    request._pending = attach_when_made(request, parent, endpoint, comm, making, info)
-    return endpoint, request
+    request = MPI.Request()
+    keep(request, attach_when_made(request, parent, endpoint, comm, making, info))
+    family.register(comm, endpoint)
+    return request

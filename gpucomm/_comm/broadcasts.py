@@ -3,6 +3,7 @@ network once per node. As with a parcel, whoever unpickles the message fetches t
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,12 @@ from gpucomm._comm.mailbox import Mailbox
 from gpucomm._comm.parcels import ARRAYS_AT_ONCE, Call, Parcel, make_rooms
 
 
-class _Broadcaster(Collectives):
-    """The collectives on buffers, for a communicator of which the program may have no object."""
-
-    __slots__ = ("_endpoint",)
-
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._endpoint = mailbox.public
-
-
 def _take_part(
     mailbox: Mailbox, root: int, sizes: list[int], memories: Sequence[object] | None
 ) -> Exception | None:
     """Returns the first failure. The others need this rank whatever happens, so where it has no
     usable memory it takes part with some on the host."""
-    comm: Any = _Broadcaster(mailbox)
+    start = partial(vars(Collectives)["Ibcast"], mailbox.public)
     errors: list[Exception] = []
     numbers = [number for number, size in enumerate(sizes) if size]
     for first in range(0, len(numbers), ARRAYS_AT_ONCE):
@@ -39,18 +31,18 @@ def _take_part(
         for number in numbers[first : first + ARRAYS_AT_ONCE]:
             if memories is not None:
                 try:
-                    requests.append(comm.Ibcast((memories[number], MPI.BYTE), root))
+                    requests.append(start((memories[number], MPI.BYTE), root))
                     continue
                 except Exception as error:
                     errors.append(error)
-            requests.append(comm.Ibcast(np.zeros(sizes[number], np.uint8), root))
+            requests.append(start(np.zeros(sizes[number], np.uint8), root))
         for request in requests:
             try:
                 request.Wait()
             except (GpucommError, MPI.Exception) as error:
                 errors.append(error)
     root_has_failed = bytearray([bool(errors)])
-    comm.Bcast(root_has_failed, root)
+    vars(Collectives)["Bcast"](mailbox.public, root_has_failed, root)
     if root_has_failed[0]:
         errors.append(TransferError(f"rank {root} could not send the device arrays of an object"))
     del errors[1:]

@@ -7,8 +7,10 @@ from libc.stdint cimport int64_t
 
 from mpi4py import MPI
 
-cdef object Comm = MPI.Comm
-cdef object Topocomm = MPI.Topocomm
+from gpucomm._mpi import originals
+
+cdef object Comm = originals.Comm
+cdef object Topocomm = originals.Topocomm
 cdef object BYTE = MPI.BYTE
 cdef object COUNT = MPI.COUNT
 cdef object allocate = MPI.buffer.allocate

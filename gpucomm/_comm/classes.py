@@ -1,154 +1,76 @@
-"""The communicator classes, and `wrap`."""
+"""The public communicator classes, and `wrap`. Importing this intercepts mpi4py's methods.
 
+The classes add no behaviour, only room for a view's options. Their module's name is mpi4py's, since
+petsc4py and others take no communicator of another.
+"""
+
+import abc
+import copyreg
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+import pkgutil
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError
-from gpucomm._collectives.duplicating import await_idups, must_hold_back, start_held_barrier
-from gpucomm._collectives.team import await_turn
-from gpucomm._comm import agreement, family
-from gpucomm._comm.buffered import Buffered
-from gpucomm._comm.collectives import Collectives, NeighborCollectives
+from gpucomm._comm import interception
+from gpucomm._comm.agreement import mpi_is_running
+from gpucomm._comm.constructors import wrap_handle
 from gpucomm._comm.entry import entry
-from gpucomm._comm.exchanges import Exchanges
-from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
-from gpucomm._comm.objects import Objects
-from gpucomm._comm.point_to_point import PointToPoint, endpoint_of
-from gpucomm._comm.policies import apply_policies
-from gpucomm._comm.request import Request
-from gpucomm._comm.views import (
-    adopt,
-    allocate,
-    await_handle,
-    endpoint_for_copy,
-    forget_if_freed,
-    live_endpoint,
-    new_view,
-)
+from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, state_of
+from gpucomm._comm.views import is_plain, new_view, with_view_slot
 from gpucomm._driver.streams import stream_handle
-from gpucomm._mpi import flaws
-from gpucomm._mpi.table import clear_comm
+from gpucomm._mpi.internals import replace
 from gpucomm._transport.endpoint import Endpoint
 
 AnyComm = TypeVar("AnyComm", bound="Comm")
-View = TypeVar("View", bound="Intracomm")
+AnyIntracomm = TypeVar("AnyIntracomm", bound="Intracomm")
+
+Request = MPI.Request
+Prequest = MPI.Prequest
+Message = MPI.Message
 
 
-class Comm(MPI.Comm):
-    """The base of every wrapped communicator."""
+class _ByHandle(abc.ABCMeta):
+    """The base lets a program's subclass inherit from an abstract class too."""
 
-    __module__ = "gpucomm"
-    __slots__ = ("_endpoint",)
-    _endpoint: Endpoint
-    # For each of mpi4py's classes, the one that communicators made from this one get.
-    _kin: ClassVar[dict[type[MPI.Comm], type["Comm"]]]
+    def __instancecheck__(cls, value: Any) -> bool:
+        if cls in _BASES and isinstance(value, _BASES[cls]) and state_of(value) is not None:
+            return True
+        return super().__instancecheck__(value)
+
+
+class Comm(MPI.Comm, metaclass=_ByHandle):
+    """Any of mpi4py's communicators counts as an instance once its handle is wrapped."""
+
+    __module__ = "mpi4py.MPI"
+    __slots__ = (VIEW_SLOT,)
 
     def __new__(cls: type[AnyComm], comm: MPI.Comm | None = None) -> AnyComm:
-        await_handle(comm)
-        if not isinstance(comm, MPI.Comm) or not comm or issubclass(cls, MPI.Intercomm):
-            return allocate(cls, comm)
-        if (endpoint := endpoint_for_copy(comm)) is not None:
-            return new_view(cls, comm, endpoint)
-        # Calling a class is local, so it cannot wrap a handle that is not wrapped yet.
-        return allocate(_unwrapped_form(cls) if issubclass(cls, PointToPoint) else cls, comm)
+        if comm is None:
+            return MPI.Comm.__new__(cls)
+        view = _whole_view(comm)
+        if mpi_is_running() and not (view.endpoint and view.endpoint.is_opening):
+            next(_BASES[kind] for kind in cls.__mro__ if kind in _BASES)(comm)  # for its checks
+        return new_view(cls, comm, view)
 
-    def _duplicate(self: AnyComm, plain: Callable[..., AnyComm], *arguments: Any) -> AnyComm:
-        parent = live_endpoint(self)
-        if parent is not None:
-            await_idups(parent)
-        comm = plain(self, *arguments)
-        if parent is not None:
-            adopt(comm, agreement.duplicate_endpoint(parent, comm))
-        return comm
-
-    def _start_duplicating(
-        self: AnyComm, plain: Callable[..., tuple[AnyComm, MPI.Request]], info: MPI.Info | None
-    ) -> tuple[AnyComm, MPI.Request]:
-        parent = live_endpoint(self)
-        if parent is None:
-            return plain(self, info)
-        if must_hold_back(parent, info):
-            comm, making = allocate(type(self), None), None
-        else:
-            comm, making = plain(self, info)
-        endpoint, request = agreement.start_duplicating_endpoint(parent, comm, making, info)
-        adopt(comm, endpoint)
-        return comm, request
-
-    def Clone(self: AnyComm) -> AnyComm:
-        """Clone an existing communicator."""
-        return self._duplicate(MPI.Comm.Clone)
-
-    def Dup(self: AnyComm, info: MPI.Info | None = None) -> AnyComm:
-        """Duplicate a communicator."""
-        return self._duplicate(MPI.Comm.Dup, info)
-
-    def Dup_with_info(self: AnyComm, info: MPI.Info) -> AnyComm:
-        """Duplicate a communicator with hints."""
-        return self._duplicate(MPI.Comm.Dup_with_info, info)
-
-    def Idup(self: AnyComm, info: MPI.Info | None = None) -> tuple[AnyComm, MPI.Request]:
-        """Nonblocking duplicate a communicator."""
-        return self._start_duplicating(MPI.Comm.Idup, info)
-
-    def Idup_with_info(self: AnyComm, info: MPI.Info) -> tuple[AnyComm, MPI.Request]:
-        """Nonblocking duplicate a communicator with hints."""
-        return self._start_duplicating(MPI.Comm.Idup_with_info, info)
-
-    def Ibarrier(self) -> MPI.Request:
-        """Nonblocking Barrier."""
-        endpoint = getattr(self, "_endpoint", None)
-        if endpoint is None or not must_hold_back(endpoint, None):
-            return MPI.Comm.Ibarrier(self)
-        request = Request()
-        request._pending = start_held_barrier(request, endpoint)
-        return request
-
-    def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
-        """Persistent Barrier."""
-        if (endpoint := live_endpoint(self)) is not None:
-            await_idups(endpoint)
-        return MPI.Comm.Barrier_init(self, info)
-
-    def _release(self, plain: Callable[[MPI.Comm], None]) -> None:
-        endpoint = live_endpoint(self)
-        if endpoint is not None:
-            endpoint.flush()
-            await_idups(endpoint)  # what one holds back is yet to be posted on this handle
-            if not endpoint.has_devices:
-                await_turn(endpoint)
-            elif flaws.FREE_BREAKS_POSTED_RECEIVES and plain is MPI.Comm.Free:
-                endpoint.anchor_receives()
-        plain(self)
-        if endpoint is not None:
-            endpoint.close()
-            family.unregister(endpoint)
-            for member in list(endpoint.family.members.values()):
-                clear_comm(member)
-            endpoint.raise_late_failure()
-
-    def Free(self) -> None:
-        """Free a communicator, and with it every view of it."""
-        self._release(MPI.Comm.Free)
-
-    def Disconnect(self) -> None:
-        """Disconnect from a communicator."""
-        self._release(MPI.Comm.Disconnect)
+    @entry
+    def plain(self: AnyComm) -> AnyComm:
+        """A view whose collectives and constructors are MPI's own, to match those made from C."""
+        return _view(self, _endpoint(self), True)
 
     def free(self) -> None:
         """Call `Free` if not null or predefined."""
-        if self not in (MPI.COMM_WORLD, MPI.COMM_SELF):
-            forget_if_freed(self)
-            MPI.Comm.free(self)
+        if not MPI.Is_finalized() and getattr(self, VIEW_SLOT, None):
+            state_of(self)  # which makes it null if C code has freed it
+        MPI.Comm.free(self)
 
 
 class Intercomm(Comm, MPI.Intercomm):
     """Carries host buffers, and refuses device buffers."""
 
-    __module__ = "gpucomm"
+    __module__ = "mpi4py.MPI"
     __slots__ = ()
 
     if TYPE_CHECKING:
@@ -156,26 +78,25 @@ class Intercomm(Comm, MPI.Intercomm):
         def Merge(self, high: bool = False) -> "Intracomm": ...
 
 
-class Intracomm(
-    PointToPoint, Collectives, Objects, ObjectCollectives, Exchanges, Buffered, Comm, MPI.Intracomm
-):
+class Intracomm(Comm, MPI.Intracomm):
     """An `mpi4py.MPI.Intracomm` whose messages and collectives take device buffers."""
 
-    __module__ = "gpucomm"
+    __module__ = "mpi4py.MPI"
     __slots__ = ()
 
-    def nosync(self: View) -> View:
+    @entry
+    def nosync(self: AnyIntracomm) -> AnyIntracomm:
         """A view that waits for no array's stream, for a caller that has synchronised already.
 
         On an `on_stream` view, calls stay ordered inside that view's stream.
         """
-        return new_view(type(self), self, endpoint_of(self).nosync())
+        return _view(self, _required_endpoint(self).nosync(), is_plain(self))
 
-    def on_stream(self: View, stream: Any) -> View:
+    @entry
+    def on_stream(self: AnyIntracomm, stream: Any) -> AnyIntracomm:
         """A view whose calls are ordered inside `stream`: a handle, or any framework's stream."""
-        return new_view(
-            type(self), self, endpoint_of(self).on_stream(stream_handle(stream), stream)
-        )
+        endpoint = _required_endpoint(self).on_stream(stream_handle(stream), stream)
+        return _view(self, endpoint, is_plain(self))
 
     if TYPE_CHECKING:
 
@@ -214,13 +135,13 @@ class Intracomm(
         ) -> Intercomm: ...
 
 
-class Topocomm(Intracomm, NeighborCollectives, NeighborObjectCollectives, MPI.Topocomm):
-    __module__ = "gpucomm"
+class Topocomm(Intracomm, MPI.Topocomm):
+    __module__ = "mpi4py.MPI"
     __slots__ = ()
 
 
 class Cartcomm(Topocomm, MPI.Cartcomm):
-    __module__ = "gpucomm"
+    __module__ = "mpi4py.MPI"
     __slots__ = ()
 
     if TYPE_CHECKING:
@@ -229,44 +150,46 @@ class Cartcomm(Topocomm, MPI.Cartcomm):
 
 
 class Graphcomm(Topocomm, MPI.Graphcomm):
-    __module__ = "gpucomm"
+    __module__ = "mpi4py.MPI"
     __slots__ = ()
 
 
 class Distgraphcomm(Topocomm, MPI.Distgraphcomm):
-    __module__ = "gpucomm"
+    __module__ = "mpi4py.MPI"
     __slots__ = ()
 
 
-class _Unwrapped(Intracomm):
-    """On a handle that is not wrapped: carries host buffers only, until `wrap` is called on it."""
-
-    __slots__ = ()
-
-
-# Each of mpi4py's classes before its bases.
-Comm._kin = {
-    MPI.Cartcomm: Cartcomm,
-    MPI.Graphcomm: Graphcomm,
-    MPI.Distgraphcomm: Distgraphcomm,
-    MPI.Topocomm: Topocomm,
-    MPI.Intracomm: Intracomm,
-    MPI.Intercomm: Intercomm,
-    MPI.Comm: Comm,
+_BASES: dict[type, type[MPI.Comm]] = {
+    kind: getattr(MPI, kind.__name__)
+    for kind in (Comm, Intercomm, Intracomm, Topocomm, Cartcomm, Graphcomm, Distgraphcomm)
 }
+_OURS = {base: kind for kind, base in _BASES.items()}
 _TOPOLOGIES = {MPI.CART: Cartcomm, MPI.GRAPH: Graphcomm, MPI.DIST_GRAPH: Distgraphcomm}
-_unwrapped_forms: dict[type, type] = {}
 
 
-def _unwrapped_form(kind: type[Comm]) -> Any:
-    """A subclass with `_Unwrapped` just before `Intracomm`, so that a user's overrides stay."""
-    if issubclass(kind, _Unwrapped):
-        return kind
-    if kind not in _unwrapped_forms:
-        bases = (_Unwrapped,) if kind is Intracomm else (kind, _Unwrapped)
-        members = {"__slots__": (), "__module__": kind.__module__}
-        _unwrapped_forms[kind] = type(kind.__name__, bases, members)
-    return _unwrapped_forms[kind]
+def _whole_view(comm: MPI.Comm) -> View:
+    state = handle_state(comm)
+    return View(state if isinstance(state, Endpoint) else None, False)
+
+
+def _endpoint(comm: MPI.Comm) -> Endpoint | None:
+    handle_state(comm)  # an Idup may be yet to give it a handle
+    state = state_of(comm)
+    return state if isinstance(state, Endpoint) else None
+
+
+def _required_endpoint(comm: MPI.Comm) -> Endpoint:
+    if (endpoint := _endpoint(comm)) is not None:
+        return endpoint
+    if not comm:
+        raise MPI.Exception(MPI.ERR_COMM)
+    raise GpucommError("this communicator is not wrapped: call gpucomm.wrap on every rank")
+
+
+def _view(comm: AnyComm, endpoint: Endpoint | None, plain: bool) -> AnyComm:
+    kind: Any = _OURS.get(type(comm)) or with_view_slot(type(comm))
+    view: AnyComm = new_view(kind, comm, View(endpoint, plain))
+    return view
 
 
 @overload
@@ -292,25 +215,22 @@ def wrap(comm: MPI.Comm) -> Comm:
         raise GpucommError("wrap needs MPI to be running, but it has been finalised")
     if not MPI.Is_initialized():
         raise GpucommError("wrap needs MPI to be running: call MPI.Init_thread() first")
-    endpoint = live_endpoint(comm)
+    state_of(comm)  # which makes a view null if C code has freed its communicator
     if not comm:
         raise MPI.Exception(MPI.ERR_COMM)
-    if comm.Is_inter():
-        agreement.note_that_all_ranks_wrap(comm)
-        return Intercomm(comm)
-    endpoint = endpoint or agreement.open_endpoint(comm)
-    endpoint.family.add(comm)
-    return new_view(_TOPOLOGIES.get(comm.Get_topology(), Intracomm), comm, endpoint)
+    wrap_handle(comm)
+    kind = Intercomm if comm.Is_inter() else _TOPOLOGIES.get(comm.Get_topology(), Intracomm)
+    return new_view(kind, comm, _whole_view(comm))
 
 
-def wrap_if_possible(comm: MPI.Comm) -> Endpoint | None:
-    """Collective. For a caller that never asked for `wrap`, and so must get its host traffic."""
-    if not comm or not agreement.mpi_is_running():
-        return None
-    try:
-        return getattr(wrap(comm), "_endpoint", None)
-    except agreement.ThreadLevelError:
-        return None
+def _reduce_class(kind: type) -> Any:
+    if kind in _BASES:  # whose module does not have it
+        return pkgutil.resolve_name, (f"gpucomm:{kind.__name__}",)
+    return kind.__qualname__
 
 
-apply_policies(Comm._kin, _Unwrapped, wrap_if_possible)
+copyreg.pickle(_ByHandle, _reduce_class)
+interception.install()
+replace(MPI.Comm, "plain", Comm.plain)
+replace(MPI.Intracomm, "nosync", Intracomm.nosync)
+replace(MPI.Intracomm, "on_stream", Intracomm.on_stream)

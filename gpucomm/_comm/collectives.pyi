@@ -9,9 +9,5 @@ class Method: ...
 
 def neighbors_of(comm: MPI.Comm) -> tuple[list[int], list[int]]: ...
 
-# The methods have the signatures of mpi4py's, which the communicator classes inherit.
-class Collectives:
-    __slots__ = ()
-
-class NeighborCollectives:
-    __slots__ = ()
+# Its methods are for mpi4py's communicators, and have their signatures.
+class Collectives: ...

@@ -7,24 +7,24 @@ from gpucomm._collectives.plan cimport Plan
 from gpucomm._collectives.planning cimport Call, means_in_place, plan_call
 from gpucomm._collectives.running cimport all_suit_mpi, run, start
 from gpucomm._collectives.team cimport team_of
-from gpucomm._comm.point_to_point cimport endpoint_of
+from gpucomm._comm.handles cimport endpoint_of
 from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._memory.protocols cimport WITHOUT_DRIVER
 from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
+from gpucomm._mpi.internals cimport copy_handle
 from gpucomm._transport.endpoint cimport Endpoint
 
 import array
 import contextlib
-import functools
 from operator import index
 
 from mpi4py import MPI
 
 from gpucomm._collectives.duplicating import await_idups
 from gpucomm._collectives.planning import Edges
-from gpucomm._comm.persistent import Prequest, lasting_blocks, persistent_collective
-from gpucomm._comm.request import copy_handle
+from gpucomm._comm.persistent import lasting_blocks, persistent_collective
+from gpucomm._mpi import originals
 from gpucomm._mpi.collectives import KINDS
 
 cdef extern from "<limits.h>":
@@ -127,10 +127,10 @@ cdef class Method:
         cdef Endpoint endpoint = call.endpoint
         cdef Kind kind = self.kind
         cdef long long number = atomic_add(&team_of(endpoint.channel).persistent_requests, 1)
-        # MPI's own request is the better one where it serves: mpi4py's Startall works on it.
+        # MPI's own request is the better one where it serves: MPI_Start in C works on it.
         if all_suit_mpi(call):
             with contextlib.suppress(NotImplementedError):
-                return Prequest(self.call_plain(comm, values))
+                return self.call_plain(comm, values)
         sendbuf, recvbuf, op, root, extra, _ = values
         held = []
         sendbuf = lasting_blocks(sendbuf, held)
@@ -138,7 +138,7 @@ cdef class Method:
         extra = [index(count) for count in extra] if kind == REDUCE_SCATTER else extra
         if not endpoint.channel.has_devices:
             # There are no schedules, and MPI's nonblocking calls must start in one order.
-            own = _Duplicate(comm.Dup())
+            own = _Duplicate(MPI.Comm.Dup(comm))
             endpoint = endpoint_of(own.comm)
 
         def start_anew(request):
@@ -226,11 +226,7 @@ cdef dict SIGNATURES = {
 
 
 class Collectives:
-    __slots__ = ()
-
-
-class NeighborCollectives:
-    __slots__ = ()
+    """Its methods take an endpoint in place of a communicator too, where that has devices."""
 
 
 cdef int add_methods() except -1:
@@ -239,13 +235,13 @@ cdef int add_methods() except -1:
         names = blocking, f"I{blocking.lower()}", f"{blocking}_init"
         for mode, name in zip((BLOCKING, NONBLOCKING, PERSISTENT), names):
             method, earlier = Method.__new__(Method), method
-            method.kind, method.mode, method.plain = kind, mode, getattr(MPI.Topocomm, name)
+            method.kind, method.mode, method.plain = kind, mode, getattr(originals.Topocomm, name)
             function, init, method.parameters = SIGNATURES.get(blocking, _symmetric)(method)
             if mode == PERSISTENT:
                 method.nonblocking = earlier
                 function, method.parameters = init, (*method.parameters, "info")
-            owner = NeighborCollectives if kind >= NEIGHBOR_ALLGATHER else Collectives
-            setattr(owner, name, functools.wraps(method.plain)(function))
+            function.__name__ = function.__qualname__ = name  # for the text of a TypeError
+            setattr(Collectives, name, function)
     return 0
 
 

@@ -4,5 +4,15 @@ from typing import Any, TypeVar
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def entry(
-    function: _Function, *, raises_late_failures: bool = False, is_watched: bool = False
+    function: _Function, *, like: Callable[..., Any] | None = None, is_watched: bool = False
+) -> _Function: ...
+def comm_entry(
+    owner: type,
+    original: _Function,
+    *,
+    if_wrapped: Callable[..., Any],
+    if_host_only: Callable[..., Any],
+    if_plain: Callable[..., Any] | None,
+    raises_late_failures: bool,
+    is_watched: bool,
 ) -> _Function: ...

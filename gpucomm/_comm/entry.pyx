@@ -1,13 +1,15 @@
 """What every public call passes through: it holds off signal handlers, raises what has failed since
-the communicator's last call, and has a stuck call reported.
+the communicator's last call, and has a stuck call reported. A communicator's method first looks at
+its handle, and is mpi4py's own on one that was never wrapped.
 """
 
 cimport cython
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from libc.string cimport memset
 
 from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport monotonic_seconds
+from gpucomm._comm.handles cimport find_state
 from gpucomm._transport.activity cimport Activity, describe, is_reporting, label_of
 from gpucomm._transport.channel cimport start_transport
 from gpucomm._transport.endpoint cimport Endpoint
@@ -44,6 +46,8 @@ cdef class Entry:
     cdef object function
     cdef bint raises_late_failures
     cdef bytes watched_name  # None unless it can block where no operation shows it
+    # Only for a communicator's method, whose `function` is for a wrapped handle.
+    cdef object owner, original, if_host_only, if_plain
     cdef dict __dict__
 
     def __get__(self, instance, owner):
@@ -53,15 +57,14 @@ cdef class Entry:
         """Only so that the class has the name; `call` takes its place."""
 
     def __repr__(self):
-        return repr(self.function)
+        return repr(self.__wrapped__)
 
     def __reduce__(self):
         return self.__qualname__
 
 
-cdef int check_late_failures(comm) except -1:
-    cdef Endpoint endpoint = getattr(comm, "_endpoint", None)
-    return 0 if endpoint is None else raise_late_failure(endpoint.channel)
+cdef int check_late_failures(Endpoint endpoint) except -1:
+    return raise_late_failure(endpoint.channel)
 
 
 @cython.final
@@ -78,11 +81,10 @@ cdef class Watch:
                 end_vigil(&self.vigil)
 
 
-cdef int begin_watch(Watch watch, const char *name, comm) except -1:
+cdef int begin_watch(Watch watch, const char *name, comm, Endpoint endpoint) except -1:
     cdef const char *label
     if not isinstance(comm, MPI.Comm) or not comm or not MPI.Is_initialized() or MPI.Is_finalized():
         return 0
-    cdef Endpoint endpoint = getattr(comm, "_endpoint", None)
     if endpoint is None:
         start_transport()
         text = f"rank {comm.rank} of {comm.name or 'a communicator without a name'}"
@@ -102,39 +104,88 @@ cdef extern from *:
     """
     #define unchecked(function, ...) function(__VA_ARGS__)
     """
-    int check_late_failures_unraised "unchecked"(int (*)(object) except -1, object) noexcept
+    int check_late_failures_unraised "unchecked"(int (*)(Endpoint) except -1, Endpoint) noexcept
     int begin_watch_unraised "unchecked"(
-        int (*)(Watch, const char *, object) except -1, Watch, const char *, object) noexcept
+        int (*)(Watch, const char *, object, Endpoint) except -1, Watch, const char *, object,
+        Endpoint) noexcept
 
 
-cdef PyObject *call(
-    PyObject *callable, PyObject *const *arguments, size_t count, PyObject *names,
+cdef inline PyObject *enter(
+    Entry self, function, Endpoint endpoint, PyObject *const *arguments, size_t count,
+    PyObject *names,
 ) noexcept:
     """NULL with an exception set, which passes through and so gains no line in its traceback."""
-    cdef Entry self = <Entry>callable
     cdef Watch watch = None
     cdef PyObject *result = NULL
     cdef int code = 0
     cdef bint is_outermost = hold_signals()
     if is_outermost and PyVectorcall_NARGS(count):
-        if self.raises_late_failures and may_have_late_failures():
-            code = check_late_failures_unraised(check_late_failures, <object>arguments[0])
+        if self.raises_late_failures and endpoint is not None and may_have_late_failures():
+            code = check_late_failures_unraised(check_late_failures, endpoint)
         if code == 0 and is_reporting and self.watched_name is not None:
             watch = Watch.__new__(Watch)
-            code = begin_watch_unraised(begin_watch, watch, self.watched_name, <object>arguments[0])
+            code = begin_watch_unraised(
+                begin_watch, watch, self.watched_name, <object>arguments[0], endpoint
+            )
     if code == 0:
-        result = PyObject_Vectorcall(<PyObject *>self.function, arguments, count, names)
+        result = PyObject_Vectorcall(<PyObject *>function, arguments, count, names)
     release_signals()
     return result
 
 
-def entry(function, *, bint raises_late_failures=False, bint is_watched=False):
-    """The function or method as a public call. Either option needs a communicator first."""
+cdef PyObject *call(
+    PyObject *callable, PyObject *const *arguments, size_t count, PyObject *names,
+) noexcept:
+    return enter(<Entry>callable, (<Entry>callable).function, None, arguments, count, names)
+
+
+cdef PyObject *call_with_state(
+    Entry self, state, bint is_plain, PyObject *const *arguments, size_t count, PyObject *names,
+) noexcept:
+    cdef Endpoint endpoint = <Endpoint>state if type(state) is Endpoint else None
+    function = self.if_host_only if endpoint is None else self.function
+    if is_plain and self.if_plain is not None:
+        function = self.if_plain
+    return enter(self, function, endpoint, arguments, count, names)
+
+
+cdef PyObject *call_by_handle(
+    PyObject *callable, PyObject *const *arguments, size_t count, PyObject *names,
+) noexcept:
+    cdef PyObject *state = <PyObject *>None
+    cdef bint is_plain = False
+    if PyVectorcall_NARGS(count):
+        if PyObject_TypeCheck(<object>arguments[0], <PyTypeObject *>(<Entry>callable).owner):
+            state = find_state(arguments[0], &is_plain)
+    if state == <PyObject *>None:
+        return PyObject_Vectorcall(<PyObject *>(<Entry>callable).original, arguments, count, names)
+    return call_with_state(<Entry>callable, <object>state, is_plain, arguments, count, names)
+
+
+cdef Entry new_entry(vectorcallfunc vectorcall, function, model, bint is_watched):
     cdef Entry made = Entry.__new__(Entry)
-    made.vectorcall, made.function = call, function
+    made.vectorcall, made.function = vectorcall, function
+    made.watched_name = model.__name__.encode() if is_watched else None
+    return functools.wraps(model)(made)
+
+
+def entry(function, *, like=None, bint is_watched=False):
+    """The function as a public call, with the name and signature of `like`. To be watched, it must
+    take a communicator first."""
+    return new_entry(call, function, function if like is None else like, is_watched)
+
+
+def comm_entry(
+    owner: type, original, *, if_wrapped, if_host_only, if_plain, bint raises_late_failures,
+    bint is_watched,
+):
+    """What replaces a method of a communicator class. With `if_plain` None, a view from `plain`
+    goes by its handle too."""
+    cdef Entry made = new_entry(call_by_handle, if_wrapped, original, is_watched)
+    made.owner, made.original = owner, original
+    made.if_host_only, made.if_plain = if_host_only, if_plain
     made.raises_late_failures = raises_late_failures
-    made.watched_name = function.__name__.encode() if is_watched else None
-    return functools.wraps(function)(made)
+    return made
 
 
 cdef Entry sample = Entry.__new__(Entry)

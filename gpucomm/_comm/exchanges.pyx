@@ -4,8 +4,8 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
-from gpucomm._comm.point_to_point cimport endpoint_of
-from gpucomm._comm.request cimport new_request
+from gpucomm._comm.handles cimport endpoint_of
+from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._comm.snapshots cimport order_after, queue_copy
 from gpucomm._driver.checked cimport context_at, wait_for_stream
 from gpucomm._driver.context cimport (
@@ -151,13 +151,12 @@ cdef object exchange(
 
 cdef object start_exchange(comm, sendbuf, int dest, int send_tag, recvbuf, int source, int tag):
     request = new_request()
-    request._pending = exchange(comm, request, sendbuf, dest, send_tag, recvbuf, source, tag, None)
+    pending = exchange(comm, request, sendbuf, dest, send_tag, recvbuf, source, tag, None)
+    set_pending(request, pending)
     return request
 
 
 class Exchanges:
-    __slots__ = ()
-
     def Sendrecv(
         self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=MPI.ANY_SOURCE,
         int recvtag=MPI.ANY_TAG, status=None,

@@ -1,149 +1,132 @@
-"""mpi4py's Message: what a matched probe returns."""
+"""The methods of a Message, which a matched probe returns.
 
+Its handle is null where the probe had to open the message to learn its size.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from mpi4py import MPI
 
 from gpucomm._comm import pickles
 from gpucomm._comm.family import find_mailbox
-from gpucomm._comm.guards import refuse_device_buffers
+from gpucomm._comm.guards import guarded
 from gpucomm._comm.mailbox import Mailbox
-from gpucomm._comm.request import Request
+from gpucomm._mpi import originals
+from gpucomm._mpi.internals import keep, kept_by
 from gpucomm._transport.endpoint import Endpoint, Match
 
 
-class Message(MPI.Message):
-    """Its handle is null where the probe had to open the message to learn its size."""
+@dataclass(frozen=True, eq=False)
+class _Matched:
+    """What the copies of one message share."""
 
-    __module__ = "gpucomm"
-    __slots__ = ("_endpoint", "_mailbox", "_match")
-    _endpoint: Endpoint
-    _mailbox: Mailbox | None  # for an object's arrays, should the communicator be freed first
-    _match: Match | None
+    endpoint: Endpoint
+    match: Match
+    handle: int
+    mailbox: Mailbox | None  # for an object's arrays, should the communicator be freed first
 
-    def __new__(cls, message: MPI.Message | None = None) -> "Message":
-        self = super().__new__(cls, message)
-        if isinstance(message, Message) and (match := message._own_match()) is not None:
-            self._endpoint, self._mailbox, self._match = message._endpoint, message._mailbox, match
-        return self
 
-    def _own_match(self) -> Match | None:
-        return getattr(self, "_match", None)
-
-    def _settle(self, match: Match) -> None:
-        match.copy_handle_to(self)
-        self._match = None if match.is_received else match
-
-    def __bool__(self) -> bool:
-        return self._own_match() is not None or MPI.Message.__bool__(self)
-
-    def __eq__(self, other: object) -> bool:
-        if self._own_match() is not None and not MPI.Message.__bool__(self):
-            return isinstance(other, Message) and other._own_match() is self._match
-        return MPI.Message.__eq__(self, other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    @classmethod
-    def Probe(
-        cls,
-        comm: MPI.Comm,
-        source: int = MPI.ANY_SOURCE,
-        tag: int = MPI.ANY_TAG,
-        status: MPI.Status | None = None,
-    ) -> Any:
-        """Blocking test for a matched message."""
-        return comm.Mprobe(source, tag, status)
-
-    @classmethod
-    def Iprobe(
-        cls,
-        comm: MPI.Comm,
-        source: int = MPI.ANY_SOURCE,
-        tag: int = MPI.ANY_TAG,
-        status: MPI.Status | None = None,
-    ) -> Any:
-        """Nonblocking test for a matched message."""
-        return comm.Improbe(source, tag, status)
-
-    def Recv(self, buf: Any, status: MPI.Status | None = None) -> None:
-        """Blocking receive of matched message."""
-        match = self._own_match()
-        if match is None:
-            refuse_device_buffers("Message.Recv", [buf])
-            return MPI.Message.Recv(self, buf, status)
-        try:
-            return self._endpoint.receive(buf, MPI.ANY_SOURCE, MPI.ANY_TAG, status, match)
-        finally:
-            self._settle(match)
-
-    def Irecv(self, buf: Any) -> MPI.Request:
-        """Nonblocking receive of matched message."""
-        match = self._own_match()
-        if match is None:
-            refuse_device_buffers("Message.Irecv", [buf])
-            return MPI.Message.Irecv(self, buf)
-        request = Request()
-        try:
-            request._pending = self._endpoint.ireceive(
-                request, buf, MPI.ANY_SOURCE, MPI.ANY_TAG, match
-            )
-        finally:
-            self._settle(match)
-        return request
-
-    @classmethod
-    def probe(
-        cls,
-        comm: MPI.Comm,
-        source: int = MPI.ANY_SOURCE,
-        tag: int = MPI.ANY_TAG,
-        status: MPI.Status | None = None,
-    ) -> Any:
-        """Blocking test for a matched message."""
-        return comm.mprobe(source, tag, status)
-
-    @classmethod
-    def iprobe(
-        cls,
-        comm: MPI.Comm,
-        source: int = MPI.ANY_SOURCE,
-        tag: int = MPI.ANY_TAG,
-        status: MPI.Status | None = None,
-    ) -> Any:
-        """Nonblocking test for a matched message."""
-        return comm.improbe(source, tag, status)
-
-    def recv(self, status: MPI.Status | None = None) -> Any:
-        """Blocking receive of matched message."""
-        match = self._own_match()
-        if match is None:
-            return MPI.Message.recv(self, status)
-        try:
-            return pickles.receive_matched(self._endpoint, match, status)
-        finally:
-            self._settle(match)
-
-    def irecv(self) -> MPI.Request:
-        """Nonblocking receive of matched message."""
-        match = self._own_match()
-        if match is None:
-            return MPI.Message.irecv(self)
-        try:
-            return pickles.ireceive_matched(self._endpoint, match)
-        finally:
-            self._settle(match)
+_by_handle: weakref.WeakValueDictionary[int, _Matched] = weakref.WeakValueDictionary()
 
 
 def matched_probe(
     endpoint: Endpoint, source: int, tag: int, status: MPI.Status | None, blocking: bool
-) -> Message | None:
+) -> MPI.Message | None:
     match = endpoint.probe(source, tag, status, blocking, True)
     if not isinstance(match, Match):
         return None
-    message = Message()
-    message._endpoint = endpoint
-    message._mailbox = find_mailbox(endpoint.identity)
-    message._settle(match)
+    message = MPI.Message()
+    match.copy_handle_to(message)
+    matched = _Matched(endpoint, match, message.handle, find_mailbox(endpoint.identity))
+    if message and message != MPI.MESSAGE_NO_PROC:
+        _by_handle[message.handle] = matched
+    keep(message, matched)
     return message
+
+
+def adopt_match(message: MPI.Message) -> None:
+    """For an object that was made from a bare handle."""
+    matched = _by_handle.get(message.handle)
+    if matched is not None and not matched.match.is_received:
+        keep(message, matched)
+
+
+def _matched(message: object) -> _Matched | None:
+    if not isinstance(message, MPI.Message) or not isinstance(kept := kept_by(message), _Matched):
+        return None
+    return kept if kept.handle == message.handle else None  # else C code has received it
+
+
+def _opened(message: object) -> Match | None:
+    matched = _matched(message)
+    if matched is None or matched.match.is_received or matched.handle != MPI.MESSAGE_NULL.handle:
+        return None
+    return matched.match
+
+
+def _receiving(name: str, receive: Callable[..., Any]) -> Callable[..., Any]:
+    original = getattr(originals.Message, name)
+    unless_on_device = guarded(original)
+
+    def method(self: MPI.Message, *arguments: Any, **keywords: Any) -> Any:
+        if (matched := _matched(self)) is None:
+            chosen = original if self == MPI.MESSAGE_NO_PROC else unless_on_device
+            return chosen(self, *arguments, **keywords)
+        try:
+            return receive(matched.endpoint, matched.match, *arguments, **keywords)
+        finally:
+            if matched.match.is_received:
+                matched.match.copy_handle_to(self)
+                keep(self, None)
+
+    return method
+
+
+def _receive(endpoint: Endpoint, match: Match, buf: Any, status: MPI.Status | None = None) -> None:
+    endpoint.receive(buf, MPI.ANY_SOURCE, MPI.ANY_TAG, status, match)
+
+
+def _start_receive(endpoint: Endpoint, match: Match, buf: Any) -> MPI.Request:
+    request = MPI.Request()
+    keep(request, endpoint.ireceive(request, buf, MPI.ANY_SOURCE, MPI.ANY_TAG, match))
+    return request
+
+
+def _probing(name: str) -> Callable[..., Any]:
+    def method(cls: type[MPI.Message], comm: MPI.Comm, *arguments: Any, **keywords: Any) -> Any:
+        message = getattr(MPI.Comm, name)(comm, *arguments, **keywords)
+        return None if message is None else MPI.Message.__new__(cls, message)
+
+    return method
+
+
+def _is_true(self: MPI.Message) -> bool:
+    return originals.Message.__bool__(self) or _opened(self) is not None
+
+
+def _equals(self: MPI.Message, other: object) -> Any:
+    if not isinstance(other, MPI.Message):
+        return NotImplemented
+    return self.handle == other.handle and _opened(self) is _opened(other)
+
+
+def _differs(self: MPI.Message, other: object) -> Any:
+    return not _equals(self, other) if isinstance(other, MPI.Message) else NotImplemented
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "Probe": _probing("Mprobe"),
+    "Iprobe": _probing("Improbe"),
+    "probe": _probing("mprobe"),
+    "iprobe": _probing("improbe"),
+    "Recv": _receiving("Recv", _receive),
+    "Irecv": _receiving("Irecv", _start_receive),
+    "recv": _receiving("recv", pickles.receive_matched),
+    "irecv": _receiving("irecv", pickles.ireceive_matched),
+    "__bool__": _is_true,
+    "__eq__": _equals,
+    "__ne__": _differs,
+}

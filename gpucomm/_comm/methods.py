@@ -1,5 +1,5 @@
-"""Every method of mpi4py's communicator, request and message classes, and what gpucomm does
-with it. A method that is missing here, such as a future one, refuses device buffers.
+"""What gpucomm does with every method of mpi4py's communicators, requests and messages, and with
+whatever else takes a buffer. One that is missing here, such as a future one, refuses device memory.
 """
 
 import enum
@@ -11,12 +11,11 @@ class Policy(enum.Enum):
     HOST_ONLY = "Host buffers only: a device buffer raises `UnsupportedError`"
     DERIVES = "Returns a wrapped communicator"
     CONNECTS = "Returns a host-only intercommunicator to another program"
-    CONVERTS = "Returns a view of the handle, host only unless that is wrapped"
-    PLAIN = "mpi4py's own; returns a plain communicator"
+    CONVERTS = "Returns an object that works as the handle's first one does"
     FREES = "Releases gpucomm's resources too, and invalidates every view"
     COMPLETES = "Works on requests for device transfers"
-    BARRIER = "MPI's own barrier, which matches one on the plain handle"
-    UNCHANGED = "mpi4py's own; takes no buffer"
+    BARRIER = "MPI's own barrier, which matches one made from C"
+    UNCHANGED = "mpi4py's own"
 
 
 _COLLECTIVES = """
@@ -31,7 +30,7 @@ _OBJECT_COLLECTIVES = """
 _POINT_TO_POINT = "Send Bsend Ssend Rsend Recv"
 _FROM_HANDLES = "fromhandle fromint f2py"
 _TO_HANDLES = "tohandle toint py2f"
-_HANDLES = f"{_FROM_HANDLES} {_TO_HANDLES}"
+_ATTACHED_BUFFER = "Attach_buffer Detach_buffer Flush_buffer Iflush_buffer"
 
 
 def _all_forms(blocking: str) -> str:
@@ -46,7 +45,7 @@ COMMUNICATOR = _table(
     {
         Policy.DEVICE: f"""
             {_all_forms(_POINT_TO_POINT)} Sendrecv Isendrecv Sendrecv_replace Isendrecv_replace
-            Probe Iprobe Mprobe Improbe Attach_buffer Detach_buffer Flush_buffer Iflush_buffer
+            Probe Iprobe Mprobe Improbe {_ATTACHED_BUFFER}
             {_all_forms(_COLLECTIVES)}
         """,
         Policy.OBJECTS: f"""
@@ -60,12 +59,10 @@ COMMUNICATOR = _table(
             Create_dist_graph_adjacent Sub Create_intercomm Merge Shrink
         """,
         Policy.CONNECTS: "Spawn Spawn_multiple Accept Connect Join Get_parent",
-        Policy.CONVERTS: _FROM_HANDLES,
-        Policy.PLAIN: "Ishrink",
         Policy.FREES: "Free free Disconnect",
         Policy.BARRIER: "Barrier Ibarrier Barrier_init barrier",
         Policy.UNCHANGED: f"""
-            {_TO_HANDLES} Abort Compare
+            {_FROM_HANDLES} {_TO_HANDLES} Abort Compare Ishrink
             Get_group Get_size Get_rank Get_remote_group Get_remote_size Is_inter Is_intra
             Get_info Set_info Get_name Set_name Get_attr Set_attr Delete_attr
             Create_keyval Free_keyval Create_errhandler Get_errhandler Set_errhandler
@@ -90,13 +87,38 @@ REQUEST = _table(
             get_status get_status_all get_status_any get_status_some
             Cancel cancel Free free Start Startall
         """,
-        Policy.UNCHANGED: f"{_HANDLES} Pready Pready_range Pready_list Parrived Complete complete",
+        Policy.CONVERTS: _FROM_HANDLES,
+        Policy.UNCHANGED: f"""
+            {_TO_HANDLES} Pready Pready_range Pready_list Parrived Complete complete
+        """,
     }
 )
 MESSAGE = _table(
     {
         Policy.DEVICE: "Probe Iprobe Recv Irecv",
         Policy.OBJECTS: "probe iprobe recv irecv",
-        Policy.UNCHANGED: f"{_HANDLES} free",
+        Policy.CONVERTS: _FROM_HANDLES,
+        Policy.UNCHANGED: f"{_TO_HANDLES} free",
     }
+)
+_FILE_READS = """
+    Read Read_all Read_at Read_at_all Read_shared Read_ordered
+    Iread Iread_all Iread_at Iread_at_all Iread_shared
+    Read_all_begin Read_all_end Read_at_all_begin Read_at_all_end
+    Read_ordered_begin Read_ordered_end
+"""
+_FILE_WRITES = _FILE_READS.replace("Read", "Write").replace("Iread", "Iwrite")
+_ONE_SIDED = """
+    Create Attach Detach Put Get Accumulate Get_accumulate Fetch_and_op Compare_and_swap
+    Rput Rget Raccumulate Rget_accumulate
+"""
+OTHER_CLASSES = {
+    "File": _table({Policy.HOST_ONLY: _FILE_READS + _FILE_WRITES}),
+    "Win": _table({Policy.HOST_ONLY: _ONE_SIDED}),
+    "Datatype": _table({Policy.HOST_ONLY: "Pack Unpack Pack_external Unpack_external"}),
+    "Op": _table({Policy.HOST_ONLY: "Reduce_local"}),
+    "Session": _table({Policy.DEVICE: _ATTACHED_BUFFER}),
+}
+FUNCTIONS = _table(
+    {Policy.DEVICE: _ATTACHED_BUFFER, Policy.HOST_ONLY: "Free_mem", Policy.UNCHANGED: "Get_address"}
 )

@@ -13,9 +13,10 @@ from mpi4py import MPI
 from gpucomm._collectives.duplicating import await_idups
 from gpucomm._comm import byte_collectives, object_reductions
 from gpucomm._comm.collectives import neighbors_of
+from gpucomm._comm.handles import endpoint_of
 from gpucomm._comm.object_reductions import Combiner, fold, running_totals
-from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._comm.shipment import Shipment
+from gpucomm._mpi import originals
 
 # Otherwise mpi4py gathers the operands, and applies the operation from left to right.
 _FAST_REDUCE = getattr(mpi4py.rc, "fast_reduce", True) not in (False, "no")
@@ -67,7 +68,7 @@ def _scan(
 
 def _among_neighbors(comm: MPI.Comm, name: str, pack: Callable[..., Any], obj: Any) -> list[Any]:
     if (shipment := _begin(comm, name)) is None:
-        return list(getattr(MPI.Topocomm, name)(comm, obj))
+        return list(getattr(originals.Topocomm, name)(comm, obj))
     sources, dests = neighbors_of(comm)
     with shipment:
         arrived = getattr(byte_collectives, name)(comm, pack(shipment, obj, dests), len(sources))
@@ -75,40 +76,38 @@ def _among_neighbors(comm: MPI.Comm, name: str, pack: Callable[..., Any], obj: A
 
 
 class ObjectCollectives:
-    __slots__ = ()
-
     def bcast(self: Any, obj: Any, root: int = 0) -> Any:
         """Broadcast."""
         if (shipment := _begin(self, "bcast", root)) is None:
-            return MPI.Comm.bcast(self, obj, root)
+            return originals.Comm.bcast(self, obj, root)
         with shipment:
             return _bcast(shipment, self, obj, root)
 
     def gather(self: Any, sendobj: Any, root: int = 0) -> list[Any] | None:
         """Gather."""
         if (shipment := _begin(self, "gather", root)) is None:
-            return MPI.Comm.gather(self, sendobj, root)
+            return originals.Comm.gather(self, sendobj, root)
         with shipment:
             return _gather(shipment, self, sendobj, root) or None
 
     def scatter(self: Any, sendobj: Sequence[Any] | None, root: int = 0) -> Any:
         """Scatter."""
         if (shipment := _begin(self, "scatter", root)) is None:
-            return MPI.Comm.scatter(self, sendobj, root)
+            return originals.Comm.scatter(self, sendobj, root)
         with shipment:
             return _scatter(shipment, self, sendobj, root)
 
     def allgather(self: Any, sendobj: Any) -> list[Any]:
         """Gather to All."""
         if (shipment := _begin(self, "allgather")) is None:
-            return MPI.Comm.allgather(self, sendobj)
+            return originals.Comm.allgather(self, sendobj)
         with shipment:
             return _allgather(shipment, self, sendobj)
 
     def alltoall(self: Any, sendobj: Sequence[Any]) -> list[Any]:
         """All to All Scatter/Gather."""
         if (shipment := _begin(self, "alltoall")) is None:
-            return MPI.Comm.alltoall(self, sendobj)
+            return originals.Comm.alltoall(self, sendobj)
         with shipment:
             messages = shipment.pack_each(sendobj, range(shipment.size))
             return shipment.open_each(byte_collectives.alltoall(self, messages))
@@ -116,7 +115,7 @@ class ObjectCollectives:
     def reduce(self: Any, sendobj: Any, op: Combiner = MPI.SUM, root: int = 0) -> Any:
         """Reduce to Root."""
         if (shipment := _begin(self, "reduce", root)) is None:
-            return MPI.Comm.reduce(self, sendobj, op, root)
+            return originals.Comm.reduce(self, sendobj, op, root)
         with shipment:
             if not _FAST_REDUCE:
                 return fold(shipment, op, _gather(shipment, self, sendobj, root) or [None])
@@ -125,7 +124,7 @@ class ObjectCollectives:
     def allreduce(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Reduce to All."""
         if (shipment := _begin(self, "allreduce")) is None:
-            return MPI.Comm.allreduce(self, sendobj, op)
+            return originals.Comm.allreduce(self, sendobj, op)
         with shipment:
             if not _FAST_REDUCE:
                 return fold(shipment, op, _allgather(shipment, self, sendobj))
@@ -136,20 +135,16 @@ class ObjectCollectives:
     def scan(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Inclusive Scan."""
         if (shipment := _begin(self, "scan")) is None:
-            return MPI.Intracomm.scan(self, sendobj, op)
+            return originals.Intracomm.scan(self, sendobj, op)
         with shipment:
             return _scan(shipment, self, sendobj, op, is_inclusive=True)
 
     def exscan(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Exclusive Scan."""
         if (shipment := _begin(self, "exscan")) is None:
-            return MPI.Intracomm.exscan(self, sendobj, op)
+            return originals.Intracomm.exscan(self, sendobj, op)
         with shipment:
             return _scan(shipment, self, sendobj, op, is_inclusive=False)
-
-
-class NeighborObjectCollectives:
-    __slots__ = ()
 
     def neighbor_allgather(self: Any, sendobj: Any) -> list[Any]:
         """Neighbor Gather to All."""

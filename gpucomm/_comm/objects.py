@@ -6,14 +6,12 @@ from mpi4py import MPI
 from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
 from gpucomm._comm import pickles
+from gpucomm._comm.handles import endpoint_of
 from gpucomm._comm.matched import matched_probe
-from gpucomm._comm.point_to_point import endpoint_of
 from gpucomm._transport.endpoint import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE
 
 
 class Objects:
-    __slots__ = ()
-
     def send(self: Any, obj: Any, dest: int, tag: int = 0) -> None:
         """Send in standard mode."""
         pickles.send(endpoint_of(self), obj, dest, tag, STANDARD_MODE)

@@ -21,8 +21,8 @@ from gpucomm._comm.attachments import ask_for_attachments, has_room_for, send_at
 from gpucomm._comm.entry import entry
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.mailbox import Mailbox
-from gpucomm._comm.request import Request
 from gpucomm._message.own_memory import scrap
+from gpucomm._mpi.internals import keep
 
 # Each receive that is posted reserves address space.
 ARRAYS_AT_ONCE = 64
@@ -141,18 +141,18 @@ class _Transfer(NamedTuple):
 def _fetch(mailbox: Mailbox, source: int, waiting: list[_Transfer], rooms: list[Room]) -> None:
     """Takes each transfer off the end of `waiting` once its receive is posted."""
     while waiting:
-        requests: list[Request] = []
+        requests: list[MPI.Request] = []
         statuses: list[MPI.Status] = []
         first = waiting[-1].tag
         try:
             while waiting and len(requests) < ARRAYS_AT_ONCE:
-                request, spec = Request(), (rooms[waiting[-1].number].memory, MPI.BYTE)
-                request._pending = mailbox.endpoint.ireceive(request, spec, source, waiting[-1].tag)
+                request, spec = MPI.Request(), (rooms[waiting[-1].number].memory, MPI.BYTE)
+                keep(request, mailbox.endpoint.ireceive(request, spec, source, waiting[-1].tag))
                 requests.append(request)
                 waiting.pop()
         finally:
             ask_for_attachments(mailbox.endpoint, source, first, len(requests))
-            Request.Waitall(requests, statuses)
+            MPI.Request.Waitall(requests, statuses)
         if any(status.Get_count() == 0 for status in statuses):
             raise TransferError(f"rank {source} could not send the device arrays of an object")
 

@@ -8,6 +8,7 @@ from gpucomm._transport.endpoint cimport Endpoint
 @cython.no_gc_clear
 cdef class PickleBuffer:
     cdef Message room
+    cdef object pending  # for a request, which holds only this buffer
     # What fetching the object's arrays takes, should the communicator be freed first.
     cdef object mailbox
     cdef object hold

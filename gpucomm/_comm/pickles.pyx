@@ -4,7 +4,7 @@ from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.number cimport PyIndex_Check
 
 from gpucomm._comm.pickle_buffer cimport PickleBuffer, new_pickle_buffer
-from gpucomm._comm.request cimport new_request, set_pending
+from gpucomm._comm.request cimport link_pending, new_request, set_pending
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
 from gpucomm._message.message cimport Message, parse_message
@@ -13,6 +13,7 @@ from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
 from gpucomm._transport.endpoint cimport Endpoint, Match
 from gpucomm._transport.exchange cimport Leg
 from gpucomm._transport.failed_send cimport announce_error
+from gpucomm._transport.legs cimport Pending
 
 import contextlib
 import threading
@@ -24,14 +25,14 @@ from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError, UnsupportedError
 from gpucomm._comm import parcels, pickling
-from gpucomm._comm.request import Request
+from gpucomm._mpi import originals
 from gpucomm._transport.discarding import discard_message
 
 cdef object dumps = MPI.pickle.dumps
 cdef object loads = MPI.pickle.loads
 cdef object allocate = MPI.buffer.allocate
 cdef object buffer_of = MPI.buffer
-cdef object plain_irecv = MPI.Comm.irecv
+cdef object plain_irecv = originals.Comm.irecv
 cdef object ndarray = np.ndarray
 cdef frozenset HOLD_NO_ARRAYS = frozenset(
     (type(None), bool, int, float, complex, str, bytes, bytearray)
@@ -174,7 +175,7 @@ def receive(Endpoint endpoint not None, buf, int source, int tag, status) -> obj
     return unpickle(take(endpoint, room_for_blocking(buf, source), source, tag, status))
 
 
-def receive_matched(Endpoint endpoint not None, Match match not None, status) -> object:
+def receive_matched(Endpoint endpoint not None, Match match not None, status=None) -> object:
     return unpickle(take_matched(endpoint, match, status))
 
 
@@ -205,27 +206,29 @@ cdef object request_that_unpickles(PickleBuffer buffer):
     if silent_comm is None:
         with silent_comm_lock:
             if silent_comm is None:
-                silent_comm = MPI.Intracomm.Split(MPI.COMM_SELF)
+                silent_comm = originals.Comm.Split(MPI.COMM_SELF)
     carrier = plain_irecv(silent_comm, buffer, 0, 0)
-    request = Request(carrier)
-    carrier.Cancel()
-    carrier.Wait()
+    request = MPI.Request(carrier)
+    originals.Request.Cancel(carrier)
+    originals.Request.Wait(carrier)
     return request
 
 
 cdef object start_receive(Endpoint endpoint, Message room, int source, int tag, Match match):
     if match is None:
         endpoint.check_open()
-    request = request_that_unpickles(new_pickle_buffer(endpoint, room))
-    set_pending(request, endpoint.ireceive(request, room, source, tag, match))
+    cdef PickleBuffer buffer = new_pickle_buffer(endpoint, room)
+    request = request_that_unpickles(buffer)
+    pending = endpoint.ireceive(request, room, source, tag, match)
+    buffer.pending = link_pending(request, pending) if type(pending) is Pending else pending
     return request
 
 
-def ireceive(Endpoint endpoint not None, buf, int source, int tag) -> Request:
+def ireceive(Endpoint endpoint not None, buf, int source, int tag) -> MPI.Request:
     if buf is None or source == mpi.proc_null:
         buf = default_size
     return start_receive(endpoint, room_in(buf), source, tag, None)
 
 
-def ireceive_matched(Endpoint endpoint not None, Match match not None) -> Request:
+def ireceive_matched(Endpoint endpoint not None, Match match not None) -> MPI.Request:
     return start_receive(endpoint, new_room(match.size), mpi.any_source, mpi.any_tag, match)

@@ -1,23 +1,13 @@
-"""The point-to-point calls on buffers, with mpi4py's signatures.
+"""The point-to-point calls on buffers, with mpi4py's signatures."""
 
-A plain Python class: a cdef subclass of mpi4py's would be tied to one MPI's ABI.
-"""
-
+from gpucomm._comm.handles cimport endpoint_of
 from gpucomm._comm.request cimport new_request, set_pending
 from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS, SendMode
 
 from mpi4py import MPI
 
-from gpucomm._comm.family import find_endpoint
 from gpucomm._comm.matched import matched_probe
 from gpucomm._comm.persistent import persistent_request
-
-
-cpdef Endpoint endpoint_of(object comm):
-    endpoint = getattr(comm, "_endpoint", None)
-    if endpoint is None:
-        endpoint = comm._endpoint = find_endpoint(comm)
-    return endpoint
 
 
 cdef object isend(comm, buf, int dest, int tag, SendMode mode):
@@ -32,7 +22,6 @@ cdef object persistent(comm, buf, int peer, int tag, mode):
 
 class PointToPoint:
     # A standard send is a correct ready send, and stays correct when it has to wait for a stream.
-    __slots__ = ()
 
     def Send(self, buf, int dest, int tag=0):
         """Blocking send."""

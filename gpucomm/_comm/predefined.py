@@ -1,12 +1,7 @@
-"""What a pickle of COMM_WORLD or COMM_SELF names. Importing this wraps nothing."""
+"""What a pickle of COMM_WORLD or COMM_SELF names, in stored format 1."""
 
-import importlib
-
-# By name, once `gpucomm.MPI` has made them.
-WRAPPED: dict[str, object] = {}
+from gpucomm._mpi.loading import import_mpi
 
 
 def predefined(name: str) -> object:
-    """The wrapped one only if it exists: wrapping is collective, and unpickling is not."""
-    plain = importlib.import_module("mpi4py.MPI")
-    return WRAPPED.get(name, getattr(plain, name))
+    return getattr(import_mpi(), name)

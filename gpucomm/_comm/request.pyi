@@ -1,13 +1,4 @@
-from mpi4py import MPI
-from typing_extensions import Self
+from collections.abc import Callable
+from typing import Any
 
-class Request(MPI.Request):
-    __slots__ = ("_is_copy", "_kept")
-    _is_copy: bool
-    _kept: object
-    _pending: object
-    def __new__(cls, request: MPI.Request | None = None) -> Self: ...
-    def _completed(self) -> None: ...
-
-def copy_handle(target: MPI.Request, source: MPI.Request) -> None: ...
-def keep_in_copies(request: Request, kept: object) -> None: ...
+METHODS: dict[str, Callable[..., Any]]

@@ -1,96 +1,110 @@
-"""mpi4py's Request. The handle is real, so mpi4py's own Waitall works on it too.
+"""The methods that complete requests. A request's handle is real, so MPI_Wait in C works too.
 
-Completing it through this class is quicker, raises gpucomm's own errors in place of MPI's code
-for them, and lets go of the buffer at once.
+These are quicker, and raise gpucomm's own errors in place of MPI's code for them. A request's
+state, its operation or its plan, is where mpi4py keeps a buffer, and so its copies have it too.
 """
 
+cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject, PyTypeObject
-from cpython.ref cimport Py_INCREF, Py_XDECREF
-from libc.string cimport memcpy
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject, Py_TYPE
 
 from gpucomm._base.threads cimport atomic_load, atomic_publish
+from gpucomm._comm.persistent cimport Plan, plan_of
 from gpucomm._comm.waiting cimport Awaited, wait_for_all, wait_for_one
-from gpucomm._mpi.table cimport is_inside_pass, mpi, request_slot
+from gpucomm._mpi.internals cimport is_null, keep_in, kept_in, request_fields
+from gpucomm._mpi.table cimport is_inside_pass
 from gpucomm._transport.engine cimport (
     FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
 )
-from gpucomm._transport.legs cimport Pending
 from gpucomm._transport.operation cimport Operation
 from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 
-import functools
-
 from mpi4py import MPI
 
+from gpucomm._mpi import originals
 
-# Going through Python's attribute and call machinery would cost as much as the MPI call.
+# Going through Python's call machinery would cost as much as the MPI call.
 cdef extern from *:
     """
-    #include <structmember.h>
-    #define offset_of_slot(descriptor) (((PyMemberDescrObject *)(descriptor))->d_member->offset)
-    #define truth_as(type, value) ((type)->tp_as_number->nb_bool(value))
-    #define allocate_as(base, type, arguments) ((base)->tp_new((type), (arguments), NULL))
+    #define allocate(type, arguments) ((type)->tp_new((type), (arguments), NULL))
     """
-    Py_ssize_t offset_of_slot(object descriptor)
-    int truth_as(PyTypeObject *type, object value) except -1
-    object allocate_as(PyTypeObject *base, PyTypeObject *type, tuple arguments)
-    bint is_instance "PyObject_TypeCheck"(object value, PyTypeObject *type)
+    object allocate(PyTypeObject *type, tuple arguments)
 
-cdef object PlainRequest = MPI.Request
+cdef object Request = MPI.Request
 cdef object MPIException = MPI.Exception
+# By the address of what mpi4py keeps in a request, with no reference: each Link removes itself.
+cdef dict linked = {}
+cdef PyTypeObject *linked_type = NULL
 
 
-cdef inline bint is_active(request) except -1:
-    """Only for an MPI.Request."""
-    return truth_as(<PyTypeObject *>PlainRequest, request)
+@cython.final
+@cython.internal
+cdef class Link:
+    cdef size_t key
+    cdef Pending pending
+
+    def __dealloc__(self):
+        if linked.get(self.key) == <size_t><void *>self:
+            del linked[self.key]
 
 
-cdef inline PyObject **slot_at(request, Py_ssize_t offset) noexcept:
-    return <PyObject **>(<char *><PyObject *>request + offset)
-
-
-cdef inline object pending_of(request):
-    if not is_instance(request, <PyTypeObject *>request_class):
-        return None
-    cdef PyObject *pending = slot_at(request, pending_offset)[0]
-    return None if pending == NULL else <object>pending
-
-
-cdef inline void store(PyObject **slot, value) noexcept:
-    cdef PyObject *previous = slot[0]
-    Py_INCREF(value)
-    slot[0] = <PyObject *>value
-    Py_XDECREF(previous)
+cdef object new_request():
+    return allocate(<PyTypeObject *>Request, ())
 
 
 cdef void set_pending(request, pending) noexcept:
-    cdef PyObject **own = slot_at(request, pending_offset)
-    cdef PyObject **copied = slot_at(request, copied_offset)
-    # A copy in a plain class may outlive this request, so it must keep the buffer alive too. An
-    # operation keeps its own, and what mpi4py has put there stays.
-    if copied[0] == <PyObject *>None or copied[0] == own[0]:
-        store(copied, None if type(pending) is Pending else pending)
-    store(own, pending)
+    keep_in(request, &request_fields, pending)
 
 
-cdef inline Operation *claim(request) except? NULL:
+cdef object link_pending(request, Pending pending):
+    global linked_type
+    kept = kept_in(request, &request_fields)
+    cdef Link link = Link.__new__(Link)
+    link.key, link.pending, linked_type = <size_t><void *>kept, pending, Py_TYPE(kept)
+    linked[link.key] = <size_t><void *>link
+    return link
+
+
+cdef inline bint is_active(request) noexcept:
+    return not is_null(request, &request_fields)
+
+
+cdef inline object state_of(request):
+    """A Pending, a Plan or None. A call must hold it, since mpi4py drops it on completion."""
+    if not PyObject_TypeCheck(request, <PyTypeObject *>Request):
+        return None
+    kept = kept_in(request, &request_fields)
+    if type(kept) is Pending:
+        return kept
+    if Py_TYPE(kept) == linked_type:
+        address = linked.get(<size_t><void *>kept)
+        return None if address is None else (<Link><void *><size_t>address).pending
+    cdef Plan plan = None if kept is None and type(request) is Request else plan_of(request)
+    if plan is not None:
+        plan.update(request)
+    return plan
+
+
+cdef inline Operation *operation_of(state) noexcept:
+    pending = (<Plan>state).pending if type(state) is Plan else state
+    return (<Pending>pending).operation if type(pending) is Pending else NULL
+
+
+cdef inline Operation *claim(request, state) noexcept:
     """Its operation, if that is unfinished. No failure is logged until `let_go_if_complete`."""
-    pending = pending_of(request)
-    if type(pending) is not Pending:
+    cdef Operation *operation = operation_of(state)
+    if operation == NULL:
         return NULL
-    cdef Operation *operation = (<Pending>pending).operation
     atomic_publish(&operation.claimed, 1)
     return NULL if atomic_load(&operation.finished) or not is_active(request) else operation
 
 
-cdef inline int prepare_wait(request, Awaited *awaited) except -1:
+cdef inline void prepare_wait(request, state, Awaited *awaited) noexcept:
     """`end_wait` must follow, on every way out."""
-    awaited.slot = <char *><PyObject *>request + handle_offset
-    awaited.operation = claim(request)
+    awaited.slot = <char *><PyObject *>request + request_fields.handle
+    awaited.operation = claim(request, state)
     if awaited.operation != NULL:
         take_on_owner(awaited.operation)
-    return 0
 
 
 cdef inline void end_wait(const Awaited *awaited) noexcept:
@@ -98,32 +112,9 @@ cdef inline void end_wait(const Awaited *awaited) noexcept:
         settle_owner(awaited.operation)
 
 
-cdef inline bint is_bare(request) noexcept:
+cdef inline bint is_bare(request, state) noexcept:
     """Whether it is no more than a handle to mpi4py, and not a persistent one."""
-    return type(request) is request_class and slot_at(request, copy_mark_offset)[0] == NULL
-
-
-cdef Py_ssize_t offset_of_handle(request) except -1:
-    return <char *>request_slot(request) - <char *><PyObject *>request
-
-
-cdef Py_ssize_t offset_of_copied_field() except -1:
-    """That of `ob_buf`, where mpi4py keeps a request's buffer, and which its copies take over.
-
-    It is found by trial, since the layout depends on the MPI. A word that holds None in a new
-    request is a field for an object, and so may be given another.
-    """
-    cdef Py_ssize_t offset = sizeof(PyObject)
-    request, marker = PlainRequest(), object()
-    while offset < PlainRequest.__basicsize__:
-        if slot_at(request, offset)[0] == <PyObject *>None:
-            store(slot_at(request, offset), marker)
-            copy = PlainRequest(request)
-            store(slot_at(request, offset), None)
-            if slot_at(copy, offset)[0] == <PyObject *>marker:
-                return offset
-        offset += sizeof(PyObject *)
-    return pending_offset  # this mpi4py's copies do not keep a buffer alive, even its own
+    return type(request) is Request and type(state) is not Plan
 
 
 def _turning_engine(str name):
@@ -131,8 +122,8 @@ def _turning_engine(str name):
 
     Not a loop of Get_status, after which MPICH forgets a persistent request's status.
     """
-    wait = getattr(PlainRequest, name)
-    test = getattr(PlainRequest, name.replace("Wait", "Test").replace("wait", "test"))
+    wait = getattr(originals.Request, name)
+    test = getattr(originals.Request, name.replace("Wait", "Test").replace("wait", "test"))
     cdef bint returns_objects = name.islower()
 
     def method(*arguments, **keywords):
@@ -148,49 +139,54 @@ def _turning_engine(str name):
     return method
 
 
-cdef int raise_own_error(requests) except -1:
-    for request in requests:
-        pending = pending_of(request)
+cdef int raise_own_error(requests, states) except -1:
+    for request, state in zip(requests, states):
+        pending = (<Plan>state).pending if type(state) is Plan else state
         if type(pending) is Pending and not is_active(request) and pending.error() is not None:
             raise pending.error() from None
     return 0
 
 
-cdef inline int let_go_if_complete(request) except -1:
-    pending = pending_of(request)
-    if pending is None:
+cdef inline int let_go_if_complete(request, state) except -1:
+    if state is None and type(request) is not Request:
         return 0
+    cdef Operation *operation = operation_of(state)
     if is_active(request):
-        # Whoever completes it may be unable to raise its failure.
-        if type(pending) is Pending:
-            atomic_publish(&(<Pending>pending).operation.claimed, 0)
+        if operation != NULL:  # whoever completes it may be unable to raise its failure
+            atomic_publish(&operation.claimed, 0)
         return 0
-    if type(pending) is Pending and atomic_load(&(<Pending>pending).operation.finished):
-        settle_owner((<Pending>pending).operation)
-    if type(request) is request_class:
-        set_pending(request, None)
-    else:
-        request._completed()
+    if operation != NULL and atomic_load(&operation.finished):
+        settle_owner(operation)
+    if type(state) is Plan:
+        return (<Plan>state).deactivate(request)
+    set_pending(request, None)
     return 0
 
 
-cdef int let_go_of_complete(requests) except -1:
-    for request in requests:
-        let_go_if_complete(request)
+cdef int let_go_of_complete(tuple requests, list states) except -1:
+    for index in range(len(requests)):
+        let_go_if_complete(requests[index], states[index])
     drop_finished_owners()
     return 0
 
 
-cdef object wait_through_mpi4py(subject, statuses, plain, busy):
-    method = busy if atomic_load(&active_operations) else plain
+cdef tuple fixed(requests):
+    """A tuple, which no other thread can change while the GIL is dropped."""
+    if isinstance(requests, (list, tuple)):
+        return tuple(requests)
+    return tuple([requests[position] for position in range(len(requests))])
+
+
+cdef object wait_through_mpi4py(subject, statuses, original, busy):
+    method = busy if atomic_load(&active_operations) else original
     return method(subject) if statuses is None else method(subject, statuses)
 
 
-cdef object wait_one(request, status, plain, busy, bint returns_objects):
+cdef object wait_one(request, state, status, original, busy, bint returns_objects):
     cdef Awaited awaited
     cdef int code
-    prepare_wait(request, &awaited)
-    if status is None and not returns_objects and is_bare(request):
+    prepare_wait(request, state, &awaited)
+    if status is None and not returns_objects and is_bare(request, state):
         with nogil:
             code = wait_for_one(&awaited)
         end_wait(&awaited)
@@ -201,196 +197,153 @@ cdef object wait_one(request, status, plain, busy, bint returns_objects):
         with nogil:
             wait_for(awaited.operation, FROM_CALL)
     end_wait(&awaited)
-    return wait_through_mpi4py(request, status, plain, busy)
+    return wait_through_mpi4py(request, status, original, busy)
 
 
-cdef object test_one(request, status, plain):
-    cdef Operation *operation = claim(request)
+cdef object test_one(request, state, status, original):
+    cdef Operation *operation = claim(request, state)
     if atomic_load(&active_operations):
         with nogil:
             if operation != NULL:
                 attend(operation, FROM_CALL)
             poll(FROM_CALL)
-    return plain(request, status)
+    return original(request, status)
 
 
-cdef object wait_all(requests, statuses, plain, busy, bint returns_objects):
-    # A tuple, which no other thread can change while the GIL is dropped.
-    cdef tuple fixed = tuple(requests) if isinstance(requests, (list, tuple)) else tuple(
-        [requests[position] for position in range(len(requests))]
-    )
-    cdef int index, count = len(fixed), prepared = 0, code = 0
-    cdef bint are_bare = statuses is None and not returns_objects
+cdef object wait_all(tuple requests, list states, statuses, original, busy, bint returns_objects):
+    cdef int index, count = len(requests), code = 0
+    cdef bint are_bare = statuses is None and not returns_objects, has_state = False
     cdef Awaited *awaited = <Awaited *>PyMem_Malloc(count * sizeof(Awaited))
     if awaited == NULL:
         raise MemoryError
-    try:
-        for index in range(count):
-            prepare_wait(fixed[index], &awaited[index])
-            prepared += 1
-            are_bare &= is_bare(fixed[index])
-        if are_bare:
-            with nogil:
-                code = wait_for_all(awaited, count)
-        elif atomic_load(&active_operations):
-            with nogil:
-                for index in range(count):
-                    if awaited[index].operation != NULL:
-                        wait_for(awaited[index].operation, FROM_CALL)
-    finally:
-        for index in range(prepared):
-            end_wait(&awaited[index])
-        PyMem_Free(awaited)
+    for index in range(count):
+        prepare_wait(requests[index], states[index], &awaited[index])
+        are_bare &= is_bare(requests[index], states[index])
+        has_state |= states[index] is not None
+    are_bare &= has_state or atomic_load(&active_operations) != 0
+    if are_bare:
+        with nogil:
+            code = wait_for_all(awaited, count)
+    elif atomic_load(&active_operations):
+        with nogil:
+            for index in range(count):
+                if awaited[index].operation != NULL:
+                    wait_for(awaited[index].operation, FROM_CALL)
+    for index in range(count):
+        end_wait(&awaited[index])
+    PyMem_Free(awaited)
     if code != 0:
         raise MPIException(code)
-    return True if are_bare else wait_through_mpi4py(requests, statuses, plain, busy)
+    return True if are_bare else wait_through_mpi4py(requests, statuses, original, busy)
 
 
-def _completing_one(str name, bint blocks):
-    plain = getattr(PlainRequest, name)
-    busy = _turning_engine(name) if blocks else None
+def _completing_one(str name):
+    original = getattr(originals.Request, name)
+    busy = _turning_engine(name) if name.lower() == "wait" else None
     cdef bint returns_objects = name.islower()
 
-    @functools.wraps(plain)
     def method(self, status=None):
+        state = state_of(self)
         try:
-            if blocks:
-                return wait_one(self, status, plain, busy, returns_objects)
-            return test_one(self, status, plain)
+            if busy is not None:
+                return wait_one(self, state, status, original, busy, returns_objects)
+            return test_one(self, state, status, original)
         except MPIException:
-            raise_own_error((self,))
+            raise_own_error((self,), (state,))
             raise
         finally:
-            let_go_if_complete(self)
+            let_go_if_complete(self, state)
             drop_finished_owners()
 
     return method
 
 
 def _completing_all(str name):
-    plain = getattr(PlainRequest, name)
+    original = getattr(originals.Request, name)
     busy = _turning_engine(name)
     cdef bint returns_objects = name.islower()
 
-    @functools.wraps(plain.__func__)
     def method(cls, requests, statuses=None):
+        cdef tuple each = fixed(requests)
+        cdef list states = [state_of(request) for request in each]
         try:
-            return wait_all(requests, statuses, plain, busy, returns_objects)
+            return wait_all(each, states, statuses, original, busy, returns_objects)
         except MPIException:
-            raise_own_error(requests)
+            raise_own_error(each, states)
             raise
         finally:
-            let_go_of_complete(requests)
-
-    return classmethod(method)
-
-
-def _completing_some(str name):
-    plain = getattr(PlainRequest, name)
-
-    @functools.wraps(plain.__func__)
-    def method(cls, requests, *arguments, **keywords):
-        for request in requests:
-            claim(request)
-        try:
-            return plain(requests, *arguments, **keywords)
-        except MPIException:
-            raise_own_error(requests)
-            raise
-        finally:
-            let_go_of_complete(requests)
-
-    return classmethod(method)
-
-
-def _cancelling(str name):
-    plain = getattr(PlainRequest, name)
-
-    @functools.wraps(plain)
-    def method(self):
-        cdef Operation *operation
-        pending = pending_of(self)
-        plain(self)
-        if type(pending) is Pending:
-            # MPI's callback may not wait for the engine, and so may have left the receive posted.
-            operation = (<Pending>pending).operation
-            if not atomic_load(&operation.finished) and not is_inside_pass():
-                with nogil:
-                    advance_now(operation)
+            let_go_of_complete(each, states)
 
     return method
 
 
-class Request(PlainRequest):
-    __module__ = "gpucomm"
-    # What the transfer needs kept alive: its buffer, or its operation. The other is set only on
-    # a copy, for which mpi4py may hold a buffer too.
-    __slots__ = ("_is_copy", "_kept")
+def _completing_some(str name):
+    original = getattr(originals.Request, name)
+    cdef bint completes = not name.lower().startswith("get_status")
 
-    def __new__(cls, request=None):
-        # Our slot makes MPI.Request every subclass's C base, so no other __new__ may allocate one.
-        self = allocate(cls, request)
-        if request is not None:
-            self._kept, self._is_copy = pending_of(request), True
-        return self
+    def method(cls, requests, *arguments, **keywords):
+        cdef tuple each = fixed(requests)
+        cdef list states = [state_of(request) for request in each]
+        for index in range(len(each) if completes else 0):
+            claim(each[index], states[index])
+        try:
+            return original(each, *arguments, **keywords)
+        except MPIException:
+            raise_own_error(each, states)
+            raise
+        finally:
+            let_go_of_complete(each, states)
 
-    @property
-    def _pending(self):
-        return pending_of(self)
-
-    @_pending.setter
-    def _pending(self, pending):
-        set_pending(self, pending)
-
-    def _completed(self):
-        self._pending = None
-
-    def Free(self):
-        """Free a communication request."""
-        pending = pending_of(self) if is_active(self) and not is_inside_pass() else None
-        PlainRequest.Free(self)
-        if type(pending) is Pending and not pending.leave() and pending.error() is not None:
-            raise pending.error()
-
-    Wait = _completing_one("Wait", True)
-    wait = _completing_one("wait", True)
-    Test = _completing_one("Test", False)
-    test = _completing_one("test", False)
-    Waitall = _completing_all("Waitall")
-    waitall = _completing_all("waitall")
-    Waitany = _completing_some("Waitany")
-    waitany = _completing_some("waitany")
-    Waitsome = _completing_some("Waitsome")
-    waitsome = _completing_some("waitsome")
-    Testall = _completing_some("Testall")
-    testall = _completing_some("testall")
-    Testany = _completing_some("Testany")
-    testany = _completing_some("testany")
-    Testsome = _completing_some("Testsome")
-    testsome = _completing_some("testsome")
-    Cancel = _cancelling("Cancel")
-    cancel = _cancelling("cancel")
+    return method
 
 
-cdef object request_class = Request
-cdef object allocate = PlainRequest.__new__
-cdef Py_ssize_t pending_offset = offset_of_slot(Request._kept)
-cdef Py_ssize_t copied_offset = offset_of_copied_field()
-cdef Py_ssize_t copy_mark_offset = offset_of_slot(Request._is_copy)
-cdef Py_ssize_t handle_offset = offset_of_handle(Request())
+def _get_status(self, status=None):
+    state_of(self)  # which gives a copy of a persistent request the present handle
+    return originals.Request.Get_status(self, status)
 
 
-cdef object new_request():
-    return allocate_as(<PyTypeObject *>PlainRequest, <PyTypeObject *>request_class, ())
+def _cancel(self):
+    state = state_of(self)
+    pending = (<Plan>state).pending if type(state) is Plan else state
+    cdef Operation *operation = operation_of(pending)
+    originals.Request.Cancel(self)
+    # MPI's callback may not wait for the engine, and so may have left the receive posted.
+    if operation != NULL and not atomic_load(&operation.finished) and not is_inside_pass():
+        with nogil:
+            advance_now(operation)
 
 
-def copy_handle(target: MPI.Request, source: MPI.Request) -> None:
-    memcpy(request_slot(target), request_slot(source), mpi.request_size)
+def _free(self):
+    state = state_of(self)
+    cdef Plan plan = <Plan>state if type(state) is Plan else None
+    pending = state if plan is None else plan.pending
+    cdef bint may_fail_late = type(pending) is Pending and is_active(self) and not is_inside_pass()
+    if plan is None or plan.is_running():
+        originals.Request.Free(self)
+    if plan is not None:
+        plan.free(self)
+    if may_fail_late and not pending.leave() and pending.error() is not None:
+        raise pending.error()
 
 
-def keep_in_copies(request: Request, kept: object) -> None:
-    """Have every later copy keep this alive, in place of what they would."""
-    if not is_instance(request, <PyTypeObject *>request_class):
-        raise TypeError(f"expected a gpucomm.Request, got {type(request).__name__}")
-    if copied_offset != pending_offset:
-        store(slot_at(request, copied_offset), kept)
+def _free_unless_null(self):
+    if type(state_of(self)) is Plan and MPI.Is_initialized() and not MPI.Is_finalized():
+        self.Free()
+    else:
+        originals.Request.free(self)
+
+
+cdef dict methods_by_name():
+    methods = {"Get_status": _get_status, "Cancel": _cancel}
+    methods.update({name.lower(): method for name, method in methods.items()})
+    for make, names in (
+        (_completing_one, "Wait Test"),
+        (_completing_all, "Waitall"),
+        (_completing_some, "Waitany Waitsome Testall Testany Testsome"),
+        (_completing_some, "Get_status_all Get_status_any Get_status_some"),
+    ):
+        methods.update({name: make(name) for name in f"{names} {names.lower()}".split()})
+    return {**methods, "Free": _free, "free": _free_unless_null}
+
+
+METHODS = methods_by_name()

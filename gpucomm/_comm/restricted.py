@@ -6,13 +6,14 @@ from mpi4py import MPI
 
 from gpucomm._comm import agreement
 from gpucomm._comm.classes import Intracomm, wrap
+from gpucomm._mpi import originals
 
 
-def wrap_restricted(comm: MPI.Intracomm, routes: Collection[str] | None) -> Intracomm:
+def wrap_restricted(comm: MPI.Comm, routes: Collection[str] | None) -> Intracomm:
     """Collective: a new communicator of the same ranks, which has dropped no route yet.
 
     Its large device messages take only those of `routes` that GPUCOMM_ROUTES allows.
     """
-    fresh = MPI.Intracomm(MPI.Intracomm(comm).Split())
+    fresh = MPI.Intracomm(originals.Comm.Split(comm))
     agreement.open_endpoint(fresh, routes)
     return wrap(fresh)

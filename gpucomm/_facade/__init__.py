@@ -1,1 +1,1 @@
-"""mpi4py's namespace with gpucomm in it: `gpucomm.MPI`, and what `gpucomm run` installs."""
+"""The two ways in that wrap COMM_WORLD: `gpucomm.MPI`, and `gpucomm run`."""

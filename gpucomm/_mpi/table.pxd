@@ -115,6 +115,9 @@ cdef void *op_slot(object op) except NULL
 # Stores the first of the symbols that this MPI has.
 cdef int bind(void *field, tuple symbols) except -1
 
+# Once the cause has been logged.
+cdef void abort_job(Handle comm) noexcept nogil
+
 # These return MPI's error code. Counts above 2**31 - 1 need MPI 4, as they do in mpi4py.
 cdef int send_now(
     SendMode mode, const void *address, int64_t count, Handle datatype, int dest, int tag,

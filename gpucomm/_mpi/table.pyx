@@ -6,6 +6,7 @@ from libc.stdio cimport fprintf, stderr
 from libc.stdlib cimport abort
 from libc.string cimport memcpy
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
+from posix.unistd cimport usleep
 
 import os
 
@@ -195,6 +196,11 @@ cdef inline object require(object value, object kind):
     return value
 
 
+cdef void abort_job(Handle comm) noexcept nogil:
+    usleep(200000)  # an abort discards output that the launcher has not yet forwarded
+    mpi.abort(comm, 1)
+
+
 cdef int send_now(
     SendMode mode, const void *address, int64_t count, Handle datatype, int dest, int tag,
     Handle comm,
@@ -247,12 +253,6 @@ cdef int unpack_items(
     if unpack == NULL:
         return mpi.err_arg
     return unpack(packed, size, &position, items, count, datatype, comm_self)
-
-
-def clear_comm(comm: MPI.Comm) -> None:
-    """Give the object a null handle, as freeing its communicator through it would."""
-    cdef Handle null = MPI.COMM_NULL.handle
-    memcpy(comm_slot(comm), &null, mpi.comm_size)
 
 
 def forget_poll_hook() -> None:

@@ -13,8 +13,6 @@ cdef Channel *new_channel(
     int rank, bint has_devices, bytes secret, bytes routes, list processes) except NULL
 # From here on the channel belongs to `comm`, and closes when that is freed.
 cdef int attach_channel(Channel *channel, Handle comm, Handle private_comm) noexcept nogil
-# With a new reference; NULL if the communicator is not wrapped.
-cdef Channel *channel_of(Handle comm) noexcept nogil
 # Safe anywhere, any number of times. Transfers under way carry on.
 cdef void close_channel(Channel *channel) noexcept nogil
 # Blocks until every send so far has been handed to MPI.

@@ -308,15 +308,6 @@ cdef int attach_channel(Channel *channel, Handle comm, Handle private_comm) noex
     return 0
 
 
-cdef Channel *channel_of(Handle comm) noexcept nogil:
-    cdef void *value = NULL
-    cdef int found = 0
-    if starting_process == 0 or mpi.get_attribute(comm, channel_key, &value, &found) or not found:
-        return NULL
-    atomic_add(&(<Channel *>value).references, 1)
-    return <Channel *>value
-
-
 def _report() -> dict[str, int]:
     return {"open": count_open_channels(), "closing": atomic_load(&unclosed)}
 

@@ -16,6 +16,7 @@ cdef struct Peer:
     int64_t routes  # atomic; one bit per Route that may still be tried
     unsigned tickets_issued  # sends are posted in ticket order
     unsigned tickets_served
+    bint is_being_pinged  # by one send at a time
     int eager_attachments  # see flow_control.pyx
     int64_t late_in_read  # the latest of the channel's `reads` that found a note of its unfinished
 
@@ -58,6 +59,13 @@ cdef struct Probed:
     Probed *next
 
 
+# On the stack of a call; see native_receives.pxd.
+cdef struct PostedReceive:
+    bint is_listed
+    const void *buffer
+    PostedReceive *next
+
+
 # The state of one wrapped communicator, which all its views share.
 cdef struct Channel:
     # Constant once the channel is open.
@@ -77,6 +85,7 @@ cdef struct Channel:
     int64_t duplicates  # made of it so far
     int64_t held_sends  # accepted but not yet posted
     int64_t has_alarms
+    int64_t truncations  # by short host receives, perhaps of envelopes; no sender knows yet
     CallSize agreeing  # with the number 0 if there is none
     CallSize small_calls[<int>RECENT_CALLS]
     int64_t holds  # of the `operations`, those that may yet fetch an object's arrays
@@ -106,6 +115,7 @@ cdef struct Channel:
     # Held from looking in the stash until the receive is posted. Taken before the engine's.
     PolledLock match_lock
     Probed *stash
+    PostedReceive *posted_receives
 
     Channel *next
 

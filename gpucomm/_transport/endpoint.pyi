@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import Any, final
 
 from mpi4py import MPI
@@ -21,9 +20,8 @@ def new_endpoint(
     secret: bytes,
     routes: bytes,
     processes: list[int],
-    family: Callable[[bytes], object],
+    family: object,
 ) -> Endpoint: ...
-def existing_endpoint(comm: MPI.Comm, family: Callable[[bytes], object]) -> Endpoint | None: ...
 
 @final
 class Endpoint:
@@ -92,5 +90,7 @@ class Endpoint:
     def probe(
         self, source: int, tag: int, status: MPI.Status | None, blocking: bool, take: bool
     ) -> Match | bool: ...
-    def retain(self, spec: object, peer: int, tag: int, is_send: bool) -> tuple[object, Any]: ...
+    def retain(
+        self, spec: object, peer: int, tag: int, is_send: bool
+    ) -> tuple[object, Any, object]: ...
     def start_native(self, request: MPI.Prequest, peer: int, tag: int, is_send: bool) -> bool: ...

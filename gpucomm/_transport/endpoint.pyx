@@ -13,16 +13,15 @@ from gpucomm._mpi.table cimport (
     request_slot, status_slot,
 )
 from gpucomm._transport.call cimport involves_gpu
-from gpucomm._transport.channel cimport (
-    attach_channel, channel_of, close_channel, flush_held_sends, new_channel,
-)
+from gpucomm._transport.channel cimport attach_channel, close_channel, flush_held_sends, new_channel
 from gpucomm._transport.channel_state cimport (
     attachment_tag, attachment_tags, largest_tag, release_channel,
 )
-from gpucomm._transport.exchange cimport may_hold_envelope, start_persistent
+from gpucomm._transport.exchange cimport is_short_receive, may_hold_envelope, start_persistent
 from gpucomm._transport.failed_send cimport announce_error
 from gpucomm._transport.late_failures cimport raise_late_failure
 from gpucomm._transport.legs cimport run, start
+from gpucomm._transport.native_receives cimport watch_short_receive
 from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
 from gpucomm._transport.unfetched cimport discard_later
@@ -76,25 +75,14 @@ cdef inline Status *optional_status(object status) except? NULL:
     return NULL if status is None else status_slot(status)
 
 
-cdef Endpoint endpoint_on(Channel *channel, object family):
-    """Takes over a reference to the channel."""
-    cdef Endpoint endpoint = Endpoint.__new__(Endpoint)
-    endpoint.channel = channel
-    endpoint.is_ordered = True
-    endpoint.family = family(endpoint.identity)
-    return endpoint
-
-
 def new_endpoint(
     rank: int, has_devices: bool, secret: bytes, routes: bytes, processes: list[int], family
 ) -> Endpoint:
-    """One on a new channel, still to be attached. `family` maps its identity to shared state."""
-    return endpoint_on(new_channel(rank, has_devices, secret, routes, processes), family)
-
-
-def existing_endpoint(comm: MPI.Comm, family) -> Endpoint | None:
-    cdef Channel *channel = channel_of(comm.handle) if comm else NULL
-    return None if channel == NULL else endpoint_on(channel, family)
+    """One on a new channel, still to be attached. `family` is what its views share."""
+    cdef Endpoint endpoint = Endpoint.__new__(Endpoint)
+    endpoint.channel = new_channel(rank, has_devices, secret, routes, processes)
+    endpoint.is_ordered, endpoint.family = True, family
+    return endpoint
 
 
 @cython.final
@@ -328,9 +316,9 @@ cdef class Endpoint:
         match.hold, match.probed, match.source = self.hold(), result.taken, source
         return match
 
-    def retain(self, spec: object, int peer, int tag, bint is_send) -> tuple[object, object]:
-        """For a persistent request: what to pass as `spec` at each start, and, if MPI can carry
-        it alone, the same buffer in a form for mpi4py."""
+    def retain(self, spec: object, int peer, int tag, bint is_send) -> tuple[object, ...]:
+        """For a persistent request: what to pass as `spec` at each start; if MPI can carry it
+        alone, the same buffer in a form for mpi4py; and what else to keep until it is freed."""
         cdef Leg leg
         cdef Message message
         if is_send:
@@ -338,15 +326,18 @@ cdef class Endpoint:
         else:
             message = plan_receive(self, &leg, spec, peer, tag, None)
         if message is None:
-            return None, [None, 0, MPI.BYTE]
+            return None, [None, 0, MPI.BYTE], None
         if is_on_device(&message.buffer.memory):
             # Parsed anew each time, because the array's current stream may change.
-            return lasting_spec(spec), None
+            return lasting_spec(spec), None, None
         hold_datatype(message)
         if involves_gpu(&leg.call) or not is_send and may_hold_envelope(&leg.call):
-            return message, None
+            return message, None, None
         memory = MPI.buffer.fromaddress(<uintptr_t>message.buffer.address, 0)
-        return message, [memory, message.buffer.count, message.datatype]
+        watch = None
+        if not is_send and is_short_receive(&leg.call):
+            watch = watch_short_receive(self.channel, &message.buffer, message)
+        return message, [memory, message.buffer.count, message.datatype], watch
 
     def start_native(self, request: MPI.Prequest, int peer, int tag, bint is_send) -> bool:
         """Start MPI's own persistent request, unless it would overtake another message."""

@@ -18,6 +18,7 @@ cdef PolledLock engine_lock
 cdef int64_t active_operations  # atomic
 cdef int64_t operations_needing_python  # atomic; those with a user-defined reduction
 cdef int64_t sweeps  # atomic
+cdef int64_t full_rounds  # under the lock
 cdef Caller current_caller  # under the lock
 # Atomic. Set by an operation that cannot move inside an MPI callback, to get the helper's turn.
 cdef int64_t helper_is_wanted
@@ -55,6 +56,8 @@ cdef bint attend(Operation *operation, Caller caller) noexcept nogil
 cdef void advance_now(Operation *operation) noexcept nogil
 # For MPI's cancel callback. If that may not take a turn now, the next round visits everything.
 cdef void advance_soon(Operation *operation) noexcept nogil
+# Under the lock. Once `full_rounds` has reached the result, every operation has been advanced anew.
+cdef int64_t ask_for_full_round() noexcept nogil
 # Waits for the lock, and calls `callback` in the state in which operations are advanced.
 cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil
 # Under the lock: counts MPI's requests on device addresses. MPI may move them in any call, so

@@ -57,6 +57,7 @@ cdef int device_operations = 0
 cdef int passed_requests = 0
 cdef Context *passed_context = NULL
 cdef bint stopped = False
+cdef int64_t full_rounds_begun = 0
 
 # Guards the arrivals and the helper's parking. Nothing that can block is called while it is held.
 cdef pthread_mutex_t side_lock
@@ -236,12 +237,15 @@ cdef bint advance_with_parts(Operation *whole) noexcept nogil:
 
 cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
     """Advances the one operation, or else all that are due."""
+    global full_rounds, full_rounds_begun
     cdef bint moved = False
     cdef Setup setup
     begin_turn(&setup, caller)
     if only == NULL:
         if atomic_load(&full_round_is_wanted) and atomic_exchange(&full_round_is_wanted, 0):
+            full_rounds_begun += 1
             moved = visit_all(advance)
+            full_rounds = full_rounds_begun
         else:
             moved = visit_due(advance, search_rate)
         atomic_publish(&sweeps, atomic_load(&sweeps) + 1)
@@ -250,6 +254,11 @@ cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogi
         moved = advance_with_parts(only)
     end_turn(&setup)
     return moved
+
+
+cdef int64_t ask_for_full_round() noexcept nogil:
+    atomic_store(&full_round_is_wanted, 1)
+    return full_rounds_begun + 1
 
 
 cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil:

@@ -2,7 +2,7 @@ from cpython.object cimport PyObject
 
 from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._transport.call cimport Call
-from gpucomm._transport.channel_state cimport Probed
+from gpucomm._transport.channel_state cimport PostedReceive, Probed
 from gpucomm._transport.operation cimport Operation
 
 
@@ -15,6 +15,7 @@ cdef struct Leg:
     Handle request  # if there is no operation
     int code  # the same: MPI's error code
     Status status
+    PostedReceive listing
     bint is_announced  # a send that could not start has failed the receive that matches it
 
 
@@ -29,4 +30,5 @@ cdef bint start_nonblocking(
 cdef bint start_persistent(
     const Call *call, bint is_send, Handle *request, int *code) noexcept nogil
 cdef bint may_hold_envelope(const Call *call) noexcept nogil
+cdef bint is_short_receive(const Call *call) noexcept nogil
 cdef bint needs_envelope(const Call *call) noexcept nogil

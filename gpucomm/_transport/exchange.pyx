@@ -23,6 +23,7 @@ from gpucomm._transport.engine cimport (
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.host_receive cimport watch_host_receive
 from gpucomm._transport.large_send cimport prepare_large_send
+from gpucomm._transport.native_receives cimport list_receive, unlist_receive
 from gpucomm._transport.operation cimport (
     FINISHED, WAITING, Progress, fail_mpi, has_failed, new_operation, record_transfer,
     release_operation,
@@ -51,6 +52,14 @@ cdef struct Pair:
 
 cdef bint may_hold_envelope(const Call *call) noexcept nogil:
     return call.channel.has_devices and call.buffer.size >= ENVELOPE_SIZE
+
+
+cdef bint is_short_receive(const Call *call) noexcept nogil:
+    """For one that MPI carries alone: whether an envelope could match it, and be truncated."""
+    return (
+        call.channel.has_devices and call.buffer.size < ENVELOPE_SIZE
+        and call.peer != mpi.proc_null and call.comm == call.channel.comm
+    )
 
 
 cdef bint needs_envelope(const Call *call) noexcept nogil:
@@ -100,6 +109,10 @@ cdef void post(Leg *leg) noexcept nogil:
         if probed != NULL and leg.operation != NULL:
             unstash(channel, probed)
     if leg.operation != NULL:
+        list_receive(channel, &leg.listing, NULL)
+    elif may_hold_envelope(call):
+        list_receive(channel, &leg.listing, &call.buffer)
+    if leg.operation != NULL:
         leg.probed = NULL
         post_prepared_receive(leg.operation, probed)
     elif leg.code == 0:
@@ -108,6 +121,11 @@ cdef void post(Leg *leg) noexcept nogil:
             call.comm, &leg.request,
         )
     release(&channel.match_lock)
+
+
+cdef inline void unlist(Leg *receive) noexcept nogil:
+    if receive != NULL and receive.listing.is_listed:
+        unlist_receive(receive.call.channel, &receive.listing)
 
 
 cdef void abandon(Leg *leg) noexcept nogil:
@@ -207,6 +225,7 @@ cdef void await_receive(Leg *leg, Caller caller) noexcept nogil:
     if leg.operation == NULL:
         leg.code = wait_native(&leg.request, &leg.status)
         if leg.code != 0:
+            atomic_add(&leg.call.channel.truncations, is_short_receive(&leg.call))
             return
         mend_null_status(leg.call.peer, &leg.status)
         size = bytes_in(&leg.status)
@@ -269,6 +288,7 @@ cdef void transfer_and_wait(Leg *send, Leg *receive, Caller caller) noexcept nog
     if receive != NULL:
         if receive.operation != NULL:
             submit(receive.operation)
+            unlist(receive)
         if send != NULL and receive_is_in_vain(send, receive, caller):
             if receive.operation == NULL:
                 mpi.cancel(&receive.request)
@@ -291,6 +311,7 @@ cdef void run_blocking(Leg *send, Leg *receive) noexcept nogil:
     # Only an operation can be traced.
     if prepare(send, receive, is_tracing):
         transfer_and_wait(send, receive, FROM_RELAXED_CALL if relaxed else FROM_CALL)
+    unlist(receive)
     if relaxed:
         restore_capture(capture_mode)
     wake_helper()
@@ -402,6 +423,7 @@ cdef bint start_nonblocking(
     cdef bint relaxed = uses_gpu(send) or uses_gpu(receive)
     cdef int capture_mode = relax_capture() if relaxed else 0
     cdef bint started = start(send, receive, request, whole)
+    unlist(receive)
     if relaxed:
         restore_capture(capture_mode)
     wake_helper()

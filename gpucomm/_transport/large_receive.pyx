@@ -99,8 +99,8 @@ cdef bint sender_is_gone(Reception *reception) noexcept nogil:
         return False
     fail(
         &reception.operation, TRANSFER_FAILURE,
-        "rank %d withdrew the message, which this rank took too long to answer "
-        "(GPUCOMM_ANSWER_TIMEOUT)", reception.sender.rank,
+        "rank %d withdrew the message, which this rank took too long to answer",
+        reception.sender.rank,
     )
     return True
 

@@ -8,6 +8,7 @@ from gpucomm._base.counters cimport (
     ROUTE_BOUNCE, ROUTE_COUNT, ROUTE_IPC, ROUTE_LOCAL, ROUTE_PASSTHROUGH, ROUTE_STAGED, Route,
     count_fallback, route_name,
 )
+from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport atomic_load, atomic_store, monotonic_seconds
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, kind_name
 from gpucomm._driver.table cimport Fault, result_name
@@ -15,13 +16,14 @@ from gpucomm._memory.exports cimport Exported, export_memory, process_identity
 from gpucomm._memory.ring cimport acquire_ring, release_ring, set_ring_aside
 from gpucomm._memory.samples cimport Sample, acquire_sample, describe_sample, release_sample
 from gpucomm._message.message cimport Buffer
-from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, mpi, post_send
+from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, abort_job, mpi, post_send
 from gpucomm._transport.activity cimport FOR_TURN
 from gpucomm._transport.call cimport Ticket, is_my_turn, pass_turn
-from gpucomm._transport.channel_state cimport drop_routes, route_bit
+from gpucomm._transport.channel_state cimport Peer, drop_routes, route_bit
 from gpucomm._transport.failed_send cimport announce_failure
 from gpucomm._transport.gpu cimport Marker, bind_to_stream, drop_marker, has_passed, mark_stream
 from gpucomm._transport.importers cimport add_importer
+from gpucomm._transport.native_receives cimport FATE_FOREIGN, FATE_TRUNCATED, Fate
 from gpucomm._transport.notes cimport Partner, fail_protocol, start_listening, stop_listening, tell
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, fail_mpi, has_failed, new_operation,
@@ -43,9 +45,9 @@ from gpucomm._transport.wire cimport (
 from gpucomm._base import settings
 
 cdef enum:
-    PINGS = 5
+    PINGS = 4  # since a match can be reported before the message is in its buffer
 
-cdef double SECONDS_BETWEEN_PINGS = 0.2
+cdef double SECONDS_BETWEEN_PINGS = 0.05
 cdef double answer_timeout = settings.ANSWER_TIMEOUT
 
 
@@ -69,8 +71,9 @@ cdef struct LargeSend:
     bint is_posted
     bint is_matched
     double next_ping
-    int pings
-    int pongs
+    bint awaits_pong
+    int denials  # in a row, by the receiver, that it has the envelope
+    Fate fate
 
     # What the receiver has said.
     bint was_seen
@@ -206,8 +209,10 @@ cdef void take_note(Operation *operation, const Note *note) noexcept nogil:
         send.was_seen = True
         send.receiver.id = note.origin
         send.wants_signal = note.number and not send.packing.is_late
-    elif note.kind == NOTE_PONG:
-        send.pongs = send.pings
+    elif note.kind == NOTE_PONG and send.awaits_pong:
+        send.awaits_pong = operation.channel.peers[send.call.peer].is_being_pinged = False
+        send.fate = FATE_FOREIGN if note.number == FATE_FOREIGN else FATE_TRUNCATED
+        send.denials = send.denials + 1 if note.number in (FATE_FOREIGN, FATE_TRUNCATED) else 0
         send.next_ping = monotonic_seconds() + SECONDS_BETWEEN_PINGS
     elif note.kind == NOTE_DOUBT:
         send.was_doubted = True
@@ -257,28 +262,40 @@ cdef void post_envelope(LargeSend *send) noexcept nogil:
         fail_mpi(&send.operation, code)
 
 
-cdef bint answer_is_overdue(LargeSend *send) noexcept nogil:
-    """Only once the receiver's engine has run for a while without finding the envelope. One that is
-    held up, as by a driver call behind a long kernel, answers no ping, and is waited for."""
+cdef bint will_never_be_answered(LargeSend *send) noexcept nogil:
+    """A receiver that is held up, as by a driver call behind a long kernel, answers no ping, and is
+    waited for. On the private communicator, only a collective's count can be the cause."""
+    cdef Peer *peer = &send.call.channel.peers[send.call.peer]
     cdef double now = monotonic_seconds()
     if send.next_ping == 0:
-        send.next_ping = now + answer_timeout
-    if send.pongs == PINGS:
-        return True
-    if send.pongs == send.pings and now >= send.next_ping:
-        send.pings += 1
-        tell(&send.operation, &send.receiver, NOTE_PING)
-    return False
+        send.next_ping = now + (SECONDS_BETWEEN_PINGS if is_public(send) else answer_timeout)
+    if send.denials < PINGS and not peer.is_being_pinged and now >= send.next_ping:
+        send.awaits_pong = peer.is_being_pinged = True
+        tell(&send.operation, &send.receiver, NOTE_PING, send.denials == PINGS - 1)
+    return send.denials == PINGS
 
 
-cdef void withdraw(LargeSend *send) noexcept nogil:
+cdef inline bint is_public(const LargeSend *send) noexcept nogil:
+    return send.call.comm == send.call.channel.comm
+
+
+cdef void give_up(LargeSend *send) noexcept nogil:
+    if send.fate == FATE_FOREIGN and is_public(send):
+        log(
+            LOG_ERROR,
+            "rank %d received a device message of %lld bytes (from rank %d, with tag %d) outside "
+            "gpucomm, and so got its announcement in place of the data. C code on a wrapped "
+            "communicator does that, as does a receive posted or a method saved before the first "
+            "wrap. Give such code a duplicate, from comm.plain().Dup(), or send it a host copy",
+            send.call.peer, <long long>send.call.buffer.size, send.call.channel.rank, send.call.tag,
+        )
+        abort_job(send.call.channel.private_comm)
     # Should the receiver wake up after all, it must not trust what it finds in our buffer.
     tell(&send.operation, &send.receiver, NOTE_WITHDRAWN)
     fail(
         &send.operation, TRANSFER_FAILURE,
-        "rank %d matched a large device message but never answered: its receive is not on a "
-        "wrapped communicator, or is a host buffer under %d bytes (GPUCOMM_ANSWER_TIMEOUT)",
-        send.call.peer, <int>ENVELOPE_SIZE,
+        "rank %d matched a message of %lld bytes with a host buffer under %d, and so truncated it",
+        send.call.peer, <long long>send.call.buffer.size, <int>ENVELOPE_SIZE,
     )
 
 
@@ -388,14 +405,14 @@ cdef Progress advance(Operation *operation) noexcept nogil:
         send.is_matched = request_is_over(operation, &send.request, &operation.status)
         if send.is_matched and not send.was_seen and has_failed(operation):
             return finish(send)
-    if send.is_matched and not send.was_seen and answer_is_overdue(send):
-        withdraw(send)
+    if send.is_matched and not send.was_seen and will_never_be_answered(send):
+        give_up(send)
         return finish(send)
     if send.receiver.id == 0:
         if send.packing.is_late:
             data_is_ready(send)  # a receive into the same array may be waiting for the pack
         return WAITING
     cdef bint moved = serve_receiver(send)
-    if send.is_done and send.is_matched and send.pongs == send.pings and is_empty(&send.pipeline):
+    if send.is_done and send.is_matched and not send.awaits_pong and is_empty(&send.pipeline):
         return finish(send)
     return MOVED if moved else WAITING

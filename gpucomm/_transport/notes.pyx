@@ -4,14 +4,15 @@ from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport atomic_store
+from gpucomm._base.threads cimport atomic_store, monotonic_seconds
 from gpucomm._memory.ipc cimport forget_freed, make_room_for
 from gpucomm._mpi.table cimport (
     STANDARD, Handle, Status, bytes_in, mpi, post_receive, post_send, source_of,
 )
 from gpucomm._transport.channel_state cimport Alarm, CallSize, IncomingNote, Withdrawal
-from gpucomm._transport.engine cimport submit_later
+from gpucomm._transport.engine cimport ask_for_full_round, full_rounds, submit_later
 from gpucomm._transport.flow_control cimport grant_asked
+from gpucomm._transport.native_receives cimport FATE_UNKNOWN, Fate, fate_of_envelope
 from gpucomm._transport.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, new_operation, release_operation,
     request_is_over,
@@ -36,6 +37,17 @@ cdef struct OutgoingNote:
     Handle request
     Note note
 
+
+cdef struct Ping:
+    Operation operation
+    Partner sender
+    bint is_final
+    Fate fate
+    int64_t full_round
+    double deadline
+
+
+cdef double SECONDS_FOR_NEXT_PING = 0.15
 
 cdef Entry *entries = NULL
 cdef int entry_count = 0
@@ -127,6 +139,38 @@ cdef void remember_alarm(Channel *channel, int rank, const Note *note) noexcept 
     atomic_store(&channel.has_alarms, 1)
 
 
+cdef Progress answer_ping(Operation *operation) noexcept nogil:
+    """After every operation has run, so one that has the envelope has said SEEN first."""
+    cdef Ping *ping = <Ping *>operation
+    if ping.fate == FATE_UNKNOWN:
+        ping.fate = fate_of_envelope(operation.channel, ping.sender.id, ping.is_final)
+        if ping.fate != FATE_UNKNOWN:
+            ping.full_round = ask_for_full_round()
+        return WAITING
+    if full_rounds < ping.full_round:
+        return WAITING
+    notify(operation.channel, ping.sender.rank, NOTE_PONG, ping.sender.id, ping.fate)
+    ping.deadline = monotonic_seconds() + SECONDS_FOR_NEXT_PING
+    operation.advance = await_next_ping
+    return MOVED
+
+
+cdef Progress await_next_ping(Operation *operation) noexcept nogil:
+    """An idle process would read it only a quarter of a second later."""
+    read_notes(operation.channel)
+    return FINISHED if monotonic_seconds() > (<Ping *>operation).deadline else WAITING
+
+
+cdef void take_ping(Channel *channel, Partner sender, bint is_final) noexcept nogil:
+    cdef Operation *operation = new_operation(sizeof(Ping), answer_ping, channel)
+    if operation == NULL:
+        notify(channel, sender.rank, NOTE_PONG, sender.id, FATE_UNKNOWN)
+        return
+    (<Ping *>operation).sender, (<Ping *>operation).is_final = sender, is_final
+    submit_later(operation)
+    release_operation(operation)
+
+
 cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
     cdef uint64_t index = note.target & 0xffffffffu
     cdef Operation *operation
@@ -135,7 +179,7 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
     elif note.kind == NOTE_ALARM:
         remember_alarm(channel, rank, note)
     elif note.kind == NOTE_PING:
-        notify(channel, rank, NOTE_PONG, note.origin)
+        take_ping(channel, Partner(rank, note.origin), note.number)
     elif note.kind == NOTE_AGREEING:
         abort_if_it_was_small(channel, rank, CallSize(note.number, note.extra))
     elif note.kind == NOTE_FETCH:

@@ -5,8 +5,7 @@ agree tells the next rank, and some such rank's next is one that took the call f
 """
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport usleep
-from gpucomm._mpi.table cimport mpi
+from gpucomm._mpi.table cimport abort_job
 
 
 cdef void abort_if_it_was_small(Channel *channel, int rank, CallSize call) noexcept nogil:
@@ -19,5 +18,4 @@ cdef void abort_if_it_was_small(Channel *channel, int rank, CallSize call) noexc
         "passed %lld; neither can go on", channel.rank, <long long>own.size, rank,
         <long long>call.size,
     )
-    usleep(200000)  # an abort discards output that the launcher has not yet forwarded
-    mpi.abort(channel.private_comm, 1)
+    abort_job(channel.private_comm)

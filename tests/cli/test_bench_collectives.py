@@ -29,9 +29,8 @@ def test_each_operation_is_timed_beside_staging_on_three_ranks(tmp_path):
 
 @pytest.mark.mpi(ranks=3)
 def test_the_check_passes_both_ways_and_notices_work_that_was_not_done(comm):
-    from mpi4py import MPI
 
-    team = job.Team(MPI.COMM_WORLD, comm, 0, {})
+    team = job.Team(comm, 0, {})
     memory = collective_work.Memory(team, "gpucomm", 4000)
     for name, operation in collective_work.OPERATIONS.items():
         for size in (1, 4000):  # less than an element for each rank, and no multiple of them

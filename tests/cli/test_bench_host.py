@@ -20,9 +20,9 @@ def test_every_row_has_its_figure_its_target_and_a_verdict(tmp_path):
     assert result.returncode == 0, result.stderr
     figures = json.loads((tmp_path / "host.json").read_text())
     rows, targets = figures["rows"], figures["targets"]
-    bounds = [1.05, 1.05, 0.25, 1.25, 1.25, 1.25, 1.25, 16, 16, 1, 1]
+    bounds = [1.05, 1.05, 1.0, 1.05, 0.25, 1.25, 1.25, 1.25, 16, 16, 1, 1]
     assert [target["bound"] for target in targets] == bounds
-    assert targets[2]["verdict"] == "not measured: PyTorch is not installed"
+    assert targets[4]["verdict"] == "not measured: PyTorch is not installed"
     assert [row["route"] for row in rows if "calls" in row] == ["inline", "ipc"]
     lines = result.stdout.partition("target\n")[2].splitlines()
     for row, target, line in zip(rows, targets, lines, strict=False):
@@ -40,7 +40,7 @@ def test_every_row_has_its_figure_its_target_and_a_verdict(tmp_path):
 
 def test_it_needs_a_driver_and_known_parts():
     assert_one_line_error(gpucomm("bench", "host", GPUCOMM_DRIVER="none"), "no CUDA driver")
-    assert_one_line_error(gpucomm("bench", "host", "--only=send,fast"), "choice of send, torch")
+    assert_one_line_error(gpucomm("bench", "host", "--only=send,fast"), "choice of send, objects")
 
 
 @pytest.mark.emulator
@@ -64,9 +64,8 @@ def test_the_count_of_driver_calls_is_the_emulators_own(comm):
 
 @pytest.mark.mpi(ranks=2)
 def test_the_check_notices_work_that_was_not_done(comm):
-    from mpi4py import MPI
 
-    work = host_work.PingPong(job.Team(MPI.COMM_WORLD, comm, 0, {}), 64)
+    work = host_work.PingPong(job.Team(comm, 0, {}), 64)
     work.check(comm)
     work.loop = lambda comm, repeats: None
     with pytest.raises(library.TransferError, match="from gpucomm at 64 B"):

@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 import gpucomm
 from gpucomm._message.views import would_scramble
+from gpucomm._mpi import originals
 from tests.collectives.memory import ON_DEVICE, ON_HOST, Region
 from tests.collectives.messages import Messages
 
@@ -240,15 +241,15 @@ class Case:
             ]
             if self.name == "Alltoallw" and self.comm.size == 1:
                 # Where Open MPI 5.0.11 misreads the displacements of the blocking call.
-                MPI.Comm.Ialltoallw(self.comm, *arguments).Wait()
+                originals.Comm.Ialltoallw(self.comm, *arguments).Wait()
             elif self.name == "Allgatherv" and self.comm.size == 1:
                 # The same thing, and MPICH 4.0's Allgatherv ignores the displacement there.
-                MPI.Comm.Gatherv(self.comm, *arguments)
+                originals.Comm.Gatherv(self.comm, *arguments)
             elif self.name == "Reduce" and self.in_place:
                 # Where the blocking call of MPICH 4.0 crashes.
-                MPI.Comm.Ireduce(self.comm, *arguments).Wait()
+                originals.Comm.Ireduce(self.comm, *arguments).Wait()
             else:
-                getattr(MPI.Topocomm, self.name)(self.comm, *arguments)
+                getattr(originals.Topocomm, self.name)(self.comm, *arguments)
 
     def _exchange_models(self):
         """By the standard's rule, since MPICH 4 mixes up the blocks of a repeated neighbour."""
@@ -256,7 +257,7 @@ class Case:
         sources, dests = comm.inoutedges
         outgoing, incoming = (np.array(it.view, order="K") for it in (sent, received))
         blocks = [outgoing.ravel("K")[places] for places in sent.message.blocks]
-        offers = MPI.Comm.allgather(comm, list(zip(dests, blocks, strict=True)))
+        offers = originals.Comm.allgather(comm, list(zip(dests, blocks, strict=True)))
         for index, (source, places) in enumerate(
             zip(sources, received.message.blocks, strict=True)
         ):

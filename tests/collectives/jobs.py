@@ -1,5 +1,7 @@
 """Settings and communicators. Starting a job costs most, so one job serves many sizes."""
 
+from tests.support.messages import unintercepted
+
 KIB = 1024
 # With these, a few KiB take the algorithms for large data, and some tens go in segments.
 SMALL_LIMITS = {
@@ -21,7 +23,7 @@ def node_of(comm):
     """The ranks on this one's node."""
     from mpi4py import MPI
 
-    node = MPI.Intracomm(comm).Split_type(MPI.COMM_TYPE_SHARED)
+    node = unintercepted(comm).Split_type(MPI.COMM_TYPE_SHARED)
     ranks = node.allgather(comm.rank)
     node.Free()
     return ranks

@@ -9,7 +9,7 @@ import gpucomm
 from gpucomm._cli.launch import run_ranks
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import KIB, MIB, Buffer, pattern
+from tests.support.messages import KIB, MIB, Buffer, pattern, unintercepted
 
 pytestmark = pytest.mark.mpi
 
@@ -199,7 +199,7 @@ def test_a_broadcast_into_a_larger_host_buffer_is_mpis_own(comm):
             return error.Get_error_class()
         return array.sum()
 
-    assert outcome(comm) == outcome(MPI.COMM_WORLD)
+    assert outcome(comm) == outcome(unintercepted(comm))
     assert comm.allreduce(1) == 2
 
 

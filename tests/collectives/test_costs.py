@@ -7,7 +7,7 @@ import gpucomm
 from tests.collectives import jobs
 from tests.support import cuda
 from tests.support.environment import TWO_NODES
-from tests.support.messages import KIB, MIB
+from tests.support.messages import KIB, MIB, unintercepted
 
 pytestmark = pytest.mark.emulator
 
@@ -71,14 +71,13 @@ def test_a_small_allreduce_is_one_copy_down_and_one_up(comm):
 
 @pytest.mark.mpi(ranks=5)
 def test_an_allreduces_rounds_do_not_grow_with_the_ranks(comm):
-    from mpi4py import MPI
 
     sent, received, costs = ones(MIB), ones(MIB), {}
     for part in jobs.every_size(comm):
         counters, stats = counted(part, lambda part=part: part.Allreduce(sent, received))
         assert (received.to_numpy() == part.size).all()
         costs[part.size] = (counters["cuLaunchKernel"], stats["collectives"]["rounds"])
-    everyones = MPI.COMM_WORLD.allgather(costs)
+    everyones = unintercepted(comm).allgather(costs)
     worst = {n: np.max([it[n] for it in everyones if n in it], 0) for n in range(2, 6)}
     assert (worst[2] > 0).all() and all((worst[n] <= worst[2]).all() for n in worst), worst
 
@@ -108,7 +107,6 @@ def test_scratch_does_not_grow_with_the_message(comm, env):
 
 @pytest.mark.mpi(ranks=5, env=TWO_NODES)
 def test_a_broadcast_crosses_the_network_once(comm):
-    from mpi4py import MPI
 
     if not jobs.has_two_nodes(comm):
         return
@@ -123,7 +121,7 @@ def test_a_broadcast_crosses_the_network_once(comm):
     for name, (crossings, call) in calls.items():
         counters, stats = counted(comm, call)
         # Both ends count a message.
-        staged = MPI.COMM_WORLD.allreduce(stats["routes"]["staged"]["bytes"])
+        staged = unintercepted(comm).allreduce(stats["routes"]["staged"]["bytes"])
         assert staged == 2 * crossings * size, name
         for way in ("bytes_d2h", "bytes_h2d"):
-            assert MPI.COMM_WORLD.allreduce(counters[way]) == crossings * size, name
+            assert unintercepted(comm).allreduce(counters[way]) == crossings * size, name

@@ -8,7 +8,7 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.environment import TWO_NODES
-from tests.support.messages import MIB
+from tests.support.messages import MIB, unintercepted
 
 OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
 
@@ -98,13 +98,12 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
 
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
 def test_with_no_driver_a_sound_persistent_request_is_mpis_own(comm):
-    from mpi4py import MPI
 
     from gpucomm._mpi import flaws
 
     arguments = (np.zeros(2), np.zeros(1))
     try:
-        MPI.COMM_WORLD.Scatter_init(*arguments).Free()
+        unintercepted(comm).Scatter_init(*arguments).Free()
     except NotImplementedError:
         expected = False
     else:

@@ -11,6 +11,7 @@ from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS
 from tests.support import cuda
 from tests.support.environment import TWO_NODES
 from tests.support.exporters import export
+from tests.support.messages import unintercepted
 
 SETTINGS = [
     pytest.param(SMALL_LIMITS, id="one node"),
@@ -75,7 +76,7 @@ def predefined_operations(comm, sizes):
                 values = abs(values)
             if op_name in LOGICAL:
                 values *= dtype.type(1 + comm.rank)
-            expected = pair.allreduce(MPI.Intracomm(comm), values, op, datatype, on_host=True)
+            expected = pair.allreduce(unintercepted(comm), values, op, datatype, on_host=True)
             result = pair.allreduce(comm, values, op, datatype)
             np.testing.assert_array_equal(result, expected, f"{op_name} of {name}")
 
@@ -142,7 +143,7 @@ def same_bits(comm):
     """Values whose sum depends on the order, on device ranks alone and then with a host rank."""
     from mpi4py import MPI
 
-    pair, plain = Pair(1 << 17), MPI.Intracomm(comm)
+    pair, plain = Pair(1 << 17), unintercepted(comm)
     for dtype, length, host_ranks in itertools.product(("f2", "f4", "c16"), (7, 5001), ((), (1,))):
         generator = np.random.default_rng([length, comm.rank])
         values = (generator.normal(size=length) * 10 ** generator.uniform(-2, 2, length)).astype(
@@ -204,7 +205,7 @@ def test_bad_arguments_raise_as_in_mpi4py(comm):
         pairs = zip(calls(*on_host), calls(*on_device), strict=True)
         for number, (plain_call, call) in enumerate(pairs):
             with pytest.raises((MPI.Exception, TypeError, ValueError)) as expected:
-                plain_call(MPI.COMM_WORLD)
+                plain_call(unintercepted(comm))
             for each in (plain_call, call):
                 with pytest.raises(expected.type) as caught:
                     each(comm)

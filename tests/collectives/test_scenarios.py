@@ -6,7 +6,7 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import KIB, MIB, Buffer, filled, held, pattern
+from tests.support.messages import KIB, MIB, Buffer, filled, held, pattern, unintercepted
 
 
 @pytest.mark.mpi
@@ -123,7 +123,7 @@ def transposed(comm, side):
     sent_types, received_types = list(slabs(2)), list(slabs(0))
     values, expected = pattern(side**3, comm.rank), filled(side**3, 3)
     sent, received = gpucomm.to_device(values), gpucomm.to_device(expected)
-    MPI.COMM_WORLD.Alltoallw([values, sent_types], [expected, received_types])
+    unintercepted(comm).Alltoallw([values, sent_types], [expected, received_types])
     comm.Alltoallw([sent, sent_types], [received, received_types])
     assert np.array_equal(received.to_numpy(), expected)
     return lambda: comm.Alltoallw([sent, sent_types], [received, received_types])

@@ -9,7 +9,7 @@ import gpucomm
 from tests.faults.sweep import OUT_OF_MEMORY
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import BLANK_BYTE, KIB, Buffer, filled, pattern
+from tests.support.messages import BLANK_BYTE, KIB, Buffer, filled, pattern, unintercepted
 
 SMALL, LARGE = 1000, 100 * KIB
 # So that a large message has more chunks than can be under way at once.
@@ -25,7 +25,7 @@ DATA_TAG, END_TAG = 0, 1
 def world():
     from mpi4py import MPI
 
-    return MPI.COMM_WORLD
+    return unintercepted(MPI.COMM_WORLD)
 
 
 class Scenario:
@@ -106,7 +106,7 @@ class Message(Scenario):
     def await_peer(self, comm, has_failed):
         from mpi4py import MPI
 
-        plain, status = MPI.Intracomm(comm), MPI.Status()
+        plain, status = unintercepted(comm), MPI.Status()
         if self.rank == 0:
             plain.Send(b"", 1, END_TAG)
             self.was_unmatched = world().recv(source=1)
@@ -115,7 +115,6 @@ class Message(Scenario):
         self.was_unmatched = status.tag == DATA_TAG
 
     def finish(self, comm, has_failed):
-        from mpi4py import MPI
 
         if self.rank == 0:
             self.check()
@@ -126,7 +125,7 @@ class Message(Scenario):
             cuda.synchronize()
         if self.was_unmatched or not has_failed:
             self.check()
-        MPI.Intracomm(comm).Recv(bytearray(), 0, END_TAG)
+        unintercepted(comm).Recv(bytearray(), 0, END_TAG)
         world().send(self.was_unmatched, 0)
         return ""
 
@@ -279,9 +278,8 @@ class Local(Scenario):
         self.alone.Sendrecv(self.sent.array, 0, recvbuf=self.received.array)
 
     def await_peer(self, comm, has_failed):
-        from mpi4py import MPI
 
-        if has_failed and MPI.Intracomm(self.alone).Iprobe():
+        if has_failed and unintercepted(self.alone).Iprobe():
             with pytest.raises(gpucomm.TransferError, match="could not send"):
                 self.alone.Recv(bytearray(LARGE))
         self.alone.Free()

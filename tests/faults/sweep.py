@@ -19,6 +19,7 @@ from typing import NamedTuple
 import gpucomm
 from tests.sharing.cache import address_of
 from tests.support import cuda
+from tests.support.messages import unintercepted
 
 OUT_OF_MEMORY, ILLEGAL_ADDRESS, UNKNOWN = 2, 700, 999
 STUCK_SECONDS = 20
@@ -49,9 +50,8 @@ class Sweep:
     two GPUs, and empty pools; otherwise everything is set up, on one GPU."""
 
     def __init__(self, comm, scenario, code, first_use):
-        from mpi4py import MPI
 
-        self.world, self.root, self.comm = MPI.COMM_WORLD, comm, comm.Dup()
+        self.world, self.root, self.comm = unintercepted(comm), comm, comm.Dup()
         self.kind, self.code, self.first_use, self.rank = scenario, code, first_use, comm.rank
         self.seeds = itertools.count()
         self.doing = ("the start", time.monotonic())

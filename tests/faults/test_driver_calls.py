@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import cuda
-from tests.support.messages import MIB, Buffer
+from tests.support.messages import MIB, Buffer, unintercepted
 
 POLLS = ("cuEventQuery", "cuStreamQuery")
 ROUNDS = 10
@@ -12,7 +12,6 @@ ROUNDS = 10
 @pytest.mark.emulator
 @pytest.mark.mpi
 def test_a_message_takes_at_most_sixteen_driver_calls(comm):
-    from mpi4py import MPI
 
     transfer = comm.Recv if comm.rank else comm.Send
     buffers = [Buffer(size, seed=None if comm.rank else 1) for size in (8, 16 * MIB)]
@@ -20,7 +19,7 @@ def test_a_message_takes_at_most_sixteen_driver_calls(comm):
         cuda.call("cuCtxSetCurrent", context)
         for buffer in buffers:
             transfer(buffer.array, 1 - comm.rank)
-            MPI.COMM_WORLD.Barrier()
+            unintercepted(comm).Barrier()
             # On a busy machine the helper thread takes over polls, which cost it further calls.
             batches = []
             for _ in range(5):
@@ -29,7 +28,7 @@ def test_a_message_takes_at_most_sixteen_driver_calls(comm):
                     transfer(buffer.array, 1 - comm.rank)
                 counters = cuda.counters()
                 batches.append(counters["calls"] - sum(counters[name] for name in POLLS))
-            both = MPI.COMM_WORLD.allreduce(min(batches)) / ROUNDS
+            both = unintercepted(comm).allreduce(min(batches)) / ROUNDS
             if comm.rank == 0:
                 print(f"{buffer.size} bytes, {'a' if context else 'no'} context: {both} calls")
             assert both <= 16, {name: n for name, n in counters.items() if n}

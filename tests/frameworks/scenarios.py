@@ -6,6 +6,7 @@ import numpy as np
 
 import gpucomm
 from tests.support import cuda
+from tests.support.messages import unintercepted
 
 DELAY = 0.1
 SIZES = (1 << 10, 48 << 20)  # the larger spans several of PyTorch's expandable segments
@@ -16,7 +17,7 @@ EXPORTABLE, NOT_EXPORTABLE = {"ipc"}, {"bounce", "staged"}
 def plain_barrier():
     from mpi4py import MPI
 
-    MPI.COMM_WORLD.Barrier()
+    unintercepted(MPI.COMM_WORLD).Barrier()
 
 
 def routes_used():
@@ -24,7 +25,7 @@ def routes_used():
     from mpi4py import MPI
 
     mine = {name for name, use in gpucomm.stats()["routes"].items() if use["messages"]}
-    return set().union(*MPI.COMM_WORLD.allgather(mine))
+    return set().union(*unintercepted(MPI.COMM_WORLD).allgather(mine))
 
 
 def assert_filled(address, nbytes, byte, when):

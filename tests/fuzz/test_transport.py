@@ -10,7 +10,7 @@ import pytest
 import gpucomm
 from tests.fuzz import wire
 from tests.fuzz.inputs import EDGES, SCALE, inputs
-from tests.support.messages import ENVELOPE, NO_OVERRUN, Buffer, swap
+from tests.support.messages import ENVELOPE, NO_OVERRUN, Buffer, swap, unintercepted
 
 # On hardware, a copy from a made-up offset could end the context.
 pytestmark = [
@@ -31,9 +31,12 @@ class Impostor:
     def __init__(self, comm):
         from mpi4py import MPI
 
-        self.plain, self.other = MPI.Intracomm(comm), 1 - comm.rank
-        self.secret = comm._endpoint.identity
-        self._private = MPI.Comm.fromhandle(comm._endpoint.private_handle)
+        from gpucomm._comm.handles import endpoint_of
+
+        endpoint = endpoint_of(comm)
+        self.plain, self.other = unintercepted(comm), 1 - comm.rank
+        self.secret = endpoint.identity
+        self._private = MPI.Comm.fromhandle(endpoint.private_handle)
         self._status = MPI.Status()
         self._closing_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) & ~1
 

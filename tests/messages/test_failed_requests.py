@@ -79,7 +79,7 @@ def test_misused_objects(comm):
     with pytest.raises(MPI.Exception) as caught:
         gpucomm.Intracomm().Send(room, peer)
     assert caught.value.Get_error_class() == MPI.ERR_COMM
-    plain = MPI.COMM_WORLD.Split()
+    plain = comm.plain().Split()
     with pytest.raises(gpucomm.GpucommError, match="not wrapped"):
         gpucomm.Intracomm(plain).Send(room, peer)
 

@@ -1,12 +1,11 @@
 """A failure that comes after its call has returned is raised by the communicator's next call."""
 
-import numpy as np
 import pytest
 
 import gpucomm
 from gpucomm._cli.launch import run_ranks
 from tests.support import cuda
-from tests.support.messages import MIB, Buffer, eventually, swap
+from tests.support.messages import MIB, Buffer, eventually, swap, truncate, unintercepted
 
 pytestmark = pytest.mark.emulator
 
@@ -16,7 +15,6 @@ LATE = "an earlier call on this communicator failed after it had returned"
 
 def fault_after_both_calls_have_returned(comm):
     """The receiver's stream then ends as if all were well."""
-    from mpi4py import MPI
 
     stream, buffer = cuda.Stream(), Buffer(MIB, seed=1)
     view = comm.on_stream(stream.handle)
@@ -27,15 +25,15 @@ def fault_after_both_calls_have_returned(comm):
     if comm.rank == 0:
         with stream.hold():
             view.Send(buffer.array, 1)
-            MPI.COMM_WORLD.Barrier()
+            unintercepted(comm).Barrier()
             cuda.inject_fault("cuStreamQuery", ILLEGAL_ADDRESS, 1)
             with pytest.raises(cuda.CudaError):
                 stream.is_idle()
     else:
         view.Recv(buffer.array, 0)
-        MPI.COMM_WORLD.Barrier()
+        unintercepted(comm).Barrier()
         stream.synchronize()
-    MPI.COMM_WORLD.Barrier()
+    unintercepted(comm).Barrier()
 
 
 @pytest.mark.mpi
@@ -63,17 +61,18 @@ def raises_late_failure(call, *arguments):
     return False
 
 
-@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "0.1"})
+@pytest.mark.needs("safe truncation")
+@pytest.mark.mpi
 def test_the_failure_of_a_freed_request_is_raised(comm):
     from mpi4py import MPI
 
     if comm.rank == 0:
         comm.Isend(Buffer(MIB).array, 1).Free()
-        MPI.COMM_WORLD.Barrier()
+        unintercepted(comm).Barrier()
         eventually(lambda: raises_late_failure(comm.Send, b"", MPI.PROC_NULL))
     else:
-        MPI.COMM_WORLD.Barrier()
-        MPI.COMM_WORLD.Recv(np.zeros(MIB, np.uint8), 0)
+        unintercepted(comm).Barrier()
+        truncate(comm, 0)
     comm.Barrier()
 
 

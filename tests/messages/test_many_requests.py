@@ -9,7 +9,14 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
-from tests.support.messages import ENVELOPE, KIB, NO_OVERRUN, Buffer, eventually
+from tests.support.messages import (
+    ENVELOPE,
+    KIB,
+    NO_OVERRUN,
+    Buffer,
+    eventually,
+    unintercepted,
+)
 
 CROWD, LARGE = 200, 70 * KIB
 
@@ -44,45 +51,45 @@ def test_a_request_in_the_middle_of_a_crowd_completes(comm):
     for seed, complete in enumerate(ways):
         for kind in ("host", "device"):
             if comm.rank == 0:
-                MPI.COMM_WORLD.Barrier()
+                unintercepted(comm).Barrier()
                 comm.Send(Buffer(LARGE, seed=seed).array, 1, 1)
-                MPI.COMM_WORLD.Barrier()
+                unintercepted(comm).Barrier()
                 continue
             received = Buffer(LARGE, kind)
             idle = post_idle_receives(comm, 2)
             request = comm.Irecv(received.array, 0, 1)
             idle += post_idle_receives(comm, 2)
-            MPI.COMM_WORLD.Barrier()
+            unintercepted(comm).Barrier()
             complete(request, idle)
-            MPI.COMM_WORLD.Barrier()
+            unintercepted(comm).Barrier()
             request.Wait()
             received.check_seed(seed)
             cancel_all(idle)
 
 
-@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "5"})
+@pytest.mark.mpi
 def test_a_receive_is_answered_while_a_crowd_behind_it_keeps_changing(comm):
     from mpi4py import MPI
 
     if comm.rank == 0:
         sent = Buffer(LARGE, seed=1)
-        MPI.COMM_WORLD.Barrier()
+        unintercepted(comm).Barrier()
         time.sleep(0.3)  # until the search has gone past the receive
         comm.Send(sent.array, 1, 1)
-        MPI.COMM_WORLD.Send(b"", 1, 3)
+        unintercepted(comm).Send(b"", 1, 3)
         return
     alone, received = gpucomm.wrap(MPI.COMM_SELF), Buffer(LARGE, "host")
     room, small = np.empty(2 * ENVELOPE, np.uint8), np.ones(8, np.uint8)
     idle = [comm.Irecv(room, 0, 2) for _ in range(8)]
     request = comm.Irecv(received.array, 0, 1)
     window = collections.deque(alone.Irecv(room, 0) for _ in range(60_000))
-    MPI.COMM_WORLD.Barrier()
-    while not MPI.COMM_WORLD.Iprobe(0, 3):
+    unintercepted(comm).Barrier()
+    while not unintercepted(comm).Iprobe(0, 3):
         for _ in range(10_000):
             alone.Send(small, 0)
             window.popleft().Wait()
             window.append(alone.Irecv(room, 0))
-    MPI.COMM_WORLD.Recv(bytearray(), 0, 3)
+    unintercepted(comm).Recv(bytearray(), 0, 3)
     request.Wait()
     received.check_seed(1)
     for waiting in window:
@@ -136,6 +143,8 @@ def test_a_crowd_of_mixed_transfers_keeps_its_order(comm):
 def test_a_failure_among_many_is_raised_as_mpi4py_raises_it(comm):
     from mpi4py import MPI
 
+    from gpucomm._mpi import originals
+
     def outcome(comm, cls, count):
         sent, room = np.zeros(3 * ENVELOPE, np.uint8), np.zeros(2 * ENVELOPE, np.uint8)
         if comm.rank == 0:
@@ -147,11 +156,12 @@ def test_a_failure_among_many_is_raised_as_mpi4py_raises_it(comm):
             cls.Waitall(fitting)
         cls.Waitall(fitting)
         with pytest.raises(MPI.Exception) as of_one:
-            comm.Irecv(room, 0).Wait()
+            cls.Wait(comm.Irecv(room, 0))
         return of_all.value.Get_error_class(), of_one.value.Get_error_class()
 
+    plain = unintercepted(comm)
     for count in (2, 40):
-        assert outcome(comm, gpucomm.Request, count) == outcome(MPI.COMM_WORLD, MPI.Request, count)
+        assert outcome(comm, MPI.Request, count) == outcome(plain, originals.Request, count)
 
 
 @pytest.mark.mpi(ranks=1)

@@ -22,6 +22,8 @@ from tests.support.messages import (
     pattern,
     routes_used,
     swap,
+    truncate,
+    unintercepted,
 )
 
 ENDS = list(itertools.product(("device", "host"), repeat=2))
@@ -141,21 +143,34 @@ def test_m10_an_overlong_host_message_damages_no_other(comm):
 
 
 @pytest.mark.needs("safe truncation")
-@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "0.3"})
-def test_a_receive_that_cannot_answer_fails_the_send(comm):
+@pytest.mark.mpi
+def test_a_short_host_receive_fails_the_send_and_does_not_end_the_job(comm):
     from mpi4py import MPI
 
-    sent = Buffer(MIB, seed=1)
+    def start(room):
+        persistent.append(comm.Recv_init(room, 0))
+        persistent[-1].Start()
+        return persistent[-1]
+
+    sent, persistent = Buffer(MIB, seed=1), []
     if comm.rank == 0:
-        for _ in range(2):
-            with pytest.raises(gpucomm.TransferError, match=r"rank 1 matched.*never answered"):
+        for _ in range(5):
+            with pytest.raises(gpucomm.TransferError, match=r"rank 1 matched.*truncated it"):
                 comm.Send(sent.array, 1)
+            comm.Barrier()
         comm.Send(sent.array, 1)
         return
-    with pytest.raises(MPI.Exception) as caught:
-        comm.Recv(np.zeros(16, np.uint8), 0)
-    assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
-    MPI.COMM_WORLD.Recv(np.zeros(MIB, np.uint8), 0)
+    truncate(comm, 0)
+    comm.Barrier()
+    for post, is_early in itertools.product((lambda room: comm.Irecv(room, 0), start), (0, 1)):
+        request = post(np.zeros(16, np.uint8))
+        if is_early:
+            comm.Barrier()
+        with pytest.raises(MPI.Exception) as caught:
+            request.Wait()
+        assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
+        if not is_early:
+            comm.Barrier()
     # A send that is merely unmatched may wait for any time.
     time.sleep(1)
     received = Buffer(MIB)
@@ -243,9 +258,8 @@ def test_proc_null(comm):
 
 @pytest.mark.mpi
 def test_host_messages_match_plain_mpi4py(comm):
-    from mpi4py import MPI
 
-    mine = comm if comm.rank == 0 else MPI.COMM_WORLD
+    mine = comm if comm.rank == 0 else unintercepted(comm)
     for size in SIZES:
         received = Buffer(size, "host")
         swap(mine, Buffer(size, "host", seed=comm.rank), received)
@@ -305,7 +319,6 @@ def test_m17_more_unmatched_sends_than_slots(comm, env):
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
 def test_transfers_progress_while_a_rank_is_elsewhere(comm, env):
-    from mpi4py import MPI
 
     peer = 1 - comm.rank
     for size in SMALL_AND_LARGE:
@@ -313,9 +326,9 @@ def test_transfers_progress_while_a_rank_is_elsewhere(comm, env):
         request = comm.Irecv(received.array, peer)
         if comm.rank == 0:
             comm.Send(sent.array, peer)
-            MPI.COMM_WORLD.Barrier()
+            unintercepted(comm).Barrier()
         else:
-            MPI.COMM_WORLD.Barrier()
+            unintercepted(comm).Barrier()
             comm.Isend(sent.array, peer).wait()
         request.wait()
         received.check_seed(peer)

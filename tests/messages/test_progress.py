@@ -17,7 +17,7 @@ from tests.support.messages import EACH_ROUTE, KIB, MIB, Buffer, held, swap
 def test_mpis_own_calls_end_while_transfers_are_open(comm, env):
     from mpi4py import MPI
 
-    plain, peer = MPI.COMM_WORLD.Dup(), 1 - comm.rank
+    plain, peer = comm.plain().Dup(), 1 - comm.rank
     calls = [comm.Barrier, lambda: plain.Allreduce(MPI.IN_PLACE, np.ones(100)), lambda: None]
     for seed, call in enumerate(calls * 4):
         sent, received = Buffer(4 * MIB, seed=seed), Buffer(4 * MIB)

@@ -14,7 +14,16 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.exporters import WITH_DELETER, export
-from tests.support.messages import MIB, SMALL_AND_LARGE, Buffer, eventually, held, warm_up
+from tests.support.messages import (
+    MIB,
+    SMALL_AND_LARGE,
+    Buffer,
+    eventually,
+    held,
+    truncate,
+    unintercepted,
+    warm_up,
+)
 
 
 def complete_all(cls, how, requests):
@@ -45,7 +54,7 @@ def test_every_way_of_completing_waits_for_the_data(comm):
                 stream.fill(buffer.address, byte, buffer.size)
             requests = [comm.Irecv(buffer.array, peer) for buffer in received]
             requests += [comm.Isend(buffer.array, peer) for buffer in sent]
-            requests.append(MPI.COMM_WORLD.Ibarrier())
+            requests.append(unintercepted(comm).Ibarrier())
             assert all(isinstance(request, MPI.Request) for request in requests)
             complete_all(cls, how, requests)
             assert not any(requests)
@@ -162,7 +171,7 @@ def test_a_held_send_survives_a_free_through_the_plain_handle(comm):
     stream, peer = cuda.Stream(), 1 - comm.rank
     warm_up(comm, 1000)
     for size in (8, 8000):
-        plain = MPI.COMM_WORLD.Dup()
+        plain = unintercepted(comm).Dup()
         wrapped = gpucomm.wrap(plain)
         early, late = Buffer(size, "host"), Buffer(1000)
         requests = [wrapped.Irecv(early.array, peer, 1), wrapped.Irecv(late.array, peer, 2)]
@@ -189,7 +198,7 @@ def test_no_thread_calls_mpi_below_thread_multiple(comm):
     peer, received, echo = 1 - comm.rank, np.zeros(4), np.zeros(4)
     request = comm.Isendrecv(np.ones(4), MPI.PROC_NULL, 0, received, peer, 9)
     for turn in range(5000):
-        MPI.COMM_WORLD.Sendrecv(np.full(4, float(turn)), peer, 0, echo, peer, 0)
+        unintercepted(comm).Sendrecv(np.full(4, float(turn)), peer, 0, echo, peer, 0)
         assert echo[0] == turn
     comm.Send(np.full(4, 7.0), peer, 9)
     # With neither a thread nor a hook, only gpucomm's own waits can make progress.
@@ -256,14 +265,15 @@ def test_a_wait_that_raises_does_not_leak_a_collective(comm):
         eventually(lambda watched=watched: watched() is None, 5)
 
 
-@pytest.mark.mpi(env={"GPUCOMM_ANSWER_TIMEOUT": "0.1"})
+@pytest.mark.needs("safe truncation")
+@pytest.mark.mpi
 def test_a_failure_after_an_unsuccessful_test_is_logged(comm):
     from mpi4py import MPI
 
     for test in (gpucomm.Request.Test, lambda request: gpucomm.Request.Testall([request])):
         if comm.rank == 1:
             comm.Barrier()
-            MPI.COMM_WORLD.Recv(np.zeros(MIB, np.uint8), 0)
+            truncate(comm, 0)
             continue
         request = comm.Isend(Buffer(MIB).array, 1)
         assert not test(request)

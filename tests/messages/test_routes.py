@@ -20,6 +20,7 @@ from tests.support.messages import (
     route_of,
     routes_used,
     swap,
+    unintercepted,
 )
 
 
@@ -69,7 +70,7 @@ def test_ranks_on_two_nodes_are_staged(comm):
     """Only MPICH can pretend to be two nodes; elsewhere all four ranks are neighbours."""
     from mpi4py import MPI
 
-    node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    node = unintercepted(comm).Split_type(MPI.COMM_TYPE_SHARED)
     neighbours = node.allgather(comm.rank)
     assert len(neighbours) == (2 if MPI.get_vendor()[0] == "MPICH" else 4)
     for distance in range(1, 4):

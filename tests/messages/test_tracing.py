@@ -267,7 +267,7 @@ def wait_in_mpis_own_calls(comm, log):
 
     if comm.rank == 0:
         send_reports_to(log)
-    fresh, named, array = MPI.COMM_WORLD.Dup(), comm.Dup(), Buffer(8).array
+    fresh, named, array = comm.plain().Dup(), comm.Dup(), Buffer(8).array
     fresh.Set_name("fresh")
     named.Set_name("solver %s")
     unnamed, host = comm.Split(), re.escape(os.uname().nodename)

@@ -10,7 +10,7 @@ import gpucomm
 from tests.mpi4py_programs.checks import mpi_error, pass_round
 from tests.objects.arrays import check, on_device
 from tests.support import cuda
-from tests.support.messages import ENVELOPE, MIB, Buffer, held
+from tests.support.messages import ENVELOPE, MIB, Buffer, held, unintercepted
 
 
 def copy_on_temporary(kind, start, size):
@@ -31,7 +31,7 @@ def test_a_copy_of_a_request_keeps_the_buffer_until_it_completes(comm, env):
     class Tagged(MPI.Request):
         pass
 
-    for kind in (MPI.Request, Tagged, gpucomm.Request, lambda r: gpucomm.Request(MPI.Request(r))):
+    for kind in (MPI.Request, Tagged, lambda request: MPI.Request(Tagged(request))):
         for size in (8, MIB):
             received = np.zeros(size, np.uint8)
             request, sent = copy_on_temporary(kind, lambda array: comm.Issend(array, 0), size)
@@ -79,9 +79,8 @@ def test_a_copy_of_a_persistent_request_keeps_the_buffer(comm):
 
 @pytest.mark.mpi(ranks=1)
 def test_a_freed_request_holds_its_host_buffer_as_long_as_mpi4pys(comm):
-    from mpi4py import MPI
 
-    for each in (MPI.Intracomm(comm), comm):
+    for each in (unintercepted(comm), comm):
         request, sent = copy_on_temporary(lambda it: it, lambda a, c=each: c.Issend(a, 0), MIB)
         request.Free()
         assert sent() is not None
@@ -141,11 +140,11 @@ def test_free_reaches_a_copy_that_was_never_used(comm):
     from mpi4py import MPI
 
     for kind in (gpucomm.Intracomm, gpucomm.Comm):
-        for free in (gpucomm.Comm.Free, MPI.Comm.Free):
+        for free in (MPI.Comm.Free, lambda made: unintercepted(made).Free()):
             made = comm.Dup()
             copy = kind(made)
             free(made)
-            assert free is MPI.Comm.Free or not copy
+            assert free is not MPI.Comm.Free or not copy
             successor = comm.Dup()  # which may get the same handle
             with mpi_error(MPI.ERR_COMM):
                 copy.Send(b"lost", 0)

@@ -9,7 +9,15 @@ import gpucomm
 from tests.mpi4py_programs.checks import KINDS, mpi_error, pass_round
 from tests.support import cuda
 from tests.support.environment import has
-from tests.support.messages import MIB, SMALL_AND_LARGE, Buffer, eventually, held, warm_up
+from tests.support.messages import (
+    MIB,
+    SMALL_AND_LARGE,
+    Buffer,
+    eventually,
+    held,
+    unintercepted,
+    warm_up,
+)
 
 
 def held_communicators():
@@ -81,22 +89,27 @@ def constructors(world):
 def test_every_constructor_gives_a_wrapped_communicator(comm):
     from mpi4py import MPI
 
+    never_wrapped = comm.plain().Dup()
     for name, make in constructors(comm):
         try:
-            expected = make(MPI.COMM_WORLD)
+            expected = make(never_wrapped)
         except (NotImplementedError, MPI.Exception) as error:
             assert "not supported" in str(error) or isinstance(error, NotImplementedError)
             with pytest.raises(type(error)):
                 make(comm)
             continue
-        made = make(comm.nosync())
-        assert type(made) is getattr(gpucomm, type(expected).__name__), name
-        assert isinstance(made, type(expected)), name
+        made = make(MPI.COMM_WORLD)
+        assert type(made) is type(expected), name
+        from_view = make(comm.nosync())
+        for each in (made, from_view):
+            assert not each or isinstance(each, getattr(gpucomm, type(expected).__name__)), name
         assert bool(made) == bool(expected) == (made != MPI.COMM_NULL), name
         if made:
             assert made.Compare(expected) == MPI.CONGRUENT, name
             assert size_according_to_c(made) == expected.size, name
             pass_round(made)
+            pass_round(from_view)
+        from_view.free()
         made.free()
         expected.free()
         assert not made
@@ -130,7 +143,7 @@ def test_attribute_callbacks_fire_as_in_mpi4py(comm):
         lambda _comm, _key, value: events.append("copy") or value + 1,
         lambda _comm, _key, value: events.append(f"delete {value}"),
     )
-    parent = MPI.COMM_WORLD.Dup()
+    parent = comm.plain().Dup()
     parent.Set_attr(key, 1)
     parent = gpucomm.wrap(parent)
     made = [parent.Dup(), once_made(*parent.Idup()), parent.Split(), parent.Create_cart([2])]
@@ -147,12 +160,12 @@ def test_views_share_one_state_and_one_end(comm):
 
     stream, peer = cuda.Stream(), 1 - comm.rank
     for freer in range(6):
-        plain = MPI.COMM_WORLD.Dup()
+        plain = comm.plain().Dup()
         first = gpucomm.wrap(plain)
         # Local, now that it is wrapped.
         second = gpucomm.wrap(plain) if comm.rank == 0 else gpucomm.wrap(first)
         views = [first, second, first.nosync(), second.on_stream(stream.handle)]
-        views += [gpucomm.Intracomm(plain), gpucomm.Comm.fromhandle(plain.handle)]
+        views += [gpucomm.Intracomm(plain), gpucomm.Comm(MPI.Comm.fromhandle(plain.handle))]
         assert gpucomm.stats()["communicators"]["open"] == 2
 
         received, request = Buffer(MIB), second.Isend(Buffer(MIB, seed=1).array, peer)
@@ -175,7 +188,7 @@ def test_views_share_one_state_and_one_end(comm):
 
 
 @pytest.mark.mpi(fresh=True)
-def test_freeing_through_the_plain_handle(comm):
+def test_a_communicator_that_c_code_has_freed(comm):
     from mpi4py import MPI
 
     for misuse in (
@@ -188,7 +201,7 @@ def test_freeing_through_the_plain_handle(comm):
         plain = MPI.COMM_WORLD.Dup()
         view = gpucomm.wrap(plain)
         pass_round(view)
-        plain.Free()
+        unintercepted(plain).Free()
         eventually(lambda: held_communicators() == 1)
         successor = comm.Dup()  # which may get the same handle
         with mpi_error(MPI.ERR_COMM):
@@ -204,7 +217,7 @@ def test_pending_transfers_survive_free(comm):
 
     stream, peer = cuda.Stream(), 1 - comm.rank
     warm_up(comm, *SMALL_AND_LARGE)
-    frees = [gpucomm.Comm.Free, MPI.Comm.Free]
+    frees = [MPI.Comm.Free, lambda made: unintercepted(made).Free()]
     for free in frees if has("synchronous sends to a freed communicator") else frees[:1]:
         for kind in KINDS:
             made = comm.Dup()

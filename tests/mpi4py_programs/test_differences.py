@@ -3,11 +3,11 @@
 import pytest
 
 from tests.mpi4py_programs.checks import mpi_error
-from tests.support.messages import ENVELOPE, MIB, Buffer
+from tests.support.messages import ENVELOPE, MIB, Buffer, unintercepted
 
 
 @pytest.mark.mpi
-def test_what_a_probe_keeps_and_what_requests_hold(comm):
+def test_what_a_probe_keeps_and_a_start_after_free(comm):
     from mpi4py import MPI
 
     peer = 1 - comm.rank
@@ -17,7 +17,7 @@ def test_what_a_probe_keeps_and_what_requests_hold(comm):
     ]
     comm.Probe(peer, 1)
     MPI.Request.Waitall(requests)
-    assert not MPI.COMM_WORLD.Iprobe()
+    assert not unintercepted(comm).Iprobe()
     message, first, second = comm.Mprobe(peer, 1), Buffer(8), Buffer(ENVELOPE)
     assert message.handle == MPI.MESSAGE_NULL.handle
     message.Recv(second.array)
@@ -25,15 +25,6 @@ def test_what_a_probe_keeps_and_what_requests_hold(comm):
     first.check_seed(0)
     second.check_seed(1)
     comm.Barrier()
-
-    sent = bytearray(8)
-    request = comm.Isend(sent, peer)
-    comm.Recv(bytearray(8))
-    MPI.Request.Waitall([request])
-    with pytest.raises(BufferError):
-        sent.clear()
-    del request
-    sent.clear()
 
     made = comm.Dup()
     request = made.Send_init(Buffer(MIB).array, peer)
@@ -49,6 +40,7 @@ def test_mpi_that_gpucomm_did_not_start(jobs):
         """
         import mpi4py, gpucomm, pytest
         mpi4py.rc.initialize = False
+        from mpi4py.MPI import Init_thread  # before gpucomm replaces it
         from gpucomm import MPI
         from tests.mpi4py_programs.checks import pass_round
 
@@ -67,7 +59,7 @@ def test_mpi_that_gpucomm_did_not_start(jobs):
             comm.Free()
             group.Free()
 
-        mpi4py.MPI.Init_thread()
+        Init_thread()
         check_host_only(MPI.COMM_WORLD)
         gpucomm.wrap(MPI.COMM_WORLD)
         pass_round(MPI.COMM_WORLD)

@@ -20,24 +20,16 @@ CLASSES = """
 
 
 @pytest.mark.mpi
-def test_the_namespace_and_its_constants(comm):
+def test_the_module_and_its_constants_are_mpi4pys(comm):
     from mpi4py import MPI as plain
 
     from gpucomm import MPI
 
-    names = {name for name in vars(plain) if not name.startswith("__")}
-    assert {name for name in names if getattr(MPI, name) is not getattr(plain, name)} == {
-        *CLASSES,
-        *("COMM_WORLD", "COMM_SELF", "Init", "Init_thread"),
-        *("Attach_buffer", "Detach_buffer", "Flush_buffer", "Iflush_buffer"),
-    }
-    assert {name for name in vars(MPI) if not name.startswith("_")} <= names
-    assert type(plain.COMM_WORLD) is plain.Intracomm, "importing ours changed mpi4py's"
-
+    assert MPI is plain
     for name in ("COMM_WORLD", "COMM_SELF"):
         comm = getattr(MPI, name)
         assert type(comm) is MPI.Intracomm
-        assert comm == getattr(plain, name)
+        assert repr(comm).startswith("<mpi4py.MPI.Intracomm object")
         assert comm is pickle.loads(pickle.dumps(comm)) is copy.deepcopy(comm)
         assert comm is MPI.COMM_WORLD.bcast(comm)
         comm.free()
@@ -50,58 +42,47 @@ def test_the_namespace_and_its_constants(comm):
         pass_round(again)
     with pytest.raises(ValueError, match="cannot serialize"):
         pickle.dumps(MPI.COMM_WORLD.Dup())
-    assert pickle.loads(pickle.dumps(MPI.Cartcomm)) is MPI.Cartcomm
+    for kind in (MPI.Cartcomm, gpucomm.Cartcomm, gpucomm.Request):
+        assert pickle.loads(pickle.dumps(kind)) is kind
+    for method in (MPI.Comm.Send, MPI.Request.Wait, MPI.File.Read, MPI.Detach_buffer, MPI.Init):
+        assert pickle.loads(pickle.dumps(method)) is method
 
 
 @pytest.mark.mpi
-def test_isinstance_in_both_directions(comm):
-    from mpi4py import MPI as plain
-
+def test_an_object_on_a_wrapped_handle_is_an_instance_of_gpucomms_class(comm):
     from gpucomm import MPI
 
     def objects(world):
-        group = world.Get_group()
         alone = world.Split(world.rank)
         return [
-            world,
             world.Dup(),
-            world.Create(group),
+            world.Create(world.Get_group()),
             world.Create_cart([2]),
             world.Create_graph([1, 2], [1, 0]),
             world.Create_dist_graph_adjacent([], []),
             alone.Create_intercomm(0, world, 1 - world.rank),
-            world.Isend(b"", MPI.PROC_NULL),
-            world.Send_init(b"", MPI.PROC_NULL),
-            world.Mprobe(MPI.PROC_NULL),
-            MPI.COMM_NULL,
-            MPI.REQUEST_NULL,
-            MPI.Grequest(),
-            group,
         ]
 
-    for ours, theirs in zip(objects(MPI.COMM_WORLD), objects(plain.COMM_WORLD), strict=True):
+    never_wrapped = comm.plain().Dup()
+    for ours, theirs in zip(objects(MPI.COMM_WORLD), objects(never_wrapped), strict=True):
+        assert type(ours) is type(theirs)
         for name in CLASSES:
-            expected = isinstance(theirs, getattr(plain, name))
-            for module in (MPI, plain):
-                for value in (ours, theirs):
-                    assert isinstance(value, getattr(module, name)) == expected, (value, name)
-                    assert issubclass(type(value), getattr(module, name)) == expected
-        assert not isinstance(theirs, (gpucomm.Comm, gpucomm.Request, gpucomm.Message))
-        if isinstance(ours, gpucomm.Comm):
-            assert type(ours) is getattr(MPI, type(theirs).__name__)
+            expected = isinstance(theirs, getattr(MPI, name))
+            for value in (ours, gpucomm.wrap(ours)):
+                assert isinstance(value, getattr(MPI, name)) == expected, (value, name)
+                assert isinstance(value, getattr(gpucomm, name)) == expected, (value, name)
+        assert not isinstance(theirs, gpucomm.Comm)
 
     for name in CLASSES:
-        subclass = type("Mine", (getattr(MPI, name),), {})
+        subclass = type("Mine", (getattr(gpucomm, name),), {})
         assert isinstance(subclass(), subclass)
-        assert isinstance(subclass(), getattr(plain, name))
-        for module in (MPI, plain):
-            assert not isinstance(getattr(module, name)(), subclass)
-            assert not issubclass(getattr(module, name), subclass)
+        assert isinstance(subclass(), getattr(MPI, name))
+        for value in (getattr(gpucomm, name)(), getattr(MPI, name)(), MPI.COMM_WORLD):
+            assert not isinstance(value, subclass)
 
 
 @pytest.mark.mpi
 def test_subclasses_copies_and_unbound_methods(comm):
-    from mpi4py import MPI as plain
 
     from gpucomm import MPI
 
@@ -115,11 +96,11 @@ def test_subclasses_copies_and_unbound_methods(comm):
     world, peer = MPI.COMM_WORLD, 1 - MPI.COMM_WORLD.rank
     for comm in (Counting(world), Counting(world).Dup(), Counting(world).nosync()):
         pass_round(comm)
-        assert (type(comm), comm.calls) == (Counting, 2)
+        assert isinstance(comm, Counting) and comm.calls == 2
     for comm in (
         MPI.Comm(world),
         MPI.Comm(world).Dup(),
-        MPI.Intracomm(plain.COMM_WORLD),
+        gpucomm.Intracomm(world),
         MPI.Comm.fromhandle(world.handle),
         MPI.Intracomm.f2py(world.py2f()),
         MPI.Comm.Dup(world),
@@ -127,9 +108,10 @@ def test_subclasses_copies_and_unbound_methods(comm):
         pass_round(comm)
 
     # As a C library would hand one over.
-    foreign = plain.COMM_WORLD.Dup()
-    views = [Counting(foreign), MPI.Intracomm(foreign), MPI.Comm.f2py(foreign.py2f())]
-    for comm in (*views, views[0].Dup(), views[1].Split()):
+    foreign = world.plain().Dup()
+    ours = gpucomm.Intracomm(foreign)
+    views = [Counting(foreign), ours, MPI.Comm.f2py(foreign.py2f())]
+    for comm in (ours, ours.Dup(), ours.Split()):
         pass_round(comm, "host")
         assert comm.sendrecv(comm.rank, peer) == peer
         with pytest.raises(gpucomm.UnsupportedError, match=r"Sendrecv .* not wrapped"):
@@ -137,9 +119,9 @@ def test_subclasses_copies_and_unbound_methods(comm):
     gpucomm.wrap(foreign)
     for comm in views:
         pass_round(comm)
-    assert views[0].calls == 5
+    assert views[0].calls == 2
 
-    for comm, kinds in ((world, KINDS), (plain.COMM_WORLD, ["host"])):
+    for comm, kinds in ((world, KINDS), (world.plain().Dup(), ["host"])):
         for kind in kinds:
             sent, received = Buffer(MIB, kind, seed=1), Buffer(MIB, kind)
             request = MPI.Intracomm.Send_init(comm, sent.array, peer)
@@ -154,13 +136,12 @@ def test_subclasses_copies_and_unbound_methods(comm):
 
 @pytest.mark.mpi
 def test_startall_takes_every_kind_of_request(comm):
-    from mpi4py import MPI as plain
 
     from gpucomm import MPI
 
     world, peer = MPI.COMM_WORLD, 1 - MPI.COMM_WORLD.rank
     requests, targets = [], []
-    for comm, kind in ((world, "device"), (world, "host"), (plain.COMM_WORLD.Dup(), "host")):
+    for comm, kind in ((world, "device"), (world, "host"), (world.plain().Dup(), "host")):
         for size in SMALL_AND_LARGE:
             targets.append(Buffer(size, kind))
             requests.append(comm.Recv_init(targets[-1].array, peer))
@@ -178,12 +159,12 @@ def test_startall_takes_every_kind_of_request(comm):
 def test_a_manual_start_leaves_comm_world_ready(jobs, start):
     jobs.check(
         f"""
-        import mpi4py
+        import mpi4py, gpucomm
         mpi4py.rc.initialize = False
         from gpucomm import MPI
         from tests.mpi4py_programs.checks import pass_round
 
-        early, early_copy = MPI.COMM_WORLD, MPI.Intracomm(MPI.COMM_WORLD)
+        early, early_copy = MPI.COMM_WORLD, gpucomm.Intracomm(MPI.COMM_WORLD)
         assert not MPI.Is_initialized()
         MPI.{start}
         assert MPI.Query_thread() == MPI.THREAD_MULTIPLE

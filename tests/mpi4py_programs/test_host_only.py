@@ -1,12 +1,17 @@
 """Methods without device support: mpi4py's result on the host, and an error on the device."""
 
+import inspect
+import itertools
+import tempfile
+
 import numpy as np
 import pytest
 
 import gpucomm
 from gpucomm._comm import methods
 from tests.mpi4py_programs.checks import pass_round
-from tests.support.messages import Buffer
+from tests.support import cuda
+from tests.support.messages import Buffer, unintercepted
 
 # On two ranks, each the other's only neighbour twice over: items sent, items received, and the
 # form of each message.
@@ -81,7 +86,7 @@ def test_this_file_covers_every_host_only_method():
 def test_collectives_on_a_communicator_that_is_not_wrapped(comm):
     from mpi4py import MPI
 
-    plain = MPI.COMM_WORLD.Create_cart([2], periods=[True])
+    plain = comm.plain().Create_cart([2], periods=[True])
     ours = gpucomm.Cartcomm(plain)
     for name in COLLECTIVES:
         for method in forms(name):
@@ -107,7 +112,6 @@ def test_collectives_on_a_communicator_that_is_not_wrapped(comm):
 
 @pytest.mark.mpi
 def test_partitioned_sends(comm):
-    from mpi4py import MPI
 
     name = ("Psend_init", "Precv_init")[comm.rank]
     with pytest.raises(gpucomm.UnsupportedError, match=rf"Intracomm\.{name} "):
@@ -117,7 +121,7 @@ def test_partitioned_sends(comm):
         request = getattr(comm, name)(buffer.array, 2, 1 - comm.rank, 0)
     except NotImplementedError:
         with pytest.raises(NotImplementedError):
-            getattr(MPI.COMM_WORLD, name)(buffer.array, 2, 1 - comm.rank, 0)
+            getattr(unintercepted(comm), name)(buffer.array, 2, 1 - comm.rank, 0)
         return
     request.Start()
     if comm.rank == 0:
@@ -135,7 +139,7 @@ def test_intercommunicators(comm):
     inter = comm.Split(comm.rank).Create_intercomm(0, comm, peer)
     wrapped = gpucomm.wrap(MPI.COMM_SELF.Create_intercomm(0, MPI.COMM_WORLD, peer))
     for each in (inter, wrapped, inter.Dup(), inter.Split()):
-        assert type(each) is gpucomm.Intercomm
+        assert isinstance(each, gpucomm.Intercomm)
         sent, received = Buffer(5000, "host", seed=comm.rank), Buffer(5000, "host")
         request = each.Isend(sent.array, 0)
         message = each.Mprobe(0)
@@ -164,18 +168,70 @@ def test_intercommunicators(comm):
 def test_a_method_that_the_table_lacks_is_guarded():
     from mpi4py import MPI
 
-    # As if they were new in this mpi4py. The classes are not made until they are first used.
+    # As if they were new in this mpi4py. Nothing is intercepted before the first wrap.
     del methods.COMMUNICATOR["Set_attr"], methods.COMMUNICATOR["Create_keyval"]
-    del methods.REQUEST["Pready"], methods.MESSAGE["f2py"]
+    del methods.OTHER_CLASSES["Op"]["Reduce_local"], methods.FUNCTIONS["Free_mem"]
     comm, device = gpucomm.wrap(MPI.COMM_WORLD), Buffer(8).array
     for name, call in {
         "Intracomm.Set_attr": lambda: comm.Set_attr(0, attrval=[device, 8, MPI.BYTE]),
         "Comm.Create_keyval": lambda: gpucomm.Comm.Create_keyval(device),
-        "Prequest.Pready": lambda: comm.Send_init(b"", 0).Pready(device),
-        "Message.f2py": lambda: gpucomm.Message.f2py(device),
+        "Op.Reduce_local": lambda: MPI.SUM.Reduce_local(device, device),
+        "Free_mem": lambda: MPI.Free_mem(device),
     }.items():
         with pytest.raises(gpucomm.UnsupportedError, match=name):
             call()
     key = comm.Create_keyval()
     comm.Set_attr(key, b"host")
     assert comm.Get_attr(key) == b"host"
+
+
+def buffer_arguments(method, buffer_for):
+    """A call of any method that takes buffers, with 0 for whatever else it needs."""
+    wanted = list(inspect.signature(method).parameters.values())
+    buffers = [each.name for each in wanted if "buf" in str(each.annotation).lower()]
+    others = {each.name: 0 for each in wanted if each.default is each.empty}
+    return [others | {name: buffer_for(name == one) for name in buffers} for one in buffers]
+
+
+@pytest.mark.mpi(ranks=1)
+def test_files_windows_datatypes_and_operations_refuse_device_buffers(comm):
+    from mpi4py import MPI
+
+    on_device = gpucomm.empty(8, "u1")
+    address = MPI.buffer.fromaddress(on_device.address, 8)
+    spellings = (on_device, [on_device, MPI.BYTE], address, Buffer(8, framework="cupy").array)
+    window = MPI.Win.Allocate(8, comm=comm)
+    with tempfile.NamedTemporaryFile() as target:
+        file = MPI.File.Open(comm, target.name, MPI.MODE_RDWR)
+        owners = {"File": file, "Win": window, "Datatype": MPI.BYTE, "Op": MPI.BOR}
+        for (kind, owner), device in itertools.product(owners.items(), spellings):
+            for name in methods.OTHER_CLASSES[kind]:
+                method = getattr(owner, name)
+                calls = buffer_arguments(method, lambda it, on=device: on if it else bytearray(8))
+                assert calls, name
+                for keywords in calls:
+                    with pytest.raises(gpucomm.UnsupportedError, match=rf"^{kind}\.{name} "):
+                        method(**keywords)
+        with pytest.raises(gpucomm.UnsupportedError, match=r"^File\.Iwrite_at_all "):
+            file.Iwrite_at_all(0, on_device)
+        file.Iwrite_at_all(0, b"on the host").Wait()
+        file.Close()
+        assert target.read() == b"on the host"
+    window.Fence()
+    window.Put(b"12345678", 0)
+    window.Fence()
+    assert bytes(window.tomemory()) == b"12345678"
+    window.Free()
+
+
+@pytest.mark.emulator
+@pytest.mark.mpi(ranks=1)
+def test_managed_memory_reaches_mpi_once_its_stream_has_caught_up(comm):
+    from mpi4py import MPI
+
+    stream, packed = cuda.Stream(), bytearray(8)
+    managed = Buffer(8, "managed", stream=stream)
+    stream.delay(0.05)
+    stream.fill(managed.address, 7, 8)
+    MPI.BYTE.Pack(managed.array, packed, 0, comm)
+    assert packed == bytes([7] * 8)

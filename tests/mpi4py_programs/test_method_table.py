@@ -41,19 +41,47 @@ def test_the_table_classifies_every_method():
 
 
 @pytest.mark.mpi(ranks=1)
-def test_our_methods_have_mpi4pys_parameters():
-    for table, kinds in families():
-        for plain in kinds:
-            ours = getattr(gpucomm, plain.__name__, plain)
-            for name in method_names(plain):
-                method = getattr(ours, name)
-                assert parameters(method) == parameters(getattr(plain, name)), (plain, name)
-                if ours is gpucomm.Intracomm and table[name] in (
-                    methods.Policy.DEVICE,
-                    methods.Policy.OBJECTS,
-                ):
-                    host_only = getattr(gpucomm.Intercomm, name, getattr(plain, name))
-                    assert method is not host_only, f"{name} is host only"
+def test_every_method_that_takes_a_buffer_has_a_row():
+    from mpi4py import MPI
+
+    from gpucomm._comm.interception import own_methods, takes_buffer
+
+    tables = {kind: table for table, kinds in families() for kind in kinds}
+    tables |= {getattr(MPI, name): table for name, table in methods.OTHER_CLASSES.items()}
+    tables |= {MPI: methods.FUNCTIONS}
+    no_mpi_call = (MPI.buffer, MPI.Pickle)
+    found = {
+        (owner, name)
+        for owner in (MPI, *(kind for kind in vars(MPI).values() if isinstance(kind, type)))
+        for name, method in own_methods(owner)
+        if takes_buffer(method) and owner not in no_mpi_call
+    }
+    assert {(MPI.File, "Iwrite_at"), (MPI.Win, "Create"), (MPI.Op, "Reduce_local")} <= found
+    assert not {(owner, name) for owner, name in found if name not in tables.get(owner, ())}
+    for name, table in methods.OTHER_CLASSES.items():
+        assert set(table) <= method_names(getattr(MPI, name))
+
+
+def descriptions():
+    from mpi4py import MPI
+
+    return {
+        (kind, name): (parameters(method := getattr(kind, name)), method.__doc__, method.__name__)
+        for kind in (*(kind for _, kinds in families() for kind in kinds), MPI.File, MPI.Win)
+        for name in method_names(kind)
+    }
+
+
+@pytest.mark.mpi(ranks=1)
+def test_the_methods_keep_mpi4pys_parameters_and_documentation():
+    from mpi4py import MPI
+
+    before, send = descriptions(), MPI.Comm.Send
+    gpucomm.wrap(MPI.COMM_WORLD)
+    after = descriptions()
+    assert MPI.Comm.Send is not send
+    assert {key: after[key] for key in before} == before
+    assert {name for _, name in set(after) - set(before)} == {"plain", "nosync", "on_stream"}
 
 
 @pytest.mark.skipif(not (ROOT / "ci").exists(), reason="this copy of the source has no ci/")

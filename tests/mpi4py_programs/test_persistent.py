@@ -26,6 +26,8 @@ from tests.support.messages import (
 def test_every_form_sends_what_the_buffer_holds_at_each_start(comm):
     from mpi4py import MPI
 
+    from gpucomm._mpi import originals
+
     peer, seeds = 1 - comm.rank, itertools.count()
     names = ("Send_init", "Bsend_init", "Ssend_init", "Rsend_init")
     for size, source_kind, target_kind in itertools.product(
@@ -36,7 +38,7 @@ def test_every_form_sends_what_the_buffer_holds_at_each_start(comm):
         for tag, name in enumerate(names):
             send = getattr(comm, name)([sent.array, MPI.BYTE], dest=peer, tag=tag)
             assert isinstance(send, MPI.Prequest)
-            for completer in (MPI.Request, gpucomm.Request, MPI.Request):
+            for completer in (originals.Request, MPI.Request, originals.Request):
                 seed, statuses = next(seeds), []
                 sent.write(pattern(size, seed))
                 receive.Start()
@@ -86,8 +88,8 @@ def test_inactive_requests_cancel_and_get_status(comm):
 
     array = Buffer(8).array
     nowhere = [comm.Recv_init(array, MPI.PROC_NULL), comm.Send_init(array, MPI.PROC_NULL)]
-    for startall in (gpucomm.Prequest.Startall, MPI.Prequest.Startall):
-        startall(nowhere)
+    for _ in range(2):
+        MPI.Prequest.Startall(nowhere)
         assert MPI.Request.Testall(nowhere)
 
 
@@ -146,8 +148,10 @@ def test_each_start_follows_its_stream_and_keeps_its_place(comm):
 
 
 @pytest.mark.mpi
-def test_mpi4pys_own_startall_starts_or_raises(comm):
+def test_a_start_from_c_starts_or_fails(comm):
     from mpi4py import MPI
+
+    from gpucomm._mpi import originals
 
     peer = 1 - comm.rank
     for size, kind in itertools.product((ENVELOPE - 1, ENVELOPE, MIB), KINDS):
@@ -159,13 +163,13 @@ def test_mpi4pys_own_startall_starts_or_raises(comm):
             received.write(np.zeros(size, np.uint8))
             for request in (receive, send):
                 if is_mpis[id(request)]:
-                    MPI.Prequest.Startall([request])
+                    originals.Prequest.Startall([request])
                     continue
                 with mpi_error(MPI.ERR_REQUEST):
-                    MPI.Prequest.Startall([request])
+                    originals.Prequest.Startall([request])
                 request.Start()
                 with mpi_error(MPI.ERR_REQUEST):
-                    MPI.Prequest.Startall([request])
+                    originals.Prequest.Startall([request])
             MPI.Request.Waitall([receive, send])
             received.check_seed(1)
         send.Free()

@@ -191,9 +191,8 @@ class Run:
     ids=["any route", "staged"],
 )
 def test_random_programs(comm, env, seeds):
-    from mpi4py import MPI
 
-    plain, stream = MPI.COMM_WORLD.Dup(), cuda.Stream()
+    plain, stream = comm.plain().Dup(), cuda.Stream()
     for seed in seeds:
         steps = Generator(seed, comm.size).program()
         try:

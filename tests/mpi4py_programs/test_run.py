@@ -228,3 +228,40 @@ def test_a_spawned_program_need_not_use_gpucomm(jobs):
         """,
         ranks=1,
     )
+
+
+def test_the_program_sees_what_it_patches(jobs):
+    jobs.check(
+        """
+        from unittest import mock
+        from mpi4py import MPI
+        from tests.mpi4py_programs.checks import pass_round
+
+        with mock.patch("mpi4py.MPI.COMM_WORLD") as patched:
+            from mpi4py.MPI import COMM_WORLD
+            assert MPI.COMM_WORLD is COMM_WORLD is patched
+        pass_round(MPI.COMM_WORLD)
+        """
+    )
+
+
+def test_a_program_under_mpi4py_futures_may_import_gpucomms_mpi(jobs):
+    script = jobs.write(
+        "tasks.py",
+        """
+        import gpucomm
+        from gpucomm import MPI
+        from mpi4py.futures import MPIPoolExecutor
+        from tests.mpi4py_programs.checks import pass_round
+
+        def task(number):
+            pass_round(MPI.COMM_SELF)
+            return gpucomm.to_device(number).to_numpy() * MPI.COMM_WORLD.size
+
+        if __name__ == "__main__":
+            with MPIPoolExecutor() as executor:
+                print(sum(executor.map(task, range(5))))
+        """,
+    )
+    outcome = jobs.launch("-m", "mpi4py.futures", script, ranks=3)
+    assert (outcome.status, outcome.output) == (0, "30\n"), outcome.errors

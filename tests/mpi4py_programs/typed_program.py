@@ -21,6 +21,7 @@ def main(data: bytearray) -> None:
     assert_type(gpucomm.wrap(plain.COMM_WORLD), gpucomm.Intracomm)
     assert_type(gpucomm.wrap(plain.COMM_WORLD.Create_cart([2])), gpucomm.Cartcomm)
     assert_type(gpucomm.wrap(plain.Comm.Get_parent()), gpucomm.Intercomm)
+    assert_type(world.plain().Dup(), gpucomm.Intracomm)
     exchange(world, data)
     exchange(plain.COMM_WORLD, data)
 

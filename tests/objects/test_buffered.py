@@ -5,7 +5,14 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
-from tests.support.messages import MIB, SMALL_AND_LARGE, Buffer, held, warm_up
+from tests.support.messages import (
+    MIB,
+    SMALL_AND_LARGE,
+    Buffer,
+    held,
+    unintercepted,
+    warm_up,
+)
 
 pytestmark = pytest.mark.mpi
 
@@ -67,7 +74,7 @@ def test_the_buffer_of_a_communicator(comm):
     from mpi4py import MPI
 
     host = bytearray(MIB)
-    if not is_in_this_mpi(lambda: MPI.COMM_WORLD.Attach_buffer(host)):
+    if not is_in_this_mpi(lambda: unintercepted(comm).Attach_buffer(host)):
         with pytest.raises(NotImplementedError) as caught:
             comm.Attach_buffer(gpucomm.empty(MIB, np.uint8))
         assert not isinstance(caught.value, gpucomm.GpucommError)

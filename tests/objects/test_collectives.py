@@ -12,7 +12,7 @@ import gpucomm
 from tests.objects.arrays import await_snapshots, check, on_device
 from tests.objects.test_failures import FailsToLoad
 from tests.support import cuda
-from tests.support.messages import MIB, SMALL_AND_LARGE, held
+from tests.support.messages import MIB, SMALL_AND_LARGE, held, unintercepted
 
 ROOTED = ("bcast", "gather", "scatter", "reduce")
 REDUCING = ("reduce", "allreduce", "scan", "exscan")
@@ -94,12 +94,11 @@ def test_every_collective_on_one_to_five_ranks(comm):
 
 @pytest.mark.mpi(ranks=4, timeout=120)
 def test_any_one_rank_may_reduce_on_the_plain_communicator(comm):
-    from mpi4py import MPI
 
     def make(seed):
         return [seed, "x" * 9**5]  # too large for an unmatched send to return
 
-    plain = MPI.Intracomm(comm)
+    plain = unintercepted(comm)
     for name in REDUCING:
         expected = run(plain, name, make, root=3)
         for rank in range(comm.size):
@@ -148,7 +147,7 @@ def test_predefined_operations_treat_device_arrays_as_numpy_does(comm):
     values = np.random.default_rng(comm.rank).random((50, 3)).astype(np.float32)
     for op, host in ((MPI.SUM, values), (MPI.PROD, values.T), (MPI.BXOR, values.view(np.int32))):
         result = comm.allreduce(gpucomm.to_device(host), op).to_numpy()
-        np.testing.assert_array_equal(result, MPI.COMM_WORLD.allreduce(host, op), strict=True)
+        np.testing.assert_array_equal(result, unintercepted(comm).allreduce(host, op), strict=True)
     with pytest.raises((TypeError, gpucomm.TransferError), match="'>' not supported"):
         comm.allreduce(gpucomm.to_device(values), MPI.MAX)
 
@@ -193,7 +192,7 @@ def test_bad_arguments_and_other_communicators(comm):
         comm.scatter([arrays(0)])
     await_snapshots()
 
-    unwrapped = gpucomm.Cartcomm(with_neighbors(MPI.COMM_WORLD))
+    unwrapped = gpucomm.Cartcomm(with_neighbors(comm.plain()))
     same_as_mpi4py(unwrapped)
     gpucomm.wrap(unwrapped)
     carries_arrays(unwrapped)
@@ -206,14 +205,13 @@ def test_bad_arguments_and_other_communicators(comm):
 
 def outcomes(comm, call):
     """What each rank raised; an empty string where it did not."""
-    from mpi4py import MPI
 
     text = ""
     try:
         call()
     except Exception as error:
         text = f"{type(error).__name__}: {error}"
-    return MPI.Comm.allgather(comm, text)
+    return unintercepted(comm).allgather(text)
 
 
 @pytest.mark.mpi(ranks=3, timeout=120)

@@ -26,6 +26,7 @@ from tests.support.messages import (
     pattern,
     route_of,
     routes_used,
+    unintercepted,
 )
 
 pytestmark = pytest.mark.mpi
@@ -67,7 +68,7 @@ def test_every_call(comm):
         lambda: MPI.Request.waitall([comm.irecv()])[0],
         lambda: comm.mprobe().recv(),
         lambda: MPI.Request.waitany([comm.mprobe().irecv()])[1],
-        MPI.COMM_WORLD.recv,
+        unintercepted(comm).recv,
     )
     MPI.Attach_buffer(bytearray(MIB))
     for size in SMALL_AND_LARGE:
@@ -83,7 +84,7 @@ def test_every_call(comm):
         # Sends are waited first, and the receiver spends that time in plain MPI.
         receiving = comm.irecv(source=1 - comm.rank)
         comm.isend(on_device(size), 1 - comm.rank).wait()
-        MPI.COMM_WORLD.Barrier()
+        unintercepted(comm).Barrier()
         check(receiving.wait(), size)
     MPI.Detach_buffer()
 

@@ -10,7 +10,7 @@ import pytest
 import gpucomm
 from tests.objects.arrays import await_snapshots, check, on_device, scratch_in_use
 from tests.support import cuda
-from tests.support.messages import SMALL_AND_LARGE, routes_used
+from tests.support.messages import SMALL_AND_LARGE, routes_used, unintercepted
 
 pytestmark = pytest.mark.mpi
 
@@ -117,6 +117,6 @@ def test_arrays_that_are_never_fetched_harm_nothing(comm):
     del receiving, caught
     with pytest.raises(gpucomm.TransferError, match="has been freed"):
         pickle.loads(content)
-    for later in [MPI.COMM_WORLD.Dup() for _ in range(4)]:
+    for later in [unintercepted(comm).Dup() for _ in range(4)]:
         assert not later.Iprobe()
     still_works(comm.Dup())

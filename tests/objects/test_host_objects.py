@@ -10,7 +10,7 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.environment import has
-from tests.support.messages import ENVELOPE, KIB, Buffer, held, warm_up
+from tests.support.messages import ENVELOPE, KIB, Buffer, held, unintercepted, warm_up
 
 pytestmark = pytest.mark.mpi
 
@@ -121,7 +121,7 @@ def test_the_wire_is_that_of_mpi4py(comm):
     def from_json(data):
         return json.loads(data.tobytes())
 
-    plain, array = MPI.COMM_WORLD, np.arange(100_000)
+    plain, array = unintercepted(comm), np.arange(100_000)
     for protocol in (None, 0, 2, 4):
         MPI.pickle.PROTOCOL = protocol
         for obj in (*OBJECTS, [array, array.T, list(range(50_000))]):

@@ -90,6 +90,22 @@ class Buffer:
             self.allocation.free()
 
 
+def unintercepted(comm):
+    """The same handle with mpi4py's original methods, which reach MPI as C code does."""
+    from gpucomm._mpi import originals
+
+    return originals.Intracomm(comm)
+
+
+def truncate(comm, source):
+    """Receives a large message into a host buffer so small that its send fails too."""
+    from mpi4py import MPI
+
+    with pytest.raises(MPI.Exception) as caught:
+        comm.Recv(np.zeros(16, np.uint8), source)
+    assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
+
+
 def routes_used():
     """Messages per route since the last call."""
     routes = gpucomm.stats()["routes"]

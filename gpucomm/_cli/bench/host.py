@@ -18,16 +18,17 @@ from gpucomm._cli.bench.report import TIME_WIDTH, Report, as_json, time_cells, t
 from gpucomm._cli.bench.targets import Target
 from gpucomm._cli.output import figure_text, size_text, time_text
 
-_PARTS = ("send", "torch", "requests", "allreduce", "calls", "growth")
+_PARTS = ("send", "objects", "torch", "requests", "allreduce", "calls", "growth")
 _TINY = 8
 _REQUEST_SIZE = 8 << 10
 _COUNTED_ROUND_TRIPS = 20
 _MOST_CALLS = 16
 _LEGEND = (
     "Times: the median, ± half the interquartile range. The data was checked.",
-    "A ratio is gpucomm's time over plain mpi4py's, so below 1 gpucomm is faster.",
-    "  Send, Recv    one way",
-    "  Isend, Irecv  one of each on both ranks, then mpi4py's Waitall or gpucomm's",
+    "A ratio is gpucomm's time over that of mpi4py's original methods: below 1 is faster.",
+    "  Send, Recv    one way; also through an object of mpi4py's class on the wrapped handle, and",
+    "                on a communicator that was never wrapped",
+    "  Isend, Irecv  one of each on both ranks",
     "  In flight     the time per request; the ratio is gpucomm's growth from a tenth as many",
     "                requests on each rank, over mpi4py's",
     "  Driver calls  per device message, both ranks and all threads together, without completion",
@@ -68,14 +69,16 @@ class _Table:
     """Each of `_PARTS` is a method."""
 
     def __init__(self, options: argparse.Namespace, team: job.Team) -> None:
+        from gpucomm._mpi import originals  # it needs MPI
+
         self._options, self._team = options, team
         self._report = Report("host", options, team)
         self._comms = {"gpucomm": team.comm, "mpi4py": team.plain}
         self._ends = sorted({options.sizes[0], options.sizes[-1]})
-        self._plain_waitall = machine.load_mpi().Request.Waitall
+        self._waits = {"gpucomm": gpucomm.Request.Waitall, "mpi4py": originals.Request.Waitall}
         self._targets: list[Target] = []
         self._notes: list[str] = []
-        shares = {"send": len(options.sizes), "torch": 1, "calls": 0, "growth": 4}
+        shares = {"send": len(options.sizes), "torch": 1, "requests": 1, "calls": 0, "growth": 4}
         self._seconds = options.time / max(sum(shares.get(part, 2) for part in options.only), 1)
 
     def fill(self) -> None:
@@ -95,6 +98,12 @@ class _Table:
             work = host_work.PingPong(self._team, size)
             self._compare("Send, Recv: NumPy", size, work, 1.0 if size <= _TINY else 1.05)
 
+    def objects(self) -> None:
+        work = host_work.PingPong(self._team, _TINY)
+        copy = machine.load_mpi().Intracomm(self._team.comm)
+        self._compare("Send, Recv: mpi4py's object", _TINY, work, 1.0, copy)
+        self._compare("Send, Recv: never wrapped", _TINY, work, 1.05, self._team.plain.Split())
+
     def torch(self) -> None:
         name, bound = "Send, Recv: PyTorch CPU", 0.25
         if all(self._team.plain.allgather(importlib.util.find_spec("torch") is not None)):
@@ -103,9 +112,8 @@ class _Table:
             self._add(name, _TINY, {}, None, bound, excuse="PyTorch is not installed")
 
     def requests(self) -> None:
-        for owner, wait in (("mpi4py", self._plain_waitall), ("gpucomm", gpucomm.Request.Waitall)):
-            work = host_work.Exchange(self._team, _REQUEST_SIZE, wait, self._plain_waitall)
-            self._compare(f"Isend, Irecv, {owner} Waitall", _REQUEST_SIZE, work, 1.25)
+        work = host_work.Exchange(self._team, _REQUEST_SIZE, *self._waits.values())
+        self._compare("Isend, Irecv, Waitall", _REQUEST_SIZE, work, 1.25)
 
     def allreduce(self) -> None:
         for size in self._ends:
@@ -127,7 +135,7 @@ class _Table:
         # A host receive is plain MPI at the first size, and is watched by gpucomm at the second.
         for size in (_TINY, _REQUEST_SIZE):
             runs = {
-                f"{who} {count}": (host_work.Flood(self._team, size, count, self._plain_waitall), c)
+                f"{who} {count}": (host_work.Flood(self._team, size, count, self._waits[who]), c)
                 for count in counts
                 for who, c in self._comms.items()
             }
@@ -152,8 +160,10 @@ class _Table:
             work.check(comm)
         return timings
 
-    def _compare(self, name: str, size: int, work: host_work.Work, bound: float) -> None:
-        runs = {who: (work, comm) for who, comm in self._comms.items()}
+    def _compare(
+        self, name: str, size: int, work: host_work.Work, bound: float, ours: Any = None
+    ) -> None:
+        runs = {"gpucomm": (work, ours or self._team.comm), "mpi4py": (work, self._team.plain)}
         timings = self._time(f"{name}, {size_text(size)}", runs, self._seconds)
         ratio = timings["gpucomm"].median / timings["mpi4py"].median
         self._add(name, size, timings, ratio, bound, noise=noise_of(*timings.values()))

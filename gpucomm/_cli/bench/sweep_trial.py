@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import gpucomm
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import contenders
 from gpucomm._cli.bench.collective_work import Allreduce, Bcast, Memory
@@ -27,16 +26,15 @@ def _messages(
     from gpucomm._comm.restricted import wrap_restricted  # it needs MPI
 
     takes_part = team.plain.rank in (0, team.plain.size - 1)
-    plain = team.plain.Split(0 if takes_part else machine.load_mpi().UNDEFINED)
+    ends = team.plain.Split(0 if takes_part else machine.load_mpi().UNDEFINED)
     if not takes_part:
         return
-    assert isinstance(plain, type(team.plain))
-    comm = gpucomm.wrap(plain) if route is None else wrap_restricted(plain, [route])
-    buffers = contenders.Buffers(job.Team(plain, comm, team.device, {}), kind, sizes[-1])
+    pair = job.Team(wrap_restricted(ends, None if route is None else [route]), team.device, {})
+    buffers = contenders.Buffers(pair, kind, sizes[-1])
     for size in sizes:
         buffers.resize(size)
         runs = {size_text(size): partial(contenders.GPUCOMM.run, buffers)}
-        yield from measure(runs, seconds / len(sizes), agree=plain.bcast).items()
+        yield from measure(runs, seconds / len(sizes), agree=pair.plain.bcast).items()
         buffers.check(contenders.GPUCOMM)
 
 

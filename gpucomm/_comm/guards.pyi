@@ -1,0 +1,9 @@
+from collections.abc import Callable
+from typing import Any
+
+def guarded(
+    original: Callable[..., Any],
+    *,
+    parameter: tuple[int, str] | None = None,
+    why: Callable[[Any], str] | None = None,
+) -> Callable[..., Any]: ...

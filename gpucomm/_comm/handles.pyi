@@ -1,0 +1,26 @@
+import enum
+from typing import final
+
+from mpi4py import MPI
+
+from gpucomm._transport.endpoint import Endpoint
+
+VIEW_SLOT: str
+
+class HostOnly(enum.IntEnum):
+    UNWRAPPED = 1
+    INTERCOMM = 2
+
+@final
+class View:
+    def __init__(self, endpoint: Endpoint | None, is_plain: bool) -> None: ...
+    @property
+    def endpoint(self) -> Endpoint | None: ...
+    @property
+    def is_plain(self) -> bool: ...
+
+def endpoint_of(comm: MPI.Comm | Endpoint) -> Endpoint: ...
+def state_of(comm: MPI.Comm) -> Endpoint | HostOnly | None: ...
+def handle_state(comm: MPI.Comm) -> Endpoint | HostOnly | None: ...
+def register(comm: MPI.Comm, endpoint: Endpoint) -> None: ...
+def mark(comm: MPI.Comm, state: HostOnly, *, is_inherited: bool = False) -> None: ...

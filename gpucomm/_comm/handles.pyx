@@ -1,0 +1,209 @@
+"""What gpucomm knows of each communicator's handle, whichever Python object holds it.
+
+MPI reuses a freed handle's value at once, and C code may free one unseen. So an entry counts only
+while an attribute of the communicator vouches for it: the channel, which closes as it is deleted,
+or a mark. All of this needs the GIL.
+"""
+
+cimport cython
+from cpython.object cimport PyTypeObject
+from libc.string cimport memset
+
+from gpucomm._base.threads cimport atomic_load
+from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in, is_null
+from gpucomm._mpi.table cimport Handle, mpi
+
+import enum
+import time
+
+from mpi4py import MPI
+
+cdef extern from "Python.h":
+    PyObject *_PyType_Lookup(PyTypeObject *kind, object name)
+
+cdef enum:
+    CACHE_SIZE = 64
+
+
+class HostOnly(enum.IntEnum):
+    """A handle that refuses device buffers, as do those that are made from it."""
+
+    UNWRAPPED = 1
+    INTERCOMM = 2  # whose ranks all use gpucomm, so that `Merge` may wrap its result
+
+
+@cython.final
+cdef class View:
+    """What one object has apart from its handle. With no endpoint, that is the handle's."""
+
+    cdef readonly Endpoint endpoint
+    cdef readonly bint is_plain
+
+    def __init__(self, Endpoint endpoint, bint is_plain):
+        self.endpoint, self.is_plain = endpoint, is_plain
+
+
+cdef struct Cached:
+    Handle handle
+    PyObject *state  # NULL if this says nothing
+
+
+VIEW_SLOT = "_gpucomm_view"
+cdef str view_slot = VIEW_SLOT
+cdef object Comm = MPI.Comm, COMM_NULL = MPI.COMM_NULL
+cdef tuple HOST_ONLY = (None, *HostOnly)
+cdef object unwrapped = HostOnly.UNWRAPPED
+cdef Py_ssize_t size_without_slots = Comm.__basicsize__
+cdef Handle world = handle_in(<PyObject *>MPI.COMM_WORLD, &comm_fields)
+cdef Handle comm_self = handle_in(<PyObject *>MPI.COMM_SELF, &comm_fields)
+
+cdef dict states = {}
+cdef Cached cache[CACHE_SIZE]  # in front of it, since a look in a dict is a twentieth of a message
+cdef list held_back = []  # objects to which an Idup is yet to give a handle, with their endpoints
+cdef int mark_key = 0
+cdef bint has_mark_key = False
+
+
+cdef inline Cached *place_in_cache(Handle handle) noexcept:
+    return &cache[(handle ^ handle >> 9 ^ handle >> 26) % CACHE_SIZE]
+
+
+cdef int set_state(Handle handle, state) except -1:
+    previous = states.pop(handle, None)  # its destructor must not run before the table is whole
+    if state is not None:
+        states[handle] = state
+    memset(place_in_cache(handle), 0, sizeof(Cached))
+    del previous
+    return 0
+
+
+cdef inline bint is_closed(PyObject *endpoint) noexcept:
+    return atomic_load(&(<Endpoint>endpoint).channel.closed) > 0
+
+
+cdef int copy_mark(
+    Handle _comm, int _key, void *_state, void *value, void **copy, int *is_copied,
+) noexcept nogil:
+    copy[0], is_copied[0] = value, 1
+    return 0
+
+
+cdef int delete_mark(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:
+    return 0
+
+
+cdef PyObject *look_up(Handle handle) noexcept:
+    cdef void *mark = NULL
+    cdef int is_marked = 0
+    cdef bint is_predefined = handle == world or handle == comm_self
+    cdef Cached *cached = place_in_cache(handle)
+    state = states.get(handle)
+    if type(state) is Endpoint and is_closed(<PyObject *>state):
+        set_state(handle, unwrapped if is_predefined else None)  # those close as MPI finalises
+        return look_up(handle)
+    if state is None or type(state) is Endpoint or is_predefined:
+        cached[0] = Cached(handle, <PyObject *>state)
+        return cached.state
+    if has_mark_key and mpi.get_attribute(handle, mark_key, &mark, &is_marked) == 0 and is_marked:
+        return <PyObject *>HOST_ONLY[<size_t>mark]
+    set_state(handle, None)
+    return <PyObject *>None
+
+
+cdef void admit_held_back() noexcept:
+    for entry in tuple(held_back):
+        comm, endpoint = entry
+        if endpoint.is_closed or not is_null(comm, &comm_fields):
+            held_back[:] = [other for other in held_back if other is not entry]
+            if not endpoint.is_closed:
+                set_state(handle_in(<PyObject *>comm, &comm_fields), endpoint)
+
+
+cdef inline PyObject *state_of_handle(Handle handle) noexcept:
+    if held_back:
+        admit_held_back()
+    cdef Cached *cached = place_in_cache(handle)
+    if cached.handle != handle or cached.state == NULL:
+        return look_up(handle)
+    if cached.state.ob_type == <PyTypeObject *>Endpoint and is_closed(cached.state):
+        return look_up(handle)
+    return cached.state
+
+
+cdef PyObject *state_of_view(comm, bint *is_plain) noexcept:
+    cdef View view = getattr(comm, view_slot, None)
+    if view is not None:
+        is_plain[0] = view.is_plain
+        if view.endpoint is not None:
+            if not is_closed(<PyObject *>view.endpoint):
+                return <PyObject *>view.endpoint
+            if handle_in(<PyObject *>comm, &comm_fields) not in (world, comm_self):
+                copy_handle(comm, COMM_NULL)  # C code has freed it
+    cdef PyObject *state = state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
+    if state == <PyObject *>None and not is_null(comm, &comm_fields):
+        return <PyObject *>unwrapped  # whoever calls gpucomm's class expects more than mpi4py
+    return state
+
+
+cdef PyObject *find_state(PyObject *comm, bint *is_plain) noexcept:
+    cdef PyTypeObject *kind = comm.ob_type
+    is_plain[0] = False
+    if kind.tp_basicsize != size_without_slots and _PyType_Lookup(kind, view_slot) != NULL:
+        return state_of_view(<object>comm, is_plain)
+    return state_of_handle(handle_in(comm, &comm_fields))
+
+
+cdef inline PyObject *checked(comm) except NULL:
+    if not isinstance(comm, <type>Comm):
+        raise TypeError(f"expected an MPI.Comm, got {type(comm).__name__}")
+    return <PyObject *>comm
+
+
+cpdef Endpoint endpoint_of(comm):
+    cdef bint is_plain
+    state = comm if type(comm) is Endpoint else <object>find_state(checked(comm), &is_plain)
+    if type(state) is not Endpoint:  # another thread has freed it
+        raise MPI.Exception(MPI.ERR_COMM)
+    return <Endpoint>state
+
+
+def state_of(comm: MPI.Comm) -> Endpoint | HostOnly | None:
+    """A view's endpoint is its own."""
+    cdef bint is_plain
+    return <object>find_state(checked(comm), &is_plain)
+
+
+def handle_state(comm: MPI.Comm) -> Endpoint | HostOnly | None:
+    """The same without regard to views, once an Idup that is held back has given it a handle."""
+    while not comm and any([comm is it and not end.is_closed for it, end in held_back]):
+        time.sleep(0.001)
+    state_of(comm)  # which makes a view null if its communicator is gone
+    return <object>state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
+
+
+def register(comm: MPI.Comm, Endpoint endpoint not None) -> None:
+    for handle, state in list(states.items()):
+        if type(state) is Endpoint and is_closed(<PyObject *>state):
+            look_up(handle)
+    if is_null(<object>checked(comm), &comm_fields):
+        held_back.append((comm, endpoint))
+    else:
+        set_state(handle_in(<PyObject *>comm, &comm_fields), endpoint)
+
+
+def mark(comm: MPI.Comm, state: HostOnly, *, bint is_inherited=False) -> None:
+    """A duplicate inherits the mark, and so needs no MPI call, which Idup's result may not have.
+    The predefined communicators are never freed, and may be marked before MPI starts."""
+    global has_mark_key
+    cdef Handle handle = handle_in(checked(comm), &comm_fields)
+    cdef int code = 0
+    if handle == comm_fields.null:
+        return
+    if not is_inherited and (handle not in (world, comm_self) or MPI.Is_initialized()):
+        if not has_mark_key:
+            code = mpi.create_keyval(<void *>copy_mark, delete_mark, &mark_key, NULL)
+            has_mark_key = code == 0
+        code = code or mpi.set_attribute(handle, mark_key, <void *><size_t>state)
+    if code != 0:
+        raise MPI.Exception(code)
+    set_state(handle, state)

@@ -1,0 +1,156 @@
+"""Does for mpi4py's methods what a PMPI layer does for MPI's functions: puts gpucomm's in their
+place, by the tables in `methods`. So a handle is wrapped, not an object.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from mpi4py import MPI
+
+from gpucomm._comm import agreement, buffered, constructors, matched, methods, persistent, request
+from gpucomm._comm.collectives import Collectives
+from gpucomm._comm.entry import comm_entry, entry
+from gpucomm._comm.exchanges import Exchanges
+from gpucomm._comm.guards import guarded
+from gpucomm._comm.methods import Policy
+from gpucomm._comm.object_collectives import ObjectCollectives
+from gpucomm._comm.objects import Objects
+from gpucomm._comm.point_to_point import PointToPoint
+from gpucomm._mpi.internals import replace
+
+Method = Callable[..., Any]
+
+_MESSAGES = {**vars(PointToPoint), **vars(Exchanges), **vars(Objects)}
+_COLLECTIVES = {**vars(Collectives), **vars(ObjectCollectives)}
+# These take mpi4py's method first.
+_CONSTRUCTORS: dict[str | Policy, Method] = {
+    Policy.DERIVES: constructors.derive,
+    Policy.CONNECTS: constructors.connect,
+    Policy.FREES: constructors.release,
+    **dict.fromkeys(("Clone", "Dup", "Dup_with_info"), constructors.duplicate),
+    **dict.fromkeys(("Idup", "Idup_with_info"), constructors.start_duplicating),
+}
+_BARRIERS: dict[str, Method] = {
+    "Ibarrier": constructors.start_barrier,
+    "Barrier_init": constructors.after_idups,
+}
+# Where the calls on objects take a buffer for the pickle: its position and its keyword.
+_PICKLE_BUFFERS = {"recv": (1, "buf"), "irecv": (1, "buf"), "sendrecv": (4, "recvbuf")}
+
+
+def own_methods(owner: object) -> Iterator[tuple[str, Method]]:
+    """The public ones that a class, or mpi4py's module, defines itself. None is bound."""
+    for name, member in list(vars(owner).items()):
+        function = getattr(member, "__func__", member)
+        if not name.startswith("_") and callable(function) and hasattr(function, "__code__"):
+            yield name, function
+
+
+def takes_buffer(method: Method) -> bool:
+    notes = [str(note) for name, note in method.__annotations__.items() if name != "return"]
+    return any("buf" in note.lower() and not note.startswith("Callable") for note in notes)
+
+
+def _why_host_only(comm: MPI.Comm) -> str:
+    if isinstance(comm, MPI.Intercomm):
+        return "; pass a host copy, or use the communicator that Merge gives"
+    if agreement.mpi_is_running() and MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+        return f" here: {agreement.THREAD_ADVICE}"
+    return " on a communicator that is not wrapped: call gpucomm.wrap on it, on every rank"
+
+
+def _why_plain(_comm: MPI.Comm) -> str:
+    return " on a view from plain(), whose collectives are MPI's own; pass a host copy"
+
+
+def _put(owner: object, name: str, function: Method) -> None:
+    member = vars(owner).get(name)
+    if name.startswith("__"):
+        replace(owner, name, function)
+    elif isinstance(member, classmethod):
+        replace(owner, name, classmethod(entry(function, like=member.__func__)))
+    else:
+        replace(owner, name, entry(function, like=member))
+
+
+def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Method:
+    def unless_on_device(why: Callable[[MPI.Comm], str] | None) -> Method:
+        if policy is not Policy.OBJECTS:
+            return guarded(original, why=why)
+        parameter = _PICKLE_BUFFERS.get(name)
+        return original if parameter is None else guarded(original, parameter=parameter, why=why)
+
+    if_wrapped: Method
+    if_host_only: Method
+    if_plain: Method | None = None
+    if (constructor := _CONSTRUCTORS.get(name) or _CONSTRUCTORS.get(policy)) is not None:
+        if_wrapped = if_host_only = partial(constructor, original)
+        if policy is not Policy.FREES:
+            if_plain = partial(constructors.after_idups, original)
+    elif policy is Policy.BARRIER:
+        if_wrapped = partial(_BARRIERS[name], original) if name in _BARRIERS else original
+        if_host_only = original
+    elif policy is Policy.HOST_ONLY:
+        if_wrapped = if_host_only = unless_on_device(None)
+    else:
+        if_wrapped = _MESSAGES.get(name) or _COLLECTIVES.get(name) or buffered.around(original)
+        if_host_only = unless_on_device(_why_host_only)
+        if name in _COLLECTIVES:
+            if_plain = partial(constructors.after_idups, unless_on_device(_why_plain))
+    return comm_entry(
+        kind,
+        original,
+        if_wrapped=if_wrapped,
+        if_host_only=if_host_only,
+        if_plain=if_plain,
+        raises_late_failures=policy not in (Policy.FREES, Policy.HOST_ONLY, Policy.CONNECTS),
+        is_watched=name in methods.WAITING_INSIDE_MPI,
+    )
+
+
+def _intercept_comm_class(kind: type) -> None:
+    for name, original in own_methods(kind):
+        policy = methods.COMMUNICATOR.get(name, Policy.HOST_ONLY)
+        if policy is Policy.UNCHANGED or name == "free":  # which calls Free
+            continue
+        if not isinstance(vars(kind)[name], classmethod):
+            replace(kind, name, _comm_method(kind, name, original, policy))
+        elif policy in _CONSTRUCTORS:
+            _put(kind, name, partial(_CONSTRUCTORS[policy], original))
+        else:
+            _put(kind, name, guarded(original))
+
+
+def _from_handle(original: Method, cls: type, /, *arguments: Any, **keywords: Any) -> Any:
+    made = original(cls, *arguments, **keywords)
+    if isinstance(made, MPI.Message):
+        matched.adopt_match(made)
+    else:
+        persistent.adopt_plan(made)
+    return made
+
+
+def _intercept(owner: object, table: Mapping[str, Policy], ours: Mapping[str, Method]) -> None:
+    for name, original in own_methods(owner):
+        policy = table.get(name, Policy.HOST_ONLY if takes_buffer(original) else Policy.UNCHANGED)
+        if policy is Policy.HOST_ONLY:
+            _put(owner, name, guarded(original))
+        elif policy is Policy.CONVERTS:
+            _put(owner, name, partial(_from_handle, original))
+        elif policy is Policy.DEVICE and name not in ours:
+            _put(owner, name, buffered.around(original))
+    for name, function in ours.items():
+        _put(owner, name, function)
+
+
+def install() -> None:
+    for kind in list(vars(MPI).values()):
+        if isinstance(kind, type) and issubclass(kind, MPI.Comm):
+            _intercept_comm_class(kind)
+    _intercept(MPI.Request, methods.REQUEST, request.METHODS)
+    _intercept(MPI.Prequest, methods.REQUEST, persistent.METHODS)
+    _intercept(MPI.Message, methods.MESSAGE, matched.METHODS)
+    for name, table in methods.OTHER_CLASSES.items():
+        _intercept(getattr(MPI, name), table, {})
+    _intercept(MPI, methods.FUNCTIONS, {})

@@ -1,4 +1,0 @@
-from gpucomm._transport.endpoint cimport Endpoint
-
-
-cpdef Endpoint endpoint_of(object comm)
