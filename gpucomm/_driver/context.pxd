@@ -43,6 +43,8 @@ cdef int relax_capture() noexcept nogil
 cdef void restore_capture(int mode) noexcept nogil
 # Does that work now, unless the thread is inside an `enter`. Call before code that is not ours.
 cdef void let_go_of_context() noexcept nogil
+# For a thread of gpucomm's own, whose polls then cost no calls but their queries.
+cdef void never_restore_capture() noexcept nogil
 # Says that from now on any MPI call, on any thread, may run such code. `leave` then puts nothing
 # off and every `enter` checks, which costs a message a few more driver calls.
 cdef void expect_foreign_code() noexcept nogil

@@ -39,6 +39,8 @@ cdef struct KnownBuffer:
 
 cdef struct ThreadState:
     int relaxations
+    bint may_stay_relaxed
+    bint stays_relaxed
     Context *kept  # current, unless `pushes` is nonzero, until a relaxation ends
     int kept_users
     bint kept_was_pushed
@@ -262,9 +264,17 @@ cdef int relax_capture() noexcept nogil:
     cdef ThreadState *thread = this_thread()
     cdef int mode = GC_CAPTURE_MODE_RELAXED
     thread.relaxations += 1
-    if thread.relaxations > 1 or cu.exchange_capture_mode == NULL:  # NULL without a driver
+    if thread.relaxations > 1 or thread.stays_relaxed:
         return NOTHING_TO_RESTORE
-    return mode if cu.exchange_capture_mode(&mode) == GC_SUCCESS else NOTHING_TO_RESTORE
+    # The entry is NULL without a driver.
+    if cu.exchange_capture_mode == NULL or cu.exchange_capture_mode(&mode) != GC_SUCCESS:
+        return NOTHING_TO_RESTORE
+    thread.stays_relaxed = thread.may_stay_relaxed
+    return NOTHING_TO_RESTORE if thread.stays_relaxed else mode
+
+
+cdef void never_restore_capture() noexcept nogil:
+    this_thread().may_stay_relaxed = True
 
 
 cdef void restore_capture(int mode) noexcept nogil:

@@ -12,7 +12,9 @@ from gpucomm._base.threads cimport (
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_t, release,
     sched_yield, start_thread, try_acquire, use_monotonic_clock, usleep, wait_until,
 )
-from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
+from gpucomm._driver.context cimport (
+    enter, leave, never_restore_capture, relax_capture, restore_capture,
+)
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport mpi, thread_in_pass
 from gpucomm._transport.activity cimport begin_activity, check_activity, end_activity, is_tracing
@@ -402,6 +404,7 @@ cdef void *run_helper(void *_unused) noexcept nogil:
     cdef int idle_ticks = TICKS_BEFORE_PARKING, turns
     cdef int64_t sweeps_before
     cdef double rate, housekeeping_is_due = 0
+    never_restore_capture()
     while not atomic_load(&helper_must_stop):
         idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:

@@ -12,7 +12,6 @@ ROUNDS = 10
 @pytest.mark.emulator
 @pytest.mark.mpi
 def test_a_message_takes_at_most_sixteen_driver_calls(comm):
-
     transfer = comm.Recv if comm.rank else comm.Send
     buffers = [Buffer(size, seed=None if comm.rank else 1) for size in (8, 16 * MIB)]
     for context in (cuda.current_context(), 0):
@@ -20,7 +19,7 @@ def test_a_message_takes_at_most_sixteen_driver_calls(comm):
         for buffer in buffers:
             transfer(buffer.array, 1 - comm.rank)
             unintercepted(comm).Barrier()
-            # On a busy machine the helper thread takes over polls, which cost it further calls.
+            # On a busy machine the helper thread may take over a step, and enter the context too.
             batches = []
             for _ in range(5):
                 cuda.reset_counters()
