@@ -19,6 +19,9 @@ def public(names):
 
 def own_members(kind):
     """Those of a class that are not its outside bases'."""
+    if kind.__module__ == "mpi4py.MPI":  # whose classes get gpucomm's methods too
+        homes = {name: getattr(getattr(kind, name), "__module__", "") for name in public(dir(kind))}
+        return {name for name, home in homes.items() if str(home).startswith("gpucomm")}
     outside = [base for base in kind.__mro__ if not base.__module__.startswith("gpucomm")]
     return public(dir(kind)).difference(*map(dir, outside))
 

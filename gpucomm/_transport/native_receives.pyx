@@ -24,7 +24,9 @@ short_receives.previous = short_receives.next = &short_receives
 cdef bint may_have_truncated(const Link *link) noexcept nogil:
     """With no address, the buffer has gaps and is not looked into."""
     cdef size_t size = min(<size_t>link.size, sizeof(link.channel.secret))
-    return size > 0 and (link.address == NULL or memcmp(link.address, link.channel.secret, size) == 0)
+    if size == 0 or link.address == NULL:
+        return size > 0
+    return memcmp(link.address, link.channel.secret, size) == 0
 
 
 @cython.final

@@ -84,7 +84,7 @@ class Message(Scenario):
 
     def act(self, comm):
         """A sender whose call runs out of memory repeats it, as frameworks do."""
-        from mpi4py import MPI
+        from gpucomm._mpi import originals
 
         self.has_repeated = False
         try:
@@ -96,7 +96,9 @@ class Message(Scenario):
                     request.Wait()
             raise
         if request is not None:
-            {"gpucomm": gpucomm.Request, "mpi4py": MPI.Request}[self.waitall].Waitall([request])
+            {"gpucomm": gpucomm.Request, "mpi4py": originals.Request}[self.waitall].Waitall(
+                [request]
+            )
 
     def call(self, comm):
         if self.waitall is None:

@@ -85,6 +85,8 @@ def test_bad_ranks_tags_and_statuses(comm):
 def test_a_copy_that_fails_midway_fails_both_ends(comm, env):
     from mpi4py import MPI
 
+    from gpucomm._mpi import originals
+
     is_staged = "staged" in env["GPUCOMM_ROUTES"]
     warm_up(comm, 9 * MIB)
     buffer = Buffer(9 * MIB)
@@ -92,7 +94,7 @@ def test_a_copy_that_fails_midway_fails_both_ends(comm, env):
         call = ("cuMemcpyDtoHAsync", "cuMemcpyHtoDAsync")[culprit]
         call = call if is_staged else "cuMemcpyDtoDAsync"
         start = comm.Isend if comm.rank == 0 else comm.Irecv
-        for nth, wait in enumerate((gpucomm.Request.Waitall, MPI.Request.Waitall), start=2):
+        for nth, wait in enumerate((MPI.Request.Waitall, originals.Request.Waitall), start=2):
             if comm.rank == culprit:
                 cuda.inject_fault(call, 999, nth=nth)
             expected = gpucomm.DriverError if comm.rank == culprit else gpucomm.TransferError

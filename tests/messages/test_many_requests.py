@@ -123,8 +123,10 @@ def test_a_test_of_an_exchange_in_a_crowd_advances_its_halves(comm):
 def test_a_crowd_of_mixed_transfers_keeps_its_order(comm):
     from mpi4py import MPI
 
+    from gpucomm._mpi import originals
+
     peer, stream, random = 1 - comm.rank, cuda.Stream(), np.random.default_rng(5)
-    for wait in (gpucomm.Request.Waitall, MPI.Request.Waitall):
+    for wait in (MPI.Request.Waitall, originals.Request.Waitall):
         sizes = random.choice([8, ENVELOPE, 8 * KIB, LARGE], 100).tolist()
         kinds = random.choice(["host", "device"], (2, len(sizes))).tolist()
         sent = [Buffer(size, kinds[0][i], seed=i, stream=stream) for i, size in enumerate(sizes)]
@@ -166,7 +168,8 @@ def test_a_failure_among_many_is_raised_as_mpi4py_raises_it(comm):
 
 @pytest.mark.mpi(ranks=1)
 def test_a_receive_buffer_lives_as_long_as_it_must(comm):
-    from mpi4py import MPI
+
+    from gpucomm._mpi import originals
 
     sent = np.ones(2 * ENVELOPE, np.uint8)
     for ending in ("Wait", "plain Wait", "drop"):
@@ -181,7 +184,7 @@ def test_a_receive_buffer_lives_as_long_as_it_must(comm):
         if ending == "Wait":
             request.Wait()
         elif ending == "plain Wait":
-            MPI.Request.Wait(request)
+            originals.Request.Wait(request)
             del request
         eventually(lambda watched=watched: watched() is None, 20 if ending == "drop" else 0)
 
@@ -189,5 +192,5 @@ def test_a_receive_buffer_lives_as_long_as_it_must(comm):
     room = bytearray(sent.size)
     request = comm.Irecv(room, 0)
     comm.Send(sent, 0)
-    MPI.Request.Wait(request)
+    originals.Request.Wait(request)
     room.clear()

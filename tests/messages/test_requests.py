@@ -43,9 +43,11 @@ def complete_all(cls, how, requests):
 def test_every_way_of_completing_waits_for_the_data(comm):
     from mpi4py import MPI
 
+    from gpucomm._mpi import originals
+
     stream, peer = cuda.Stream(), 1 - comm.rank
     ways = ["Waitall", "Waitany", "Waitsome", "Testall", "Testany", "Testsome", "Get_status"]
-    for cls in (MPI.Request, gpucomm.Request):
+    for cls in (originals.Request, MPI.Request):
         for byte, how in enumerate([*ways, "waitall", "waitany", "testsome"]):
             sent = [Buffer(size, stream=stream) for size in SMALL_AND_LARGE]
             received = [Buffer(size) for size in SMALL_AND_LARGE]
@@ -165,7 +167,7 @@ def test_threads_share_a_communicator(comm):
 
 
 @pytest.mark.mpi(fresh=True)
-def test_a_held_send_survives_a_free_through_the_plain_handle(comm):
+def test_a_held_send_survives_a_free_from_c(comm):
     from mpi4py import MPI
 
     stream, peer = cuda.Stream(), 1 - comm.rank
@@ -181,7 +183,7 @@ def test_a_held_send_survives_a_free_through_the_plain_handle(comm):
         requests.append(wrapped.Isend(sent.array, peer, 2))
         if comm.rank == 0:
             MPI.Request.Waitall([requests.pop(0)])
-        plain.Free()
+        unintercepted(plain).Free()
         MPI.Request.Waitall(requests)
         early.check_seed(1)
         late.check_seed(2)
@@ -192,7 +194,7 @@ def test_a_held_send_survives_a_free_through_the_plain_handle(comm):
 def test_no_thread_calls_mpi_below_thread_multiple(comm):
     from mpi4py import MPI
 
-    from gpucomm._mpi import table
+    from gpucomm._mpi import originals, table
 
     assert MPI.Query_thread() == MPI.THREAD_SINGLE
     peer, received, echo = 1 - comm.rank, np.zeros(4), np.zeros(4)
@@ -202,7 +204,7 @@ def test_no_thread_calls_mpi_below_thread_multiple(comm):
         assert echo[0] == turn
     comm.Send(np.full(4, 7.0), peer, 9)
     # With neither a thread nor a hook, only gpucomm's own waits can make progress.
-    (MPI if table.capabilities()["poll_hook"] else gpucomm).Request.Waitall([request])
+    (originals if table.capabilities()["poll_hook"] else MPI).Request.Waitall([request])
     assert received.tolist() == [7] * 4
 
 
@@ -270,6 +272,8 @@ def test_a_wait_that_raises_does_not_leak_a_collective(comm):
 def test_a_failure_after_an_unsuccessful_test_is_logged(comm):
     from mpi4py import MPI
 
+    from gpucomm._mpi import originals
+
     for test in (gpucomm.Request.Test, lambda request: gpucomm.Request.Testall([request])):
         if comm.rank == 1:
             comm.Barrier()
@@ -283,7 +287,7 @@ def test_a_failure_after_an_unsuccessful_test_is_logged(comm):
             os.dup2(log.fileno(), 2)
             try:
                 with pytest.raises(MPI.Exception):
-                    MPI.Request.Waitall([request])
+                    originals.Request.Waitall([request])
             finally:
                 os.dup2(stderr, 2)
                 os.close(stderr)

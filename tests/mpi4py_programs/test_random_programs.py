@@ -207,14 +207,14 @@ def test_random_programs(comm, env, seeds):
 
 
 def test_the_programs_use_every_point_to_point_call():
-    from gpucomm._comm.collectives import Collectives, NeighborCollectives
+    from gpucomm._comm.collectives import Collectives
     from gpucomm._comm.methods import COMMUNICATOR, MESSAGE, REQUEST, Policy
-    from gpucomm._comm.object_collectives import NeighborObjectCollectives, ObjectCollectives
+    from gpucomm._comm.object_collectives import ObjectCollectives
 
     calls = {step.call for seed in SEEDS for step in Generator(seed, 3).program()}
     tables = {**COMMUNICATOR, **MESSAGE}
     wanted = {name for name, policy in tables.items() if policy in (Policy.DEVICE, Policy.OBJECTS)}
-    for mixin in (Collectives, NeighborCollectives, ObjectCollectives, NeighborObjectCollectives):
+    for mixin in (Collectives, ObjectCollectives):
         wanted -= set(vars(mixin))  # tests/collectives and tests/objects compare these
     wanted |= {name for name in REQUEST if name.lower().startswith(("wait", "test"))}
     assert {name for name in wanted - calls if not name.endswith("_buffer")} == set()

@@ -52,22 +52,20 @@ def send_buffered(comm, owner, drain):
 def test_the_buffer_of_the_process(comm):
     from mpi4py import MPI
 
-    from gpucomm._comm import buffered
-
     warm_up(comm, *SMALL_AND_LARGE)
     copy, request = comm.Idup()
     comm.Dup()
     request.Wait()
-    send_buffered(copy, buffered, lambda: None)
+    send_buffered(copy, MPI, lambda: None)
 
     host = bytearray(MIB)
-    buffered.Attach_buffer(host)
+    MPI.Attach_buffer(host)
     can_flush = is_in_this_mpi(MPI.Flush_buffer)
-    assert is_in_this_mpi(buffered.Flush_buffer) == can_flush
-    assert buffered.Detach_buffer() is host
+    assert is_in_this_mpi(MPI.Flush_buffer) == can_flush
+    assert MPI.Detach_buffer() is host
     if can_flush:
-        send_buffered(comm, buffered, buffered.Flush_buffer)
-        send_buffered(comm, buffered, lambda: buffered.Iflush_buffer().Wait())
+        send_buffered(comm, MPI, MPI.Flush_buffer)
+        send_buffered(comm, MPI, lambda: MPI.Iflush_buffer().Wait())
 
 
 def test_the_buffer_of_a_communicator(comm):

@@ -6,6 +6,7 @@ import numpy as np
 from mpi4py import MPI
 
 import gpucomm
+from gpucomm._mpi import originals
 from tests.support import cuda
 from tests.support.exporters import export
 
@@ -97,7 +98,7 @@ class Worker:
         source.write(self._content(self.comm.rank, size))
         requests = [self.comm.Isend(sent, to, tag) for tag, sent, _ in pairs]
         requests += [self.comm.Irecv(received, of, tag) for tag, _, received in pairs]
-        self._pick((MPI.Request, gpucomm.Request)).Waitall(requests)
+        self._pick((originals.Request, MPI.Request)).Waitall(requests)
         check(target.read(size), self._content(of, size))
         return len(requests)
 
