@@ -8,6 +8,7 @@ MPI_Wait in C waits for the transfer, and MPI_Start in C fails where it could no
 cimport cython
 
 from gpucomm._mpi.internals cimport copy_handle, is_null, keep_in, kept_in, request_fields
+from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS
 
 import copy
 import weakref
@@ -16,13 +17,12 @@ from mpi4py import MPI
 
 from gpucomm._message.views import OwnedDatatype
 from gpucomm._mpi import originals
-from gpucomm._transport.endpoint import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE
 
 cdef dict NATIVE_INITS = {
     None: originals.Comm.Recv_init,
-    STANDARD_MODE: originals.Comm.Send_init,
-    SYNCHRONOUS_MODE: originals.Comm.Ssend_init,
-    BUFFERED_MODE: originals.Comm.Bsend_init,
+    <int>STANDARD: originals.Comm.Send_init,
+    <int>SYNCHRONOUS: originals.Comm.Ssend_init,
+    <int>BUFFERED: originals.Comm.Bsend_init,
 }
 # Started again, a large buffered send of Open MPI 4 delivers stale bytes.
 cdef bint RESTARTS_BUFFERED_SENDS = MPI.get_vendor()[0] != "Open MPI" or MPI.get_vendor()[1] >= (5,)
@@ -94,7 +94,7 @@ cdef object planned(start, kept, native):
 def persistent_request(comm, endpoint, spec, int peer, int tag, mode) -> MPI.Prequest:
     retained, plain_spec, watch = endpoint.retain(spec, peer, tag, mode is not None)
     native = Request()
-    if plain_spec is not None and (mode != BUFFERED_MODE or RESTARTS_BUFFERED_SENDS):
+    if plain_spec is not None and (mode != <int>BUFFERED or RESTARTS_BUFFERED_SENDS):
         native = NATIVE_INITS[mode](comm, plain_spec, peer, tag)
 
     def start(request):

@@ -12,7 +12,7 @@ class _Package(ModuleType):
         """The import system sets "MPI" once it has loaded that, by any form of import."""
         super().__setattr__(name, value)
         if name == "MPI":
-            self.__class__ = ModuleType
+            super().__setattr__("__class__", ModuleType)
             importlib.import_module("gpucomm._facade.world")
 
 

@@ -75,9 +75,11 @@ cdef void unlist_receive(Channel *channel, PostedReceive *entry) noexcept nogil:
 
 cdef Fate look_in_calls(Channel *channel, uint64_t sender) noexcept nogil:
     cdef PostedReceive *entry = channel.posted_receives
+    cdef const Buffer *buffer
     cdef Envelope found
     while entry != NULL:
-        if entry.buffer == NULL or peek(<const Buffer *>entry.buffer, <char *>&found, sizeof(found)):
+        buffer = <const Buffer *>entry.buffer
+        if buffer == NULL or peek(buffer, <char *>&found, sizeof(found)):
             return FATE_UNKNOWN
         if memcmp(found.secret, channel.secret, sizeof(found.secret)) == 0:
             if found.sender == sender:
