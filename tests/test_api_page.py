@@ -20,7 +20,10 @@ def public(names):
 def own_members(kind):
     """Those of a class that are not its outside bases'."""
     if kind.__module__ == "mpi4py.MPI":  # whose classes get gpucomm's methods too
-        homes = {name: getattr(getattr(kind, name), "__module__", "") for name in public(dir(kind))}
+        from gpucomm._mpi import originals
+
+        names = public(dir(kind)) - set(vars(originals.Comm))
+        homes = {name: getattr(getattr(kind, name), "__module__", "") for name in names}
         return {name for name, home in homes.items() if str(home).startswith("gpucomm")}
     outside = [base for base in kind.__mro__ if not base.__module__.startswith("gpucomm")]
     return public(dir(kind)).difference(*map(dir, outside))

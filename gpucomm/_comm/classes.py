@@ -18,7 +18,7 @@ from gpucomm._comm import interception
 from gpucomm._comm.agreement import mpi_is_running
 from gpucomm._comm.constructors import wrap_handle
 from gpucomm._comm.entry import entry
-from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, state_of
+from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, state_of, view_of
 from gpucomm._comm.views import is_plain, new_view, with_view_slot
 from gpucomm._driver.streams import stream_handle
 from gpucomm._mpi.internals import replace
@@ -62,7 +62,7 @@ class Comm(MPI.Comm, metaclass=_ByHandle):
 
     def free(self) -> None:
         """Call `Free` if not null or predefined."""
-        if not MPI.Is_finalized() and getattr(self, VIEW_SLOT, None):
+        if not MPI.Is_finalized() and view_of(self):
             state_of(self)  # which makes it null if C code has freed it
         MPI.Comm.free(self)
 

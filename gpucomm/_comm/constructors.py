@@ -11,9 +11,17 @@ from mpi4py import MPI
 from gpucomm._collectives.duplicating import await_idups, must_hold_back, start_held_barrier
 from gpucomm._collectives.team import await_turn
 from gpucomm._comm import agreement, family
-from gpucomm._comm.handles import VIEW_SLOT, HostOnly, endpoint_of, handle_state, mark, state_of
+from gpucomm._comm.handles import (
+    VIEW_SLOT,
+    HostOnly,
+    endpoint_of,
+    forget,
+    handle_state,
+    mark,
+    state_of,
+)
 from gpucomm._comm.views import copy_as, without_view
-from gpucomm._mpi import flaws
+from gpucomm._mpi import flaws, originals
 from gpucomm._mpi.internals import copy_handle, keep
 from gpucomm._transport.endpoint import Endpoint
 
@@ -77,6 +85,25 @@ def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -
     return made
 
 
+def join_groups(
+    original: Method,
+    parent: MPI.Comm,
+    /,
+    local_leader: int,
+    peer_comm: MPI.Comm,
+    remote_leader: int,
+    tag: int = 0,
+) -> MPI.Comm:
+    """Create_intercomm. Only a wrapped `peer_comm` shows that the other group uses gpucomm."""
+    endpoint = _await_idups(parent)
+    made: MPI.Comm = original(parent, local_leader, peer_comm, remote_leader, tag)
+    may_merge = bytearray([endpoint is not None and isinstance(handle_state(peer_comm), Endpoint)])
+    if endpoint is not None:
+        originals.Comm.Bcast(parent, may_merge, local_leader)
+    mark(made, HostOnly.INTERCOMM if may_merge[0] else HostOnly.UNWRAPPED)
+    return made
+
+
 def connect(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -> MPI.Comm:
     """The other program may not use gpucomm."""
     if not isinstance(parent, type):
@@ -112,7 +139,9 @@ def start_duplicating(
 
 def release(original: Method, comm: MPI.Comm, /) -> None:
     if (endpoint := usable_endpoint(comm)) is None:
+        copy = copy_as(MPI.Comm, comm)
         original(comm)
+        forget(copy)
         return
     endpoint.flush()
     await_idups(endpoint)  # what one holds back is yet to be posted on this handle

@@ -49,6 +49,7 @@ cdef class Entry:
     # Only for a communicator's method, whose `function` is for a wrapped handle.
     cdef object owner, original, if_host_only, if_plain
     cdef dict __dict__
+    cdef object __weakref__
 
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)

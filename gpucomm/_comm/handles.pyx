@@ -21,6 +21,17 @@ from mpi4py import MPI
 cdef extern from "Python.h":
     PyObject *_PyType_Lookup(PyTypeObject *kind, object name)
 
+# Not by getattr, which for an empty slot would run a subclass's `__getattr__`.
+cdef extern from *:
+    """
+    #include <structmember.h>
+    static PyObject *in_slot(PyObject *value, PyObject *slot) {
+        if (!Py_IS_TYPE(slot, &PyMemberDescr_Type)) return NULL;
+        return *(PyObject **)((char *)value + ((PyMemberDescrObject *)slot)->d_member->offset);
+    }
+    """
+    PyObject *in_slot(PyObject *value, PyObject *slot)
+
 cdef enum:
     CACHE_SIZE = 64
 
@@ -104,8 +115,9 @@ cdef PyObject *look_up(Handle handle) noexcept:
     if state is None or type(state) is Endpoint or is_predefined:
         cached[0] = Cached(handle, <PyObject *>state)
         return cached.state
-    if has_mark_key and mpi.get_attribute(handle, mark_key, &mark, &is_marked) == 0 and is_marked:
-        return <PyObject *>HOST_ONLY[<size_t>mark]
+    if has_mark_key and not MPI.Is_finalized():
+        if mpi.get_attribute(handle, mark_key, &mark, &is_marked) == 0 and is_marked:
+            return <PyObject *>HOST_ONLY[<size_t>mark]
     set_state(handle, None)
     return <PyObject *>None
 
@@ -130,8 +142,14 @@ cdef inline PyObject *state_of_handle(Handle handle) noexcept:
     return cached.state
 
 
+cpdef View view_of(comm):
+    cdef PyObject *slot = _PyType_Lookup((<PyObject *>comm).ob_type, view_slot)
+    cdef PyObject *view = NULL if slot == NULL else in_slot(<PyObject *>comm, slot)
+    return <View>view if view != NULL and view.ob_type == <PyTypeObject *>View else None
+
+
 cdef PyObject *state_of_view(comm, bint *is_plain) noexcept:
-    cdef View view = getattr(comm, view_slot, None)
+    cdef View view = view_of(comm)
     if view is not None:
         is_plain[0] = view.is_plain
         if view.endpoint is not None:
@@ -189,6 +207,11 @@ def register(comm: MPI.Comm, Endpoint endpoint not None) -> None:
         held_back.append((comm, endpoint))
     else:
         set_state(handle_in(<PyObject *>comm, &comm_fields), endpoint)
+
+
+def forget(comm: MPI.Comm) -> None:
+    """For a copy of one that is freed, whose entry a duplicate's inherited mark would revive."""
+    set_state(handle_in(checked(comm), &comm_fields), None)
 
 
 def mark(comm: MPI.Comm, state: HostOnly, *, bint is_inherited=False) -> None:

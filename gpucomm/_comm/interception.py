@@ -28,6 +28,7 @@ _CONSTRUCTORS: dict[str | Policy, Method] = {
     Policy.DERIVES: constructors.derive,
     Policy.CONNECTS: constructors.connect,
     Policy.FREES: constructors.release,
+    "Create_intercomm": constructors.join_groups,
     **dict.fromkeys(("Clone", "Dup", "Dup_with_info"), constructors.duplicate),
     **dict.fromkeys(("Idup", "Idup_with_info"), constructors.start_duplicating),
 }

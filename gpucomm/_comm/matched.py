@@ -97,6 +97,8 @@ def _start_receive(endpoint: Endpoint, match: Match, buf: Any) -> MPI.Request:
 
 def _probing(name: str) -> Callable[..., Any]:
     def method(cls: type[MPI.Message], comm: MPI.Comm, *arguments: Any, **keywords: Any) -> Any:
+        if not isinstance(comm, MPI.Comm):
+            raise TypeError(f"expected an MPI.Comm, got {type(comm).__name__}")
         message = getattr(MPI.Comm, name)(comm, *arguments, **keywords)
         return None if message is None else MPI.Message.__new__(cls, message)
 

@@ -6,9 +6,11 @@ cimport cython
 cdef class Plan:
     cdef object start  # takes the request, and returns what must live until that completes
     cdef object kept  # for as long as MPI may use it
+    cdef object watch  # a ShortReceive or None, until it is freed
     cdef object native  # MPI's own persistent request; null if MPI cannot carry it alone
     # While it runs as an ordinary request: the object that was started, and what `start` returned.
     cdef object started
+    cdef object started_handle
     cdef object pending
     cdef object __weakref__
 

@@ -9,6 +9,7 @@ cimport cython
 
 from gpucomm._mpi.internals cimport copy_handle, is_null, keep_in, kept_in, request_fields
 from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS
+from gpucomm._transport.legs cimport Pending
 
 import copy
 import weakref
@@ -27,7 +28,7 @@ cdef dict NATIVE_INITS = {
 # Started again, a large buffered send of Open MPI 4 delivers stale bytes.
 cdef bint RESTARTS_BUFFERED_SENDS = MPI.get_vendor()[0] != "Open MPI" or MPI.get_vendor()[1] >= (5,)
 cdef object Request = MPI.Request, same_handle = originals.Request.__eq__
-cdef object by_native_handle = weakref.WeakValueDictionary()
+cdef object by_handle = weakref.WeakValueDictionary()
 
 
 class Prequest(MPI.Prequest):
@@ -55,16 +56,18 @@ cdef class Plan:
         for each in (request,) if self.started is None else (request, self.started):
             copy_handle(each, self.native)
             keep_in(each, &request_fields, self)
+        if self.started is not None and by_handle.get(self.started_handle) is self:
+            del by_handle[self.started_handle]
         self.started = self.pending = None
         return 0
 
     cdef int free(self, request) except -1:
         if self.native:
-            by_native_handle.pop(self.native.handle, None)
+            by_handle.pop(self.native.handle, None)
             originals.Request.Free(self.native)
         self.deactivate(request)
         # A transfer that MPI is still carrying needs its buffer for as long as the request lives.
-        self.start = None
+        self.start = self.watch = None
         return 0
 
 
@@ -80,14 +83,14 @@ cdef Plan plan_of(request):
     return <Plan>kept
 
 
-cdef object planned(start, kept, native):
+cdef object planned(start, kept, native, watch=None):
     cdef Plan plan = Plan.__new__(Plan)
-    plan.start, plan.kept, plan.native = start, kept, native
+    plan.start, plan.kept, plan.native, plan.watch = start, kept, native, watch
     request = Prequest()
     request._plan = plan
     plan.deactivate(request)
     if native:
-        by_native_handle[native.handle] = plan
+        by_handle[native.handle] = plan
     return request
 
 
@@ -105,7 +108,7 @@ def persistent_request(comm, endpoint, spec, int peer, int tag, mode) -> MPI.Pre
             return endpoint.ireceive(request, retained, peer, tag)
         return endpoint.isend(request, retained, peer, tag, mode)
 
-    return planned(start, (retained, watch), native)
+    return planned(start, retained, native, watch)
 
 
 def persistent_collective(start, kept) -> MPI.Prequest:
@@ -114,7 +117,8 @@ def persistent_collective(start, kept) -> MPI.Prequest:
 
 def adopt_plan(request: MPI.Request) -> None:
     """For an object that was made from a bare handle."""
-    if (plan := by_native_handle.get(request.handle)) is not None:
+    cdef Plan plan = by_handle.get(request.handle)
+    if plan is not None and (plan.is_running() or same_handle(request, plan.native)):
         keep_in(request, &request_fields, plan)
 
 
@@ -127,7 +131,9 @@ def _start(self):
     plan.deactivate(self)
     pending = plan.start(self)
     if not same_handle(self, plan.native):
-        plan.started, plan.pending = self, pending
+        plan.started, plan.started_handle, plan.pending = self, self.handle, pending
+        if type(pending) is Pending:  # MPI may give one handle to many sends that are over
+            by_handle[plan.started_handle] = plan
 
 
 def _start_all(cls, requests):

@@ -220,7 +220,7 @@ cdef object start_receive(Endpoint endpoint, Message room, int source, int tag, 
     cdef PickleBuffer buffer = new_pickle_buffer(endpoint, room)
     request = request_that_unpickles(buffer)
     pending = endpoint.ireceive(request, room, source, tag, match)
-    buffer.pending = link_pending(request, pending) if type(pending) is Pending else pending
+    buffer.pending = link_pending(request, pending)
     return request
 
 

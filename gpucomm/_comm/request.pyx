@@ -16,6 +16,8 @@ from gpucomm._mpi.table cimport is_inside_pass
 from gpucomm._transport.engine cimport (
     FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
 )
+from gpucomm._transport.legs cimport Pending
+from gpucomm._transport.native_receives cimport ShortReceive, note_truncation
 from gpucomm._transport.operation cimport Operation
 from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
 
@@ -41,7 +43,7 @@ cdef PyTypeObject *linked_type = NULL
 @cython.internal
 cdef class Link:
     cdef size_t key
-    cdef Pending pending
+    cdef object pending
 
     def __dealloc__(self):
         if linked.get(self.key) == <size_t><void *>self:
@@ -56,7 +58,7 @@ cdef void set_pending(request, pending) noexcept:
     keep_in(request, &request_fields, pending)
 
 
-cdef object link_pending(request, Pending pending):
+cdef object link_pending(request, pending):
     global linked_type
     kept = kept_in(request, &request_fields)
     cdef Link link = Link.__new__(Link)
@@ -70,11 +72,12 @@ cdef inline bint is_active(request) noexcept:
 
 
 cdef inline object state_of(request):
-    """A Pending, a Plan or None. A call must hold it, since mpi4py drops it on completion."""
+    """A Pending, a ShortReceive, a Plan or None. A call must hold it, since mpi4py drops it on
+    completion."""
     if not PyObject_TypeCheck(request, <PyTypeObject *>Request):
         return None
     kept = kept_in(request, &request_fields)
-    if type(kept) is Pending:
+    if type(kept) is Pending or type(kept) is ShortReceive:
         return kept
     if Py_TYPE(kept) == linked_type:
         address = linked.get(<size_t><void *>kept)
@@ -140,6 +143,12 @@ def _turning_engine(str name):
 
 
 cdef int raise_own_error(requests, states) except -1:
+    cdef ShortReceive short
+    for request, state in zip(requests, states):
+        watch = (<Plan>state).watch if type(state) is Plan else state
+        if type(watch) is ShortReceive and (watch is not state or not is_active(request)):
+            short = <ShortReceive>watch
+            note_truncation(short.link.channel, short.link.source, short.link.tag)
     for request, state in zip(requests, states):
         pending = (<Plan>state).pending if type(state) is Plan else state
         if type(pending) is Pending and not is_active(request) and pending.error() is not None:
@@ -175,6 +184,15 @@ cdef tuple fixed(requests):
     if isinstance(requests, (list, tuple)):
         return tuple(requests)
     return tuple([requests[position] for position in range(len(requests))])
+
+
+cdef bint need_only_mpi(requests) except -1:
+    if atomic_load(&active_operations) or type(requests) is not list:
+        return False
+    for request in <list>requests:
+        if type(request) is not Request or state_of(request) is not None:
+            return False
+    return True
 
 
 cdef object wait_through_mpi4py(subject, statuses, original, busy):
@@ -219,6 +237,8 @@ cdef object wait_all(tuple requests, list states, statuses, original, busy, bint
     for index in range(count):
         prepare_wait(requests[index], states[index], &awaited[index])
         are_bare &= is_bare(requests[index], states[index])
+        if states[index] is None and type(requests[index]) is not Request:
+            busy = original  # MPICH's Testall fails on its own persistent collectives
         has_state |= states[index] is not None
     are_bare &= has_state or atomic_load(&active_operations) != 0
     if are_bare:
@@ -264,6 +284,8 @@ def _completing_all(str name):
     cdef bint returns_objects = name.islower()
 
     def method(cls, requests, statuses=None):
+        if need_only_mpi(requests):
+            return original(requests, statuses)
         cdef tuple each = fixed(requests)
         cdef list states = [state_of(request) for request in each]
         try:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
-from gpucomm._comm.handles import VIEW_SLOT, View, handle_state
+from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, view_of
 from gpucomm._mpi.internals import copy_handle
 from gpucomm._transport.endpoint import Endpoint
 
@@ -30,7 +30,7 @@ def new_view(kind: type[AnyComm], comm: MPI.Comm, view: View) -> AnyComm:
 
 
 def is_plain(comm: MPI.Comm) -> bool:
-    return bool((view := getattr(comm, VIEW_SLOT, None)) and view.is_plain)
+    return bool((view := view_of(comm)) and view.is_plain)
 
 
 @functools.cache

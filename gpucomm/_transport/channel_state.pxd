@@ -66,6 +66,14 @@ cdef struct PostedReceive:
     PostedReceive *next
 
 
+# Short host receives that have failed, perhaps on envelopes whose senders have yet to ask.
+cdef struct Truncation:
+    int source  # or MPI's wildcard, as may the tag be
+    int tag
+    int64_t count
+    Truncation *next
+
+
 # The state of one wrapped communicator, which all its views share.
 cdef struct Channel:
     # Constant once the channel is open.
@@ -85,7 +93,6 @@ cdef struct Channel:
     int64_t duplicates  # made of it so far
     int64_t held_sends  # accepted but not yet posted
     int64_t has_alarms
-    int64_t truncations  # by short host receives, perhaps of envelopes; no sender knows yet
     CallSize agreeing  # with the number 0 if there is none
     CallSize small_calls[<int>RECENT_CALLS]
     int64_t holds  # of the `operations`, those that may yet fetch an object's arrays
@@ -116,6 +123,8 @@ cdef struct Channel:
     PolledLock match_lock
     Probed *stash
     PostedReceive *posted_receives
+
+    Truncation *truncations  # under the lock in native_receives.pyx
 
     Channel *next
 

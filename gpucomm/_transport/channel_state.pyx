@@ -15,6 +15,7 @@ cdef void keep_late_failure(Channel *channel, const char *text) noexcept nogil:
 
 cdef void release_channel(Channel *channel) noexcept nogil:
     cdef Withdrawal *withdrawal
+    cdef Truncation *truncation
     cdef Probed *probed
     cdef Alarm *alarm
     if atomic_add(&channel.references, -1) > 0:
@@ -22,6 +23,9 @@ cdef void release_channel(Channel *channel) noexcept nogil:
     while channel.withdrawals != NULL:
         withdrawal, channel.withdrawals = channel.withdrawals, channel.withdrawals.next
         free(withdrawal)
+    while channel.truncations != NULL:
+        truncation, channel.truncations = channel.truncations, channel.truncations.next
+        free(truncation)
     while channel.stash != NULL:
         probed, channel.stash = channel.stash, channel.stash.next
         free(probed)

@@ -17,11 +17,11 @@ from gpucomm._transport.channel cimport attach_channel, close_channel, flush_hel
 from gpucomm._transport.channel_state cimport (
     attachment_tag, attachment_tags, largest_tag, release_channel,
 )
-from gpucomm._transport.exchange cimport is_short_receive, may_hold_envelope, start_persistent
+from gpucomm._transport.exchange cimport may_hold_envelope, start_persistent
 from gpucomm._transport.failed_send cimport announce_error
 from gpucomm._transport.late_failures cimport raise_late_failure
 from gpucomm._transport.legs cimport run, start
-from gpucomm._transport.native_receives cimport watch_short_receive
+from gpucomm._transport.native_receives cimport is_short_receive, watch_short_receive
 from gpucomm._transport.packing cimport add_scratch
 from gpucomm._transport.stash cimport ProbeResult, probe
 from gpucomm._transport.unfetched cimport discard_later
@@ -336,7 +336,7 @@ cdef class Endpoint:
         memory = MPI.buffer.fromaddress(<uintptr_t>message.buffer.address, 0)
         watch = None
         if not is_send and is_short_receive(&leg.call):
-            watch = watch_short_receive(self.channel, &message.buffer, message)
+            watch = watch_short_receive(&leg.call, None)
         return message, [memory, message.buffer.count, message.datatype], watch
 
     def start_native(self, request: MPI.Prequest, int peer, int tag, bint is_send) -> bool:

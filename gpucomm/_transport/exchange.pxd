@@ -30,5 +30,4 @@ cdef bint start_nonblocking(
 cdef bint start_persistent(
     const Call *call, bint is_send, Handle *request, int *code) noexcept nogil
 cdef bint may_hold_envelope(const Call *call) noexcept nogil
-cdef bint is_short_receive(const Call *call) noexcept nogil
 cdef bint needs_envelope(const Call *call) noexcept nogil

@@ -23,7 +23,9 @@ from gpucomm._transport.engine cimport (
 from gpucomm._transport.grequest cimport attach_grequest
 from gpucomm._transport.host_receive cimport watch_host_receive
 from gpucomm._transport.large_send cimport prepare_large_send
-from gpucomm._transport.native_receives cimport list_receive, unlist_receive
+from gpucomm._transport.native_receives cimport (
+    is_short_receive, list_receive, note_truncation, unlist_receive,
+)
 from gpucomm._transport.operation cimport (
     FINISHED, WAITING, Progress, fail_mpi, has_failed, new_operation, record_transfer,
     release_operation,
@@ -52,14 +54,6 @@ cdef struct Pair:
 
 cdef bint may_hold_envelope(const Call *call) noexcept nogil:
     return call.channel.has_devices and call.buffer.size >= ENVELOPE_SIZE
-
-
-cdef bint is_short_receive(const Call *call) noexcept nogil:
-    """For one that MPI carries alone: whether an envelope could match it, and be truncated."""
-    return (
-        call.channel.has_devices and call.buffer.size < ENVELOPE_SIZE
-        and call.peer != mpi.proc_null and call.comm == call.channel.comm
-    )
 
 
 cdef bint needs_envelope(const Call *call) noexcept nogil:
@@ -221,14 +215,18 @@ cdef void await_leg(Leg *leg, Caller caller) noexcept nogil:
 
 
 cdef void await_receive(Leg *leg, Caller caller) noexcept nogil:
-    cdef int64_t size
+    cdef int64_t size = 0
     if leg.operation == NULL:
         leg.code = wait_native(&leg.request, &leg.status)
+        if leg.code == 0:
+            mend_null_status(leg.call.peer, &leg.status)
+            size = bytes_in(&leg.status)
+            if size > leg.call.buffer.size:  # which MPICH may not report, from ANY_SOURCE
+                leg.code = mpi.err_truncate
         if leg.code != 0:
-            atomic_add(&leg.call.channel.truncations, is_short_receive(&leg.call))
+            if is_short_receive(&leg.call):
+                note_truncation(leg.call.channel, leg.call.peer, leg.call.tag)
             return
-        mend_null_status(leg.call.peer, &leg.status)
-        size = bytes_in(&leg.status)
         if size != ENVELOPE_SIZE or not may_hold_envelope(&leg.call):
             if leg.call.peer != mpi.proc_null:
                 record_transfer(

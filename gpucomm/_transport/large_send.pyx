@@ -271,7 +271,7 @@ cdef bint will_never_be_answered(LargeSend *send) noexcept nogil:
         send.next_ping = now + (SECONDS_BETWEEN_PINGS if is_public(send) else answer_timeout)
     if send.denials < PINGS and not peer.is_being_pinged and now >= send.next_ping:
         send.awaits_pong = peer.is_being_pinged = True
-        tell(&send.operation, &send.receiver, NOTE_PING, send.denials == PINGS - 1)
+        tell(&send.operation, &send.receiver, NOTE_PING, send.denials == PINGS - 1, send.call.tag)
     return send.denials == PINGS
 
 
@@ -294,7 +294,8 @@ cdef void give_up(LargeSend *send) noexcept nogil:
     tell(&send.operation, &send.receiver, NOTE_WITHDRAWN)
     fail(
         &send.operation, TRANSFER_FAILURE,
-        "rank %d matched a message of %lld bytes with a host buffer under %d, and so truncated it",
+        "rank %d matched a message of %lld bytes with a host buffer under %d, and so truncated it, "
+        "unless a receive outside gpucomm took it first",
         send.call.peer, <long long>send.call.buffer.size, <int>ENVELOPE_SIZE,
     )
 

@@ -13,8 +13,8 @@ from gpucomm._message.message cimport LAYOUT_BYTES, hold_datatype
 from gpucomm._mpi.table cimport Handle, copy_status, mpi, request_slot
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.engine cimport FROM_CALL, engine_lock, leave_unobserved, wait_for
-from gpucomm._transport.exchange cimport is_short_receive, run_blocking, start_nonblocking
-from gpucomm._transport.native_receives cimport watch_short_receive
+from gpucomm._transport.exchange cimport run_blocking, start_nonblocking
+from gpucomm._transport.native_receives cimport is_short_receive, watch_short_receive
 from gpucomm._transport.operation cimport (
     MPI_FAILURE, failure_error, has_failed, lacks_memory, release_operation,
 )
@@ -174,5 +174,5 @@ cdef object start(object request, Leg *send, Message sent, Leg *receive, Message
     if pending is not None:
         return pending
     if send == NULL and is_short_receive(&receive.call):
-        return watch_short_receive(receive.call.channel, &receive.call.buffer, keeper_of(received))
+        return watch_short_receive(&receive.call, keeper_of(received))
     return keeper_of(received if send == NULL else sent)

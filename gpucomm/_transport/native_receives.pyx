@@ -4,29 +4,21 @@ If none of these has it, and no operation, then a receive outside gpucomm has ta
 """
 
 cimport cython
+from libc.stdlib cimport malloc
 from libc.string cimport memcmp, memset
 
 from gpucomm._base.threads cimport (
-    acquire, atomic_add, atomic_load, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
+    acquire, atomic_add, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock, release, try_acquire,
 )
-from gpucomm._message.message cimport LAYOUT_BYTES
-from gpucomm._transport.channel_state cimport release_channel
+from gpucomm._transport.channel_state cimport Truncation, release_channel
 from gpucomm._transport.repack cimport peek
 from gpucomm._transport.wire cimport Envelope
 
-# Guards the ring. Nothing that can block is called while it is held.
+# Guards the ring and the channels' truncations. Nothing that can block is called while it is held.
 cdef pthread_mutex_t lock
 cdef Link short_receives
 short_receives.previous = short_receives.next = &short_receives
-
-
-cdef bint may_have_truncated(const Link *link) noexcept nogil:
-    """With no address, the buffer has gaps and is not looked into."""
-    cdef size_t size = min(<size_t>link.size, sizeof(link.channel.secret))
-    if size == 0 or link.address == NULL:
-        return size > 0
-    return memcmp(link.address, link.channel.secret, size) == 0
 
 
 @cython.final
@@ -37,20 +29,17 @@ cdef class ShortReceive:
         cdef Link *link = &self.link
         if link.channel == NULL:
             return
-        if link.address != NULL and may_have_truncated(link):
-            atomic_add(&link.channel.truncations, 1)
         pthread_mutex_lock(&lock)
         link.previous.next, link.next.previous = link.next, link.previous
         pthread_mutex_unlock(&lock)
         release_channel(link.channel)
 
 
-cdef ShortReceive watch_short_receive(Channel *channel, const Buffer *buffer, object owner):
+cdef ShortReceive watch_short_receive(const Call *call, object owner):
     cdef ShortReceive receive = ShortReceive.__new__(ShortReceive)
     cdef Link *link = &receive.link
-    receive.owner, link.channel, link.size = owner, channel, buffer.size
-    link.address = buffer.address if buffer.layout == LAYOUT_BYTES else NULL
-    atomic_add(&channel.references, 1)
+    receive.owner, link.channel, link.source, link.tag = owner, call.channel, call.peer, call.tag
+    atomic_add(&call.channel.references, 1)
     pthread_mutex_lock(&lock)
     link.previous, link.next = &short_receives, short_receives.next
     link.previous.next = link.next.previous = link
@@ -88,24 +77,49 @@ cdef Fate look_in_calls(Channel *channel, uint64_t sender) noexcept nogil:
     return FATE_FOREIGN
 
 
-cdef bint find_truncation(Channel *channel) noexcept nogil:
+cdef void note_truncation(Channel *channel, int source, int tag) noexcept nogil:
     pthread_mutex_lock(&lock)
+    cdef Truncation *record = channel.truncations
+    while record != NULL and (record.source != source or record.tag != tag):
+        record = record.next
+    if record == NULL:
+        record = <Truncation *>malloc(sizeof(Truncation))
+        if record != NULL:
+            record[0] = Truncation(source, tag, 0, channel.truncations)
+            channel.truncations = record
+    if record != NULL:
+        record.count += 1
+    pthread_mutex_unlock(&lock)
+
+
+cdef inline bint matches(int wanted_source, int wanted_tag, int source, int tag) noexcept nogil:
+    return wanted_source in (source, mpi.any_source) and wanted_tag in (tag, mpi.any_tag)
+
+
+cdef bint take_truncation(Channel *channel, int source, int tag) noexcept nogil:
+    cdef bint is_found = False
+    pthread_mutex_lock(&lock)
+    cdef Truncation *record = channel.truncations
     cdef Link *link = short_receives.next
-    while link != &short_receives and not (link.channel == channel and may_have_truncated(link)):
+    while record != NULL and not is_found:
+        is_found = record.count > 0 and matches(record.source, record.tag, source, tag)
+        record.count -= is_found
+        record = record.next
+    while link != &short_receives and not is_found:
+        is_found = link.channel == channel and matches(link.source, link.tag, source, tag)
         link = link.next
     pthread_mutex_unlock(&lock)
-    if link == &short_receives and atomic_load(&channel.truncations):
-        atomic_add(&channel.truncations, -1)
-        return True
-    return link != &short_receives
+    return is_found
 
 
-cdef Fate fate_of_envelope(Channel *channel, uint64_t sender, bint is_final) noexcept nogil:
+cdef Fate fate_of_envelope(
+    Channel *channel, uint64_t sender, int source, int tag, bint is_final,
+) noexcept nogil:
     if not try_acquire(&channel.match_lock):  # a probe holds it while it opens a message
         return FATE_UNKNOWN
     cdef Fate fate = look_in_calls(channel, sender)
     release(&channel.match_lock)
-    if fate == FATE_FOREIGN and is_final and find_truncation(channel):
+    if fate == FATE_FOREIGN and is_final and take_truncation(channel, source, tag):
         return FATE_TRUNCATED
     return fate
 

@@ -41,6 +41,7 @@ cdef struct OutgoingNote:
 cdef struct Ping:
     Operation operation
     Partner sender
+    int tag
     bint is_final
     Fate fate
     int64_t full_round
@@ -143,7 +144,9 @@ cdef Progress answer_ping(Operation *operation) noexcept nogil:
     """After every operation has run, so one that has the envelope has said SEEN first."""
     cdef Ping *ping = <Ping *>operation
     if ping.fate == FATE_UNKNOWN:
-        ping.fate = fate_of_envelope(operation.channel, ping.sender.id, ping.is_final)
+        ping.fate = fate_of_envelope(
+            operation.channel, ping.sender.id, ping.sender.rank, ping.tag, ping.is_final
+        )
         if ping.fate != FATE_UNKNOWN:
             ping.full_round = ask_for_full_round()
         return WAITING
@@ -161,12 +164,13 @@ cdef Progress await_next_ping(Operation *operation) noexcept nogil:
     return FINISHED if monotonic_seconds() > (<Ping *>operation).deadline else WAITING
 
 
-cdef void take_ping(Channel *channel, Partner sender, bint is_final) noexcept nogil:
+cdef void take_ping(Channel *channel, Partner sender, const Note *note) noexcept nogil:
     cdef Operation *operation = new_operation(sizeof(Ping), answer_ping, channel)
     if operation == NULL:
         notify(channel, sender.rank, NOTE_PONG, sender.id, FATE_UNKNOWN)
         return
-    (<Ping *>operation).sender, (<Ping *>operation).is_final = sender, is_final
+    cdef Ping *ping = <Ping *>operation
+    ping.sender, ping.is_final, ping.tag = sender, note.number != 0, <int>note.extra
     submit_later(operation)
     release_operation(operation)
 
@@ -179,7 +183,7 @@ cdef void deliver(Channel *channel, int rank, const Note *note) noexcept nogil:
     elif note.kind == NOTE_ALARM:
         remember_alarm(channel, rank, note)
     elif note.kind == NOTE_PING:
-        take_ping(channel, Partner(rank, note.origin), note.number)
+        take_ping(channel, Partner(rank, note.origin), note)
     elif note.kind == NOTE_AGREEING:
         abort_if_it_was_small(channel, rank, CallSize(note.number, note.extra))
     elif note.kind == NOTE_FETCH:

@@ -15,6 +15,7 @@ from gpucomm._mpi.table cimport (
 from gpucomm._transport.call cimport involves_gpu
 from gpucomm._transport.gpu cimport bind_to_stream, has_passed, mark_stream
 from gpucomm._transport.large_receive cimport open_envelope
+from gpucomm._transport.native_receives cimport is_short_receive, note_truncation
 from gpucomm._transport.operation cimport (
     MOVED, TRANSFER_FAILURE, WAITING, Progress, cancellable_is_over, fail, fail_mpi, has_failed,
     new_operation, was_cancelled,
@@ -155,6 +156,8 @@ cdef Progress await_message(Operation *operation) noexcept nogil:
     cdef Reception *reception = <Reception *>operation
     if reception.is_posted and not cancellable_is_over(operation, &reception.request):
         return WAITING
+    if has_failed(operation) and reception.landing == NULL and is_short_receive(&reception.call):
+        note_truncation(operation.channel, reception.call.peer, reception.call.tag)
     if has_failed(operation) or operation.is_abandoned or was_cancelled(operation):
         return end_reception(reception)
     mend_null_status(reception.call.peer, &operation.status)

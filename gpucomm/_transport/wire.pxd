@@ -79,7 +79,7 @@ cdef enum NoteKind:
     NOTE_TAKEN
     NOTE_DONE  # text: empty, or the failure
     NOTE_FAILED  # number: the bytes sent in chunks so far; text: the failure
-    NOTE_PING  # to no operation: who has matched the envelope? number: whether it is the last
+    NOTE_PING  # to no operation: who has the envelope? number: is this the last? extra: its tag
     NOTE_PONG  # number: the envelope's Fate
     NOTE_WITHDRAWN  # the sender has given up waiting for SEEN
     NOTE_ALARM  # to no operation; number: the collective that has failed; text: the failure

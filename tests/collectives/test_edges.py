@@ -98,6 +98,7 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
 
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
 def test_with_no_driver_a_sound_persistent_request_is_mpis_own(comm):
+    from mpi4py import MPI
 
     from gpucomm._mpi import flaws
 
@@ -109,7 +110,7 @@ def test_with_no_driver_a_sound_persistent_request_is_mpis_own(comm):
     else:
         expected = flaws.is_sound_when_persistent("Scatter")
     request = comm.Scatter_init(*arguments)
-    assert (request._plan is None) == expected
+    assert (type(request) is MPI.Prequest) == expected
     request.Free()
 
 

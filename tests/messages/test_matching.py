@@ -147,29 +147,43 @@ def test_m10_an_overlong_host_message_damages_no_other(comm):
 def test_a_short_host_receive_fails_the_send_and_does_not_end_the_job(comm):
     from mpi4py import MPI
 
-    def start(room):
-        persistent.append(comm.Recv_init(room, 0))
-        persistent[-1].Start()
-        return persistent[-1]
+    def started():
+        request = comm.Recv_init(room, 0)
+        request.Start()
+        return request
 
-    sent, persistent = Buffer(MIB, seed=1), []
+    room, gaps = np.zeros(64, np.uint8), MPI.BYTE.Create_vector(16, 1, 2).Commit()
+    posts = [
+        lambda: comm.Irecv(room, 0),
+        lambda: comm.Irecv(room[:0], 0, 0),
+        lambda: comm.Irecv([room, 1, gaps], 0),
+        lambda: comm.Isendrecv(b"", MPI.PROC_NULL, 0, room, 0),
+        lambda: comm.irecv(100, 0),
+        started,
+    ]
+    cases = list(itertools.product(posts, (False, True)))
     if comm.rank == 0:
-        for _ in range(5):
+        sent = Buffer(MIB, seed=1)
+        for _ in range(1 + len(cases)):
             with pytest.raises(gpucomm.TransferError, match=r"rank 1 matched.*truncated it"):
                 comm.Send(sent.array, 1)
             comm.Barrier()
         comm.Send(sent.array, 1)
         return
-    truncate(comm, 0)
+    time.sleep(0.1)  # so that it has arrived
+    truncate(comm, MPI.ANY_SOURCE)
     comm.Barrier()
-    for post, is_early in itertools.product((lambda room: comm.Irecv(room, 0), start), (0, 1)):
-        request = post(np.zeros(16, np.uint8))
-        if is_early:
+    for post, completes_late in cases:
+        request = post()
+        if completes_late:
             comm.Barrier()
         with pytest.raises(MPI.Exception) as caught:
             request.Wait()
         assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
-        if not is_early:
+        request.free()
+        room[:] = 0
+        del request, caught
+        if not completes_late:
             comm.Barrier()
     # A send that is merely unmatched may wait for any time.
     time.sleep(1)

@@ -49,7 +49,10 @@ RECEIVES = {
     "blocking": "in_c.Recv(room, 0)",
     "nonblocking": "in_c.Irecv(room, 0).Wait()",
     "posted before the wrap": "early.Wait()",
-    "beside receives of gpucomm's": "kept = comm.Irecv(room[:8], 0, 9); in_c.Recv(room[8:], 0)",
+    "beside receives of gpucomm's": (
+        "kept = comm.Irecv(room[:8], 0, 9), comm.Recv_init(room[8:24:2], 0, 8); "
+        "in_c.Recv(room[24:], 0)"
+    ),
 }
 
 

@@ -1,8 +1,10 @@
 """Every object on a wrapped handle behaves the same, and other handles are left to mpi4py."""
 
 import itertools
+import mmap
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -211,3 +213,65 @@ def test_a_request_or_a_message_from_a_bare_handle_works(comm):
     request.Wait()
     with mpi_error(MPI.ERR_REQUEST):
         message.Recv(received.array)
+
+    persistent = comm.Recv_init((received := Buffer(8000, "host")).array, 0)
+    for seed in range(2):
+        persistent.Start()
+        comm.Send(Buffer(8000, "host", seed=seed).array, 0)
+        MPI.Prequest.f2py(persistent.py2f()).Wait()
+        received.check_seed(seed)
+    persistent.Free()
+
+
+@pytest.mark.mpi(ranks=1)
+def test_a_request_may_outlive_the_memory_of_its_buffer(comm):
+    from mpi4py import MPI
+
+    memory = mmap.mmap(-1, 4096)
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    request = comm.Recv_init(MPI.buffer.fromaddress(address, 8), 0)
+    request.Start()
+    comm.Send(b"12345678", 0)
+    request.Wait()
+    request.Free()
+    assert memory[:8] == b"12345678"
+    memory.close()
+    del request
+
+
+@pytest.mark.mpi(ranks=1)
+def test_a_subclass_may_define_getattr(comm):
+    class Forwarding(gpucomm.Intracomm):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    made = Forwarding(comm).Dup()
+    pass_round(made.nosync())
+    assert weakref.WeakMethod(made.Send)() == made.Send
+    made.free()
+
+
+@pytest.mark.mpi
+def test_a_group_that_is_wrapped_merges_with_one_that_is_not():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    part = world.Split(world.rank)
+    if world.rank == 0:
+        gpucomm.wrap(part)
+    merged = part.Create_intercomm(0, world, 1 - world.rank).Merge()
+    assert merged.allreduce(1) == 2
+    pass_round(gpucomm.wrap(merged))
+
+
+@pytest.mark.mpi(fresh=True)
+def test_a_freed_intercommunicator_leaves_nothing_to_its_handle(comm):
+    from mpi4py import MPI
+
+    between = comm.Split(comm.rank).Create_intercomm(0, comm, 1 - comm.rank)
+    between.Dup().Free()
+    if comm.rank == 0:
+        MPI.COMM_SELF.Dup()  # so that only the other rank may get the freed handle
+    duplicate = between.plain().Dup()
+    assert not isinstance(duplicate, gpucomm.Comm)
+    assert duplicate.Merge().allreduce(1) == 2

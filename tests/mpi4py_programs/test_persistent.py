@@ -174,3 +174,22 @@ def test_a_start_from_c_starts_or_fails(comm):
             received.check_seed(1)
         send.Free()
         receive.Free()
+
+
+@pytest.mark.mpi
+def test_mpis_own_persistent_collective_completes_beside_an_open_transfer(comm):
+    from mpi4py import MPI
+
+    never_wrapped, values = comm.plain().Dup(), np.ones(4)
+    try:
+        request = never_wrapped.Allreduce_init(MPI.IN_PLACE, values)
+    except NotImplementedError:
+        return
+    receiving = comm.Irecv(Buffer(MIB).array, 1 - comm.rank)
+    for statuses in (None, []):
+        request.Start()
+        MPI.Request.Waitall([request], statuses)
+    assert values.tolist() == [4] * 4
+    request.Free()
+    receiving.Cancel()
+    receiving.Wait()

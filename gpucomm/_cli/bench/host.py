@@ -163,7 +163,8 @@ class _Table:
     def _compare(
         self, name: str, size: int, work: host_work.Work, bound: float, ours: Any = None
     ) -> None:
-        runs = {"gpucomm": (work, ours or self._team.comm), "mpi4py": (work, self._team.plain)}
+        ours = ours or self._team.comm
+        runs = {"gpucomm": (work, ours), "mpi4py": (work, type(self._team.plain)(ours))}
         timings = self._time(f"{name}, {size_text(size)}", runs, self._seconds)
         ratio = timings["gpucomm"].median / timings["mpi4py"].median
         self._add(name, size, timings, ratio, bound, noise=noise_of(*timings.values()))

@@ -51,7 +51,7 @@ class Work:
         self.target[:] = 0
         self.run(comm, 1)
         if not np.array_equal(self.target, self.expected()):
-            who = "mpi4py" if comm is self.team.plain else "gpucomm"
+            who = "mpi4py" if type(comm) is type(self.team.plain) else "gpucomm"
             size = size_text(self.source.nbytes)
             raise TransferError(f"wrong data on rank {comm.rank} from {who} at {size}")
 
