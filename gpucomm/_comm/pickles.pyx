@@ -13,7 +13,6 @@ from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
 from gpucomm._transport.endpoint cimport Endpoint, Match
 from gpucomm._transport.exchange cimport Leg
 from gpucomm._transport.failed_send cimport announce_error
-from gpucomm._transport.legs cimport Pending
 
 import contextlib
 import threading
