@@ -10,6 +10,7 @@ from libc.string cimport memset
 from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport monotonic_seconds
 from gpucomm._comm.handles cimport find_state
+from gpucomm._mpi.internals cimport comm_fields, is_null
 from gpucomm._transport.activity cimport Activity, describe, is_reporting, label_of
 from gpucomm._transport.channel cimport start_transport
 from gpucomm._transport.endpoint cimport Endpoint
@@ -158,6 +159,9 @@ cdef PyObject *call_by_handle(
     if PyVectorcall_NARGS(count):
         if PyObject_TypeCheck(<object>arguments[0], <PyTypeObject *>(<Entry>callable).owner):
             state = find_state(arguments[0], &is_plain)
+            # gpucomm's methods raise ERR_COMM, where some of Open MPI's calls would abort.
+            if state == <PyObject *>None and is_null(<object>arguments[0], &comm_fields):
+                return call(callable, arguments, count, names)
     if state == <PyObject *>None:
         return PyObject_Vectorcall(<PyObject *>(<Entry>callable).original, arguments, count, names)
     return call_with_state(<Entry>callable, <object>state, is_plain, arguments, count, names)

@@ -12,9 +12,9 @@ from libc.string cimport memset
 from gpucomm._base.threads cimport atomic_load
 from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in, is_null
 from gpucomm._mpi.table cimport Handle, mpi
+from gpucomm._transport.engine cimport FROM_CALL, spin
 
 import enum
-import time
 
 from mpi4py import MPI
 
@@ -193,8 +193,10 @@ def state_of(comm: MPI.Comm) -> Endpoint | HostOnly | None:
 
 def handle_state(comm: MPI.Comm) -> Endpoint | HostOnly | None:
     """The same without regard to views, once an Idup that is held back has given it a handle."""
+    cdef int idle_turns = 0
     while not comm and any([comm is it and not end.is_closed for it, end in held_back]):
-        time.sleep(0.001)
+        with nogil:
+            spin(FROM_CALL, &idle_turns)
     state_of(comm)  # which makes a view null if its communicator is gone
     return <object>state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
 
