@@ -23,7 +23,6 @@ SLACK = {
     "memory maps": 96,
     "events": 128,
     "streams": 2,
-    "IPC mappings": 0,
     "device KiB": 4096,
     "communicators": 0,
 }
@@ -38,12 +37,15 @@ def heap_bytes():
     return figures[4] + figures[7]  # in mappings of their own, and in arenas
 
 
-def at_rest():
+def at_rest(world):
     """Without `trim`, which would hide a cache that has no bound."""
     gc.collect()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-    eventually(lambda: cuda.counters()["open_mappings"] == 0)
     eventually(lambda: gpucomm.stats()["communicators"]["closing"] == 0)
+    # A mapping stays for as long as its allocation does, so what the peers hold is the bound.
+    own = cuda.counters()["device_bytes"]
+    peers = world.allreduce(own) - own
+    eventually(lambda: cuda.counters()["mapped_bytes"] <= peers)
     ctypes.CDLL(None).malloc_trim(0)
     status, counters = Path("/proc/self/status").read_text(), cuda.counters()
     return {
@@ -60,6 +62,11 @@ def at_rest():
         "device KiB": counters["device_bytes"] >> 10,
         "communicators": gpucomm.stats()["communicators"]["open"],
     }
+
+
+def check_no_mapping_is_in_use():
+    gpucomm.trim()
+    eventually(lambda: cuda.counters()["open_mappings"] == 0)
 
 
 def check_flat(history):

@@ -63,7 +63,7 @@ def soak(world, options):
         for thread in threads:
             thread.join()
         world.Barrier()
-        history.append(holdings.at_rest())
+        history.append(holdings.at_rest(world))
         counts = world.allreduce(sum((worker.counts for worker in workers), Counter()))
         if world.rank == 0:
             print(f"{counts.total():>8} at {time.monotonic() - started:3.0f} s:", history[-1])
@@ -72,6 +72,7 @@ def soak(world, options):
         print("operations:", dict(counts), "\nrank 0's messages:", routes)
     assert all(routes[name] for name in ("host", "inline", "local", "ipc", "bounce", "staged"))
     holdings.check_flat(history)
+    holdings.check_no_mapping_is_in_use()
     world.Barrier()
     faulthandler.cancel_dump_traceback_later()
     if world.rank == 0:
