@@ -90,6 +90,7 @@ def test_every_constructor_gives_a_wrapped_communicator(comm):
     from mpi4py import MPI
 
     never_wrapped = comm.plain().Dup()
+    never_wrapped.Get_group().Free()  # or MPICH 4's own Create_group crashes
     for name, make in constructors(comm):
         try:
             expected = make(never_wrapped)

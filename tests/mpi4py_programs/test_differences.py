@@ -50,8 +50,10 @@ def test_mpi_that_gpucomm_did_not_start(jobs):
                 pass_round(comm)
 
         session = None
-        # On Intel MPI a session counts as Init.
-        if MPI.Get_version() >= (4, 0) and MPI.get_vendor()[0] != "Intel MPI":
+        # On Intel MPI a session counts as Init. MPICH 4.3 crashes in Finalize after one.
+        vendor, version = MPI.get_vendor()
+        is_unfit = vendor == "Intel MPI" or (vendor, version[:2]) == ("MPICH", (4, 3))
+        if MPI.Get_version() >= (4, 0) and not is_unfit:
             session = MPI.Session.Init(MPI.Info.Create({"thread_level": "MPI_THREAD_MULTIPLE"}))
             group = MPI.Group.Create_from_session_pset(session, "mpi://WORLD")
             comm = MPI.Intracomm.Create_from_group(group)
