@@ -3,6 +3,7 @@
 Each of those takes mpi4py's own method first, and serves a host-only handle too.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +25,11 @@ from gpucomm._comm.views import copy_as, without_view
 from gpucomm._mpi import flaws, originals
 from gpucomm._mpi.internals import copy_handle, keep
 from gpucomm._transport.endpoint import Endpoint
+from gpucomm._transport.engine import pause_helper, resume_helper
 
 Method = Callable[..., Any]
+
+_LONGEST_PAUSE_SECONDS = 5
 
 
 def usable_endpoint(comm: MPI.Comm) -> Endpoint | None:
@@ -69,6 +73,14 @@ def _await_idups(comm: MPI.Comm) -> Endpoint | None:
     return endpoint
 
 
+def _with_helper_paused(original: Method, /, *arguments: Any, **keywords: Any) -> Any:
+    pause_helper(_LONGEST_PAUSE_SECONDS)
+    try:
+        return original(*arguments, **keywords)
+    finally:
+        resume_helper()
+
+
 def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -> MPI.Comm:
     if isinstance(parent, type):  # from a group, whose ranks use gpucomm if the world's do
         state = HostOnly.INTERCOMM if hasattr(parent, VIEW_SLOT) else state_of(MPI.COMM_WORLD)
@@ -77,6 +89,8 @@ def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -
         parent.Get_group().Free()  # MPICH and its kin make the group on demand, but not there
     else:
         state = _await_idups(parent) or state_of(parent)
+    if isinstance(parent, type) and flaws.PROGRESS_BREAKS_CREATE_FROM_GROUP:
+        original = functools.partial(_with_helper_paused, original)
     made: MPI.Comm = original(parent, *arguments, **keywords)
     if state is HostOnly.UNWRAPPED:
         leave_unwrapped(made)

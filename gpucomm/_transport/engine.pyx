@@ -70,6 +70,9 @@ cdef int64_t helper_is_parked = 0
 cdef int64_t helper_must_stop = 0
 cdef int64_t full_round_is_wanted = 0
 cdef int64_t program_is_calling = 0  # since the helper's last tick
+cdef int64_t helper_is_working = 0  # set before it reads `pauses`, and read after that is raised
+cdef int64_t pauses = 0
+cdef int64_t pause_ends = 0  # in milliseconds
 cdef pthread_t helper
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
@@ -400,6 +403,31 @@ cdef void park(double housekeeping_is_due) noexcept nogil:
     pthread_mutex_unlock(&side_lock)
 
 
+cdef inline bint is_paused() noexcept nogil:
+    return atomic_load(&pauses) and 1000 * monotonic_seconds() < atomic_load(&pause_ends)
+
+
+def pause_helper(double seconds) -> None:
+    """Until `resume_helper`, but no longer than that: a peer may need this rank's progress."""
+    atomic_store(&pause_ends, <int64_t>(1000 * (monotonic_seconds() + seconds)))
+    atomic_add(&pauses, 1)
+    with nogil:
+        while atomic_load(&helper_is_working) and is_paused():
+            usleep(100)
+
+
+def resume_helper() -> None:
+    atomic_add(&pauses, -1)
+
+
+cdef void wait_out_pause() noexcept nogil:
+    atomic_store(&helper_is_working, 1)
+    while is_paused():
+        atomic_store(&helper_is_working, 0)
+        usleep(tick_microseconds)
+        atomic_store(&helper_is_working, 1)
+
+
 cdef void *run_helper(void *_unused) noexcept nogil:
     cdef int idle_ticks = TICKS_BEFORE_PARKING, turns
     cdef int64_t sweeps_before
@@ -409,19 +437,24 @@ cdef void *run_helper(void *_unused) noexcept nogil:
         idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:
             idle_ticks = TICKS_BEFORE_PARKING
+            atomic_store(&helper_is_working, 0)
             park(housekeeping_is_due)
+        wait_out_pause()
         if monotonic_seconds() >= housekeeping_is_due:
             run_housekeeping()
             housekeeping_is_due = monotonic_seconds() + SECONDS_BETWEEN_HOUSEKEEPING
         sweeps_before = atomic_load(&sweeps)
         atomic_store(&program_is_calling, 0)
+        atomic_store(&helper_is_working, 0)
         usleep(tick_microseconds)
+        wait_out_pause()
         # A thread that is already turning the engine is better left alone.
         if atomic_exchange(&helper_is_wanted, 0) or atomic_load(&sweeps) == sweeps_before:
             turns = 0
             rate = DEFERENT_SEARCH_RATE if atomic_load(&program_is_calling) else HELPER_SEARCH_RATE
             while turns < SWEEPS_PER_TICK and try_turn(FROM_CALL, NULL, rate):
                 turns += 1
+    atomic_store(&helper_is_working, 0)
     return NULL
 
 
