@@ -45,5 +45,6 @@ def may_confuse_repeated_neighbors(is_grid: bool) -> bool:
         return is_grid
     return _VENDOR != "MPICH" or _is_mpich_before(5)
 
+
 # Create_from_group can hang if another thread makes MPI progress just as it ends.
 PROGRESS_BREAKS_CREATE_FROM_GROUP = _VENDOR == "Open MPI"
