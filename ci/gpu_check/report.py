@@ -79,7 +79,7 @@ def status_line(result: Result) -> str:
 def summary(machine: dict[str, str], results: list[Result]) -> Iterator[str]:
     """What matters most comes last, for readers who see only the end of the output."""
     for result in results:
-        if result.name.startswith(("bench", "doctor")) and result.output:
+        if result.name.startswith(("bench", "doctor", "probe")) and result.output:
             yield from ("", result.output.rstrip())
     failures = list(_failures(results))
     if failures:

@@ -64,10 +64,15 @@ if MPI.COMM_WORLD.rank == 0:
     name, version = MPI.get_vendor()
     print(name, ".".join(map(str, version)))
 """
-_LAUNCH = f"""
+_LAUNCH = """
+import sys
 from gpucomm._cli.launch import run_ranks
-raise SystemExit(run_ranks(2, ["-c", {_TWO_RANKS!r}]))
+raise SystemExit(run_ranks(2, sys.argv[1:]))
 """
+
+
+def _on_two_ranks(*arguments: str) -> list[str]:
+    return ["-c", _LAUNCH, *arguments]
 
 
 def choose_mpi(
@@ -76,7 +81,7 @@ def choose_mpi(
     """Settle on the first MPI that can run a job of two ranks."""
     for origin, environment in _mpi_candidates(space, options.mpi):
         patience = min(deadline, time.monotonic() + 15)
-        status, vendor = space.python_output(["-c", _LAUNCH], patience, environment)
+        status, vendor = space.python_output(_on_two_ranks("-c", _TWO_RANKS), patience, environment)
         if status == 0:
             space.environment = environment
             result.status, result.note = "passed", f"{vendor.strip()}, {origin}"
@@ -110,15 +115,31 @@ def _bench_options(line: str, given: str) -> list[str]:
     return sizes.parse_known_args(shlex.split(given))[1]
 
 
+def _skip_without(framework: str, space: Workspace, result: Result) -> bool:
+    if importlib.util.find_spec(framework) is None:
+        result.status, result.note = "skipped", f"{framework} is missing"
+    elif space.environment["GPUCOMM_DRIVER"] == "emulated":
+        result.status, result.note = "skipped", f"{framework} needs a real GPU"
+    return result.status == "skipped"
+
+
+def probe(module: str, *arguments: str, needs: tuple[str, ...] = ()) -> Action:
+    """A program in tests/probes, on two ranks."""
+
+    def run(space: Workspace, options: argparse.Namespace, deadline: float, result: Result) -> None:
+        if not any(_skip_without(framework, space, result) for framework in needs):
+            launch = _on_two_ranks("-m", f"tests.probes.{module}", *arguments)
+            status, result.output = space.python_output(launch, deadline)
+            result.conclude(status)
+
+    return run
+
+
 def command(line: str, *, needs: str | None = None) -> Action:
     """A gpucomm command that takes --json. `needs` is a framework, which needs a real GPU."""
 
     def run(space: Workspace, options: argparse.Namespace, deadline: float, result: Result) -> None:
-        if needs and importlib.util.find_spec(needs) is None:
-            result.status, result.note = "skipped", f"{needs} is missing"
-            return
-        if needs and space.environment["GPUCOMM_DRIVER"] == "emulated":
-            result.status, result.note = "skipped", f"{needs} needs a real GPU"
+        if needs and _skip_without(needs, space, result):
             return
         words = shlex.split(line) + _bench_options(line, options.bench_options)
         with tempfile.NamedTemporaryFile("r") as figures:
@@ -207,6 +228,9 @@ PARTS = {
         _bench_on("torch", "bench-share-torch", "share --time 3"),
     ),
     "core": (
+        Stage("probe", 30, probe("shared_gpu")),
+        Stage("probe-nccl", 30, probe("nccl_on_one_gpu", "same", needs=("cupy", "torch"))),
+        Stage("probe-nccl-apart", 30, probe("nccl_on_one_gpu", "apart", needs=("cupy", "torch"))),
         Stage("bench-host", 90, command("bench host --time 8")),
         Stage("contract", 180, tests("tests/contract", "tests/driver", parallel=False)),
         Stage(

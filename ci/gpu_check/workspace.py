@@ -6,6 +6,7 @@ checkout carried from another machine cannot say what needs rebuilding.
 
 import hashlib
 import os
+import runpy
 import shutil
 import sys
 import tempfile
@@ -33,6 +34,7 @@ class Workspace:
         self.log = log
         self.environment = {
             **os.environ,
+            **runpy.run_path(str(checkout / "tests/support/environment.py"))["LOOPBACK"],
             "GPUCOMM_DRIVER": os.environ.get("GPUCOMM_DRIVER") or "libcuda.so.1",
             "PYTHONUNBUFFERED": "1",
         }

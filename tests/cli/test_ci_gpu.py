@@ -39,7 +39,8 @@ def run_ci_gpu(tmp_path):
     """Runs ci/gpu in a checkout whose files are given, and whose build copies this one's."""
 
     def run(files, *options):
-        shutil.copytree(CHECKOUT / "ci", tmp_path / "ci")
+        for folder in ("ci", "tests/support"):
+            shutil.copytree(CHECKOUT / folder, tmp_path / folder)
         build = f"import shutil; shutil.copytree({str(CHECKOUT / 'gpucomm')!r}, 'gpucomm')"
         for name, text in ({"setup.py": build} | files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

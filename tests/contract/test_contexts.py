@@ -2,7 +2,10 @@
 
 import ctypes
 import os
+import time
 from ctypes import byref, c_uint64
+
+import pytest
 
 from tests.contract import calls
 from tests.contract.calls import INVALID_CONTEXT, NOT_INITIALIZED
@@ -143,3 +146,30 @@ def _uuid():
     uuid = ctypes.create_string_buffer(16)
     cuda.call("cuDeviceGetUuid_v2", uuid, 0)
     return uuid.raw
+
+
+@pytest.mark.gpu
+def test_a_green_context_s_default_stream_and_memory(context, observe):
+    if not hasattr(cuda.library(), "cuGreenCtxCreate"):
+        pytest.skip("this driver has no green contexts")
+    whole, part = (ctypes.create_string_buffer(512) for _ in range(2))
+    sm_resource, with_default_stream = 1, 1
+    cuda.call("cuDeviceGetDevResource", 0, whole, sm_resource)
+    cuda.call("cuDevSmResourceSplitByCount", part, ctypes.byref(ctypes.c_uint(1)), whole, 0, 0, 16)
+    description = cuda.get("cuDevResourceGenerateDesc", part, 1)
+    green = cuda.get("cuGreenCtxCreate", description, 0, with_default_stream)
+    handle, in_primary = cuda.get("cuCtxFromGreenCtx", green), cuda.legacy_stream()
+    with cuda.pushed(handle), cuda.Allocation(4096) as memory:
+        owner = calls.query_pointer(memory.address).context
+        observe("its memory is the primary context's", owner == context)
+        observe("it has the primary's id", cuda.context_id(handle) == cuda.context_id(context))
+        in_green = cuda.legacy_stream()
+        with in_green.hold(calls.HOLD_LIMIT):
+            assert not in_green.is_idle()
+            observe("the primary's default stream sees its work", not in_primary.is_idle())
+            with cuda.pushed(context):
+                event = calls.recorded_event(calls.LEGACY)
+                time.sleep(0.05)
+                observe("an event there waits for it", cuda.raw("cuEventQuery", event) != 0)
+        in_green.synchronize()
+    cuda.call("cuGreenCtxDestroy", green)

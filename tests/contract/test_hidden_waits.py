@@ -82,3 +82,18 @@ def test_whether_a_waiting_call_holds_up_other_threads(
     assert is_held_up or not cuda.EMULATED, "driver 580 holds it up, so the emulator must"
     peer.run(calls.free, address)
     assert codes == [0]
+
+
+def test_asking_for_the_free_memory_does_not_wait(stream):
+    with stream.hold(HOLD_LIMIT) as latch:
+        cuda.available_memory()
+        assert not latch.timed_out
+
+
+def test_whether_copies_of_pageable_memory_wait_for_their_stream(allocate, stream, observe):
+    memory, host = allocate(MIB), np.zeros(MIB, np.uint8)
+    ends = {"HtoD": (memory.address, host.ctypes.data), "DtoH": (host.ctypes.data, memory.address)}
+    for direction, (target, source) in ends.items():
+        copy = f"cuMemcpy{direction}Async_v2", target, source, MIB, stream.handle
+        observe(f"{direction} waits", waited := calls.waits_for(stream, cuda.call, *copy)[0])
+    assert waited, "the download's data must be there when it returns"

@@ -130,7 +130,7 @@ def _once_per_context(make):
 # Memory
 
 
-class _Location(ctypes.Structure):
+class Location(ctypes.Structure):
     _fields_ = (("type", c_int), ("id", c_int))
 
 
@@ -138,19 +138,19 @@ class MemoryProperties(ctypes.Structure):
     _fields_ = (
         ("type", c_int),
         ("handle_types", c_int),
-        ("location", _Location),
+        ("location", Location),
         ("unused", c_uint64 * 2),
     )
 
 
 class MemoryAccess(ctypes.Structure):
-    _fields_ = (("location", _Location), ("flags", c_int))
+    _fields_ = (("location", Location), ("flags", c_int))
 
 
 def map_vmm(nbytes, pieces=1, spare=0):
     """Map `pieces` handles of at least `nbytes` each, end to end, on the current device, in a
     reservation with room for `spare` more. Returns the address and one piece's size."""
-    device = _Location(1, get("cuCtxGetDevice"))
+    device = Location(1, get("cuCtxGetDevice"))
     properties = MemoryProperties(1, 0, device)
     granularity = get("cuMemGetAllocationGranularity", byref(properties), 0)
     size = -(-nbytes // granularity) * granularity
