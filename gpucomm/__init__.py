@@ -36,8 +36,8 @@ from gpucomm._base.resources import reset_stats, stats, trim
 from gpucomm._mpi.loading import import_mpi as _import_mpi
 
 _NEEDING_NUMPY = {
-    **dict.fromkeys(("DeviceArray", "empty", "to_device"), "gpucomm._memory.device_array"),
-    "pointer_info": "gpucomm._memory.pointer_info",
+    **dict.fromkeys(("DeviceArray", "empty", "to_device"), "gpucomm._arrays.device_array"),
+    "pointer_info": "gpucomm._arrays.pointer_info",
     **dict.fromkeys(("Export", "share"), "gpucomm._sharing.export"),
     "SharedHandle": "gpucomm._sharing.handle",
 }
@@ -49,6 +49,8 @@ _NEEDING_MPI = dict.fromkeys(
 
 if _TYPE_CHECKING:
     from gpucomm import MPI as MPI
+    from gpucomm._arrays.device_array import DeviceArray, empty, to_device
+    from gpucomm._arrays.pointer_info import pointer_info
     from gpucomm._comm.classes import Cartcomm as Cartcomm
     from gpucomm._comm.classes import Comm as Comm
     from gpucomm._comm.classes import Distgraphcomm as Distgraphcomm
@@ -60,8 +62,6 @@ if _TYPE_CHECKING:
     from gpucomm._comm.classes import Request as Request
     from gpucomm._comm.classes import Topocomm as Topocomm
     from gpucomm._comm.classes import wrap as wrap
-    from gpucomm._memory.device_array import DeviceArray, empty, to_device
-    from gpucomm._memory.pointer_info import pointer_info
     from gpucomm._sharing.export import Export, share
     from gpucomm._sharing.handle import SharedHandle
 else:

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._mpi.table cimport Handle
-from gpucomm._transport.operation cimport Operation
+from gpucomm._progress.operation cimport Operation
 
 
 cdef bint is_small_size(const Plan *plan, int64_t size) noexcept nogil

@@ -9,17 +9,17 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport malloc
 
+from gpucomm._collectives.ordering cimport collective_comm
 from gpucomm._collectives.plan cimport (
     AGREED_NUMBERS, ANY_NEEDS_SCHEDULE, ANY_NEEDS_SLICES, LARGEST_SIZE, MINUS_SMALLEST_SIZE,
     NEEDS_SCHEDULE, NEEDS_SLICES,
 )
-from gpucomm._collectives.team cimport collective_comm
 from gpucomm._mpi.collectives cimport (
     REDUCE_SCATTER, Operand, broadcast_number, find_maxima, kind_name,
 )
 from gpucomm._mpi.table cimport mpi
-from gpucomm._transport.operation cimport TRANSFER_FAILURE, fail
-from gpucomm._transport.sizes cimport record_agreeing
+from gpucomm._p2p.sizes cimport record_agreeing
+from gpucomm._progress.operation cimport TRANSFER_FAILURE, fail
 
 from gpucomm._base import settings
 

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from gpucomm._arrays.elements cimport element_of
 from gpucomm._collectives.plan cimport op_handle
 from gpucomm._driver.context cimport expect_foreign_code
 from gpucomm._kernels.reduce cimport (
@@ -10,7 +11,6 @@ from gpucomm._kernels.reduce cimport (
     GC_FLOAT32, GC_FLOAT64, GC_INT8, GC_INT16, GC_INT32, GC_INT64, GC_LAND, GC_LOR, GC_LXOR, GC_MAX,
     GC_MIN, GC_PROD, GC_SUM, GC_UINT8, GC_UINT16, GC_UINT32, GC_UINT64, can_reduce,
 )
-from gpucomm._memory.elements cimport element_of
 from gpucomm._message.datatypes cimport Facts, is_stand_in
 from gpucomm._message.message cimport LAYOUT_BYTES
 from gpucomm._mpi.table cimport Handle, mpi, op_slot

@@ -1,12 +1,12 @@
 from libc.stdint cimport int64_t
 
-from gpucomm._collectives.alarms cimport Alarming
+from gpucomm._collectives.error_notification cimport Alarming
 from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.schedule cimport Needs, Schedule
+from gpucomm._collectives.schedule.runner cimport Needs, Schedule
 from gpucomm._mpi.table cimport Handle
-from gpucomm._transport.engine cimport Caller
-from gpucomm._transport.gpu cimport Marker
-from gpucomm._transport.operation cimport Operation
+from gpucomm._progress.engine cimport Caller
+from gpucomm._progress.events cimport Marker
+from gpucomm._progress.operation cimport Operation
 
 
 cdef struct Collective:

@@ -8,32 +8,36 @@ from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._collectives.agreeing cimport (
     begin_agreeing, end_agreeing, fail_for_sizes, follow_root, hear_root,
 )
-from gpucomm._collectives.alarms cimport heed_alarms, is_heard, may_be_alarmed, raise_alarm
-from gpucomm._collectives.host_memory cimport close_mirrors, open_mirrors
-from gpucomm._collectives.movements cimport count_movement_segments, write_movement
-from gpucomm._collectives.overlap cimport open_snapshot, send_from_snapshot, write_snapshot
+from gpucomm._collectives.algorithms.movements cimport count_movement_segments, write_movement
+from gpucomm._collectives.algorithms.overlap cimport (
+    open_snapshot, send_from_snapshot, write_snapshot,
+)
+from gpucomm._collectives.algorithms.reductions cimport count_reduction_segments, write_reduction
+from gpucomm._collectives.algorithms.staging cimport (
+    close_staging, convert_input, convert_output, write_download, write_upload,
+)
+from gpucomm._collectives.error_notification cimport (
+    heed_alarms, is_heard, may_be_alarmed, raise_alarm,
+)
+from gpucomm._collectives.ordering cimport (
+    collective_comm, give_up_ticket, is_served, take_ticket, team_of,
+)
 from gpucomm._collectives.plan cimport (
     PLACE_COUNT, is_reduction, is_staged, op_handle, uses_mpis_own,
 )
-from gpucomm._collectives.reductions cimport count_reduction_segments, write_reduction
-from gpucomm._collectives.schedule cimport Writer, advance_schedule, new_schedule, rehearse
-from gpucomm._collectives.staging cimport (
-    close_staging, convert_input, convert_output, write_download, write_upload,
-)
-from gpucomm._collectives.team cimport (
-    collective_comm, give_up_ticket, is_served, take_ticket, team_of,
-)
+from gpucomm._collectives.schedule.host_memory cimport close_mirrors, open_mirrors
+from gpucomm._collectives.schedule.runner cimport Writer, advance_schedule, new_schedule, rehearse
 from gpucomm._driver.context cimport let_go_of_context
 from gpucomm._mpi.collectives cimport EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective
 from gpucomm._mpi.table cimport Status, mpi
-from gpucomm._transport.activity cimport FOR_PEER, FOR_SLOT, FOR_TURN
-from gpucomm._transport.engine cimport operations_needing_python, spin, submit, wake_helper
-from gpucomm._transport.gpu cimport has_passed
-from gpucomm._transport.notes cimport has_delivered, read_notes
-from gpucomm._transport.operation cimport (
+from gpucomm._p2p.blocked_calls cimport Vigil, begin_vigil, end_vigil
+from gpucomm._progress.control cimport has_delivered, read_notes
+from gpucomm._progress.engine cimport operations_needing_python, spin, submit, wake_helper
+from gpucomm._progress.events cimport has_passed
+from gpucomm._progress.operation cimport (
     FINISHED, MOVED, WAITING, Progress, fail_mpi, has_failed, new_operation, request_is_over,
 )
-from gpucomm._transport.vigil cimport Vigil, begin_vigil, end_vigil
+from gpucomm._progress.trace cimport FOR_PEER, FOR_SLOT, FOR_TURN
 
 cdef enum:
     POLLS_BETWEEN_NOTES = 64

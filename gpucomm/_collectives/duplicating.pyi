@@ -1,7 +1,7 @@
 from mpi4py import MPI
 
-from gpucomm._transport.endpoint import Endpoint
-from gpucomm._transport.legs import Pending
+from gpucomm._p2p.comm_view import Endpoint
+from gpucomm._p2p.legs import Pending
 
 def must_hold_back(endpoint: Endpoint, info: MPI.Info | None) -> bool: ...
 def await_idups(endpoint: Endpoint) -> None: ...

@@ -11,27 +11,27 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
-from gpucomm._collectives.team cimport (
+from gpucomm._collectives.ordering cimport (
     Team, give_up_ticket, has_tickets_out, is_served, take_ticket, team_of,
 )
 from gpucomm._mpi.table cimport Handle, Status, comm_slot, mpi, request_slot
-from gpucomm._transport.activity cimport FOR_TURN, describe, is_tracing, label_of
-from gpucomm._transport.channel cimport attach_channel, unattached
-from gpucomm._transport.channel_state cimport Channel, release_channel
-from gpucomm._transport.endpoint cimport Endpoint
-from gpucomm._transport.engine cimport (
+from gpucomm._p2p.comm_view cimport Endpoint
+from gpucomm._p2p.legs cimport Pending
+from gpucomm._p2p.state cimport attach_channel, unattached
+from gpucomm._progress.communicator cimport Channel, release_channel
+from gpucomm._progress.engine cimport (
     FROM_CALL, FROM_INSIDE_MPI, current_caller, helper_is_wanted, spin, submit, wake_helper,
 )
-from gpucomm._transport.grequest cimport attach_grequest
-from gpucomm._transport.legs cimport Pending
-from gpucomm._transport.operation cimport (
+from gpucomm._progress.operation cimport (
     FINISHED, MOVED, WAITING, Operation, Progress, fail_mpi, has_failed, new_operation,
     request_is_over,
 )
+from gpucomm._progress.request cimport attach_grequest
+from gpucomm._progress.trace cimport FOR_TURN, describe, is_tracing, label_of
 
 from mpi4py import MPI
 
-from gpucomm._mpi import flaws
+from gpucomm._mpi import workarounds
 
 cdef bint idup_posts_later = False  # from the first Idup on; with no helper, all is as in mpi4py
 
@@ -194,7 +194,7 @@ def attach_when_made(
     Without `making`, the Idup is made here when its turn comes, and only then has `comm` a handle.
     """
     global idup_posts_later
-    idup_posts_later = flaws.IDUP_POSTS_LATER and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    idup_posts_later = workarounds.IDUP_POSTS_LATER and MPI.Query_thread() == MPI.THREAD_MULTIPLE
     hints = _OwnedInfo(info.Dup()) if making is None and info else None
     cdef Pending pending = new_request_operation(
         request, parent.channel, "Idup", sizeof(Duplicating), await_comms

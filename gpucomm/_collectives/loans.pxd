@@ -2,7 +2,7 @@ cimport cython
 
 from gpucomm._driver.context cimport Context
 from gpucomm._memory.scratch cimport Scratch
-from gpucomm._transport.legs cimport Pending
+from gpucomm._p2p.legs cimport Pending
 
 
 # Scratch that collectives of one communicator use one after another.

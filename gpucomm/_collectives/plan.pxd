@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from gpucomm._collectives.team cimport Nodes
+from gpucomm._collectives.ordering cimport Nodes
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport Memory, follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
@@ -11,7 +11,7 @@ from gpucomm._memory.pinned cimport Slot
 from gpucomm._message.blocks cimport Side
 from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, Arguments, Kind
 from gpucomm._mpi.table cimport Handle, mpi
-from gpucomm._transport.channel_state cimport Channel
+from gpucomm._progress.communicator cimport Channel
 
 
 # Where bytes are. The two buffers may be on different devices.

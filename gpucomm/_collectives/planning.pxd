@@ -3,7 +3,7 @@ cimport cython
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._message.blocks cimport Argument
 from gpucomm._mpi.collectives cimport Kind
-from gpucomm._transport.endpoint cimport Endpoint
+from gpucomm._p2p.comm_view cimport Endpoint
 
 
 # A topology's edges at this rank. Constant.

@@ -5,14 +5,14 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
+from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER
 from gpucomm._collectives.agreeing cimport is_small_size
+from gpucomm._collectives.algorithms.overlap cimport may_overwrite_input
 from gpucomm._collectives.arithmetic cimport choose_arithmetic, read_reduction
-from gpucomm._collectives.overlap cimport may_overwrite_input
+from gpucomm._collectives.ordering cimport Team, tag_of_persistent_request, team_of
 from gpucomm._collectives.plan cimport (
     HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, involves_gpu, is_reduction, is_staged,
 )
-from gpucomm._collectives.team cimport Team, tag_of_persistent_request, team_of
-from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER
 from gpucomm._message.blocks cimport (
     FORM_EQUAL, FORM_V, FORM_W, Form, Side, parse_blocks, read_integers,
 )
@@ -28,7 +28,7 @@ from gpucomm._mpi.table cimport Handle, mpi
 from mpi4py import MPI
 
 from gpucomm._base.errors import BufferValueError, DriverError
-from gpucomm._mpi import flaws
+from gpucomm._mpi import workarounds
 from gpucomm._mpi.collectives import KINDS
 
 
@@ -248,7 +248,7 @@ cdef int check_buffers_agree(Call call) except -1:
     if plan.size >= 0 and plan.flags & NEEDS_SCHEDULE and not is_reduction(plan.kind):
         check_count("size of a sent block", plan.size, "a received one's", plan.receive.block_size)
     if plan.kind in (REDUCE, ALLREDUCE, SCAN, EXSCAN) and plan.flags == 0:
-        if plan.send.operand.address == plan.receive.operand.address and flaws.ALIAS_IS_IN_PLACE:
+        if plan.send.operand.address == plan.receive.operand.address and workarounds.ALIAS_IS_IN_PLACE:
             plan.arguments.send.address = in_place_address
     return 0
 
@@ -269,7 +269,7 @@ cdef void describe_staged(Plan *plan, Argument argument, Operand *operand) noexc
 cdef bint mpi_would_err(const Plan *plan) except -1:
     """For buffers that MPI's own can take."""
     if plan.kind == ALLGATHERV and plan.channel.size == 1:
-        return flaws.LONE_ALLGATHERV_IGNORES_DISPLACEMENT and (
+        return workarounds.LONE_ALLGATHERV_IGNORES_DISPLACEMENT and (
             (<const int *>plan.receive.operand.displacements)[0] != 0
         )
     # On one rank, Open MPI 5.0.11 multiplies the displacements by the types' extents. In place,
@@ -349,7 +349,7 @@ cdef Call plan_call(
     read_buffers(call, sendbuf, recvbuf)
     if is_reduction(kind):
         read_operation(call, op, extra)
-        if plan.reduction.is_user_defined and not blocks and flaws.MAY_LOCK_AROUND_OPERATIONS:
+        if plan.reduction.is_user_defined and not blocks and workarounds.MAY_LOCK_AROUND_OPERATIONS:
             take_function(call)
     choose_way(call, persistent)
     return call

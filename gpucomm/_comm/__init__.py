@@ -1,1 +1,1 @@
-"""mpi4py's classes and signatures."""
+"""The methods that replace mpi4py's, and the state of its handles."""

@@ -12,16 +12,16 @@ from mpi4py import MPI
 from gpucomm._base import counters, log, settings
 from gpucomm._base.errors import GpucommError
 from gpucomm._collectives.duplicating import attach_when_made
-from gpucomm._collectives.team import await_turn, form_team, node_labels
+from gpucomm._collectives.ordering import await_turn, form_team, node_labels
 from gpucomm._comm import family
 from gpucomm._driver import table as driver
-from gpucomm._memory.exports import identity_of_process
+from gpucomm._memory.ipc_handle import identity_of_process
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep
-from gpucomm._transport import passthrough
-from gpucomm._transport.endpoint import Endpoint, new_endpoint
+from gpucomm._p2p.comm_view import Endpoint, new_endpoint
+from gpucomm._routes import passthrough
 
-# Goes up with every change to _transport/wire.pxd, to what its messages mean, or to a
+# Goes up with every change to _progress/wire.pxd, to what its messages mean, or to a
 # collective's steps.
 WIRE_VERSION = 4
 

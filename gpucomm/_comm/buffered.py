@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from gpucomm._arrays.protocols import inspect
 from gpucomm._comm.family import every_endpoint
 from gpucomm._comm.handles import endpoint_of
-from gpucomm._memory.protocols import inspect
 from gpucomm._message.screening import holds_device_memory
 
 

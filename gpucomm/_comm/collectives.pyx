@@ -2,18 +2,18 @@
 
 cimport cython
 
+from gpucomm._arrays.protocols cimport WITHOUT_DRIVER
 from gpucomm._base.threads cimport atomic_add
+from gpucomm._collectives.execute cimport all_suit_mpi, run, start
+from gpucomm._collectives.ordering cimport team_of
 from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.planning cimport Call, means_in_place, plan_call
-from gpucomm._collectives.running cimport all_suit_mpi, run, start
-from gpucomm._collectives.team cimport team_of
+from gpucomm._collectives.planning cimport Call, Edges, means_in_place, plan_call
 from gpucomm._comm.handles cimport endpoint_of
 from gpucomm._comm.request cimport new_request, set_pending
-from gpucomm._memory.protocols cimport WITHOUT_DRIVER
 from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
 from gpucomm._mpi.internals cimport copy_handle
-from gpucomm._transport.endpoint cimport Endpoint
+from gpucomm._p2p.comm_view cimport Endpoint
 
 import array
 import contextlib
@@ -22,7 +22,6 @@ from operator import index
 from mpi4py import MPI
 
 from gpucomm._collectives.duplicating import await_idups
-from gpucomm._collectives.planning import Edges
 from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._mpi import originals
 from gpucomm._mpi.collectives import KINDS

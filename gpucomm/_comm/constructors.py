@@ -10,7 +10,7 @@ from typing import Any
 from mpi4py import MPI
 
 from gpucomm._collectives.duplicating import await_idups, must_hold_back, start_held_barrier
-from gpucomm._collectives.team import await_turn
+from gpucomm._collectives.ordering import await_turn
 from gpucomm._comm import agreement, family
 from gpucomm._comm.handles import (
     VIEW_SLOT,
@@ -22,10 +22,10 @@ from gpucomm._comm.handles import (
     state_of,
 )
 from gpucomm._comm.views import copy_as, without_view
-from gpucomm._mpi import flaws, originals
+from gpucomm._mpi import originals, workarounds
 from gpucomm._mpi.internals import copy_handle, keep
-from gpucomm._transport.endpoint import Endpoint
-from gpucomm._transport.engine import pause_helper, resume_helper
+from gpucomm._p2p.comm_view import Endpoint
+from gpucomm._progress.engine import pause_helper, resume_helper
 
 Method = Callable[..., Any]
 
@@ -89,7 +89,7 @@ def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -
         parent.Get_group().Free()  # MPICH and its kin make the group on demand, but not there
     else:
         state = _await_idups(parent) or state_of(parent)
-    if isinstance(parent, type) and flaws.PROGRESS_BREAKS_CREATE_FROM_GROUP:
+    if isinstance(parent, type) and workarounds.PROGRESS_BREAKS_CREATE_FROM_GROUP:
         original = functools.partial(_with_helper_paused, original)
     made: MPI.Comm = original(parent, *arguments, **keywords)
     if state is HostOnly.UNWRAPPED:
@@ -161,7 +161,7 @@ def release(original: Method, comm: MPI.Comm, /) -> None:
     await_idups(endpoint)  # what one holds back is yet to be posted on this handle
     if not endpoint.has_devices:
         await_turn(endpoint)
-    elif flaws.FREE_BREAKS_POSTED_RECEIVES and original.__name__ == "Free":
+    elif workarounds.FREE_BREAKS_POSTED_RECEIVES and original.__name__ == "Free":
         endpoint.anchor_receives()
     original(comm)
     endpoint.close()

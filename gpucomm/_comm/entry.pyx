@@ -11,11 +11,11 @@ from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport monotonic_seconds
 from gpucomm._comm.handles cimport find_state
 from gpucomm._mpi.internals cimport comm_fields, is_null
-from gpucomm._transport.activity cimport Activity, describe, is_reporting, label_of
-from gpucomm._transport.channel cimport start_transport
-from gpucomm._transport.endpoint cimport Endpoint
-from gpucomm._transport.late_failures cimport may_have_late_failures, raise_late_failure
-from gpucomm._transport.vigil cimport Vigil, begin_vigil, end_vigil
+from gpucomm._p2p.blocked_calls cimport Vigil, begin_vigil, end_vigil
+from gpucomm._p2p.comm_view cimport Endpoint
+from gpucomm._p2p.late_failures cimport may_have_late_failures, raise_late_failure
+from gpucomm._p2p.state cimport start_transport
+from gpucomm._progress.trace cimport Activity, describe, is_reporting, label_of
 
 import functools
 from types import MethodType

@@ -4,22 +4,22 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
+from gpucomm._arrays.description cimport Description
 from gpucomm._comm.handles cimport endpoint_of
 from gpucomm._comm.request cimport new_request, set_pending
-from gpucomm._comm.snapshots cimport order_after, queue_copy
 from gpucomm._driver.checked cimport context_at, wait_for_stream
 from gpucomm._driver.context cimport (
     LANE_DEVICE, Context, enter, lane_stream, leave, relax_capture, restore_capture,
 )
 from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
 from gpucomm._driver.table cimport Fault, driver_error, gc_address, gc_stream
-from gpucomm._memory.description cimport Description
 from gpucomm._memory.scratch cimport is_overdrawn
 from gpucomm._message.message cimport LAYOUT_BYTES, Buffer, Message, parse_message
 from gpucomm._message.scattered cimport is_view, refuse_mixed_orders
 from gpucomm._mpi.table cimport mpi
-from gpucomm._transport.endpoint cimport Endpoint
-from gpucomm._transport.repack cimport peek
+from gpucomm._objects.snapshots cimport order_after, queue_copy
+from gpucomm._p2p.comm_view cimport Endpoint
+from gpucomm._p2p.repack cimport peek
 
 from mpi4py import MPI
 

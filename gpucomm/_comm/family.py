@@ -6,7 +6,7 @@ from mpi4py import MPI
 
 from gpucomm._comm import handles
 from gpucomm._comm.mailbox import Mailbox
-from gpucomm._transport.endpoint import Endpoint
+from gpucomm._p2p.comm_view import Endpoint
 
 
 class Family:

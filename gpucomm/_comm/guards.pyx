@@ -1,9 +1,9 @@
 """Keeps device addresses from an MPI that cannot take them, in calls without device support."""
 
+from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.protocols cimport ONLY_LOOKING, WITH_STREAM, find_array
 from gpucomm._driver.checked cimport context_of, wait_for_stream
 from gpucomm._driver.pointer cimport MEMORY_MANAGED, is_on_device
-from gpucomm._memory.description cimport Description
-from gpucomm._memory.protocols cimport ONLY_LOOKING, WITH_STREAM, find_array
 
 from mpi4py import MPI
 

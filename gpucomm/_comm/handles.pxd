@@ -1,6 +1,6 @@
 from cpython.object cimport PyObject
 
-from gpucomm._transport.endpoint cimport Endpoint
+from gpucomm._p2p.comm_view cimport Endpoint
 
 
 # Borrowed, for an MPI.Comm: an Endpoint, a HostOnly, or None if gpucomm leaves it to mpi4py.

@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 
-from gpucomm._transport.endpoint import Endpoint
+from gpucomm._p2p.comm_view import Endpoint
 
 
 class Mailbox:

@@ -10,13 +10,13 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._comm import pickles
 from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.guards import guarded
 from gpucomm._comm.mailbox import Mailbox
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep, kept_by
-from gpucomm._transport.endpoint import Endpoint, Match
+from gpucomm._objects import messages
+from gpucomm._p2p.comm_view import Endpoint, Match
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +126,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     "iprobe": _probing("improbe"),
     "Recv": _receiving("Recv", _receive),
     "Irecv": _receiving("Irecv", _start_receive),
-    "recv": _receiving("recv", pickles.receive_matched),
-    "irecv": _receiving("irecv", pickles.ireceive_matched),
+    "recv": _receiving("recv", messages.receive_matched),
+    "irecv": _receiving("irecv", messages.ireceive_matched),
     "__bool__": _is_true,
     "__eq__": _equals,
     "__ne__": _differs,

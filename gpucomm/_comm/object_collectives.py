@@ -11,12 +11,12 @@ import mpi4py
 from mpi4py import MPI
 
 from gpucomm._collectives.duplicating import await_idups
-from gpucomm._comm import byte_collectives, object_reductions
 from gpucomm._comm.collectives import neighbors_of
 from gpucomm._comm.handles import endpoint_of
-from gpucomm._comm.object_reductions import Combiner, fold, running_totals
-from gpucomm._comm.shipment import Shipment
 from gpucomm._mpi import originals
+from gpucomm._objects import byte_collectives, reductions
+from gpucomm._objects.collective import Shipment
+from gpucomm._objects.reductions import Combiner, fold, running_totals
 
 # Otherwise mpi4py gathers the operands, and applies the operation from left to right.
 _FAST_REDUCE = getattr(mpi4py.rc, "fast_reduce", True) not in (False, "no")
@@ -61,7 +61,7 @@ def _scan(
     shipment: Shipment, comm: MPI.Intracomm, obj: Any, op: Combiner, is_inclusive: bool
 ) -> Any:
     if _FAST_REDUCE:
-        return object_reductions.scan(shipment, *MPI._commctx_intra(comm), obj, op, is_inclusive)
+        return reductions.scan(shipment, *MPI._commctx_intra(comm), obj, op, is_inclusive)
     totals = running_totals(shipment, op, _gather(shipment, comm, obj, 0))
     return _scatter(shipment, comm, totals if is_inclusive else [None, *totals[:-1]], 0)
 
@@ -119,7 +119,7 @@ class ObjectCollectives:
         with shipment:
             if not _FAST_REDUCE:
                 return fold(shipment, op, _gather(shipment, self, sendobj, root) or [None])
-            return object_reductions.reduce(shipment, *MPI._commctx_intra(self), sendobj, op, root)
+            return reductions.reduce(shipment, *MPI._commctx_intra(self), sendobj, op, root)
 
     def allreduce(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:
         """Reduce to All."""
@@ -129,7 +129,7 @@ class ObjectCollectives:
             if not _FAST_REDUCE:
                 return fold(shipment, op, _allgather(shipment, self, sendobj))
             duplicate, tag = MPI._commctx_intra(self)
-            total = object_reductions.reduce(shipment, duplicate, tag, sendobj, op, 0)
+            total = reductions.reduce(shipment, duplicate, tag, sendobj, op, 0)
             return _bcast(shipment, duplicate, total, 0)
 
     def scan(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:

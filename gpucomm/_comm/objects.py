@@ -5,36 +5,36 @@ from typing import Any, Literal
 from mpi4py import MPI
 from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
-from gpucomm._comm import pickles
 from gpucomm._comm.handles import endpoint_of
 from gpucomm._comm.matched import matched_probe
-from gpucomm._transport.endpoint import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE
+from gpucomm._objects import messages
+from gpucomm._p2p.comm_view import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE
 
 
 class Objects:
     def send(self: Any, obj: Any, dest: int, tag: int = 0) -> None:
         """Send in standard mode."""
-        pickles.send(endpoint_of(self), obj, dest, tag, STANDARD_MODE)
+        messages.send(endpoint_of(self), obj, dest, tag, STANDARD_MODE)
 
     def bsend(self: Any, obj: Any, dest: int, tag: int = 0) -> None:
         """Send in buffered mode."""
-        pickles.send(endpoint_of(self), obj, dest, tag, BUFFERED_MODE)
+        messages.send(endpoint_of(self), obj, dest, tag, BUFFERED_MODE)
 
     def ssend(self: Any, obj: Any, dest: int, tag: int = 0) -> None:
         """Send in synchronous mode."""
-        pickles.send(endpoint_of(self), obj, dest, tag, SYNCHRONOUS_MODE)
+        messages.send(endpoint_of(self), obj, dest, tag, SYNCHRONOUS_MODE)
 
     def isend(self: Any, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
         """Nonblocking send."""
-        return pickles.isend(endpoint_of(self), obj, dest, tag, STANDARD_MODE)
+        return messages.isend(endpoint_of(self), obj, dest, tag, STANDARD_MODE)
 
     def ibsend(self: Any, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
         """Nonblocking send in buffered mode."""
-        return pickles.isend(endpoint_of(self), obj, dest, tag, BUFFERED_MODE)
+        return messages.isend(endpoint_of(self), obj, dest, tag, BUFFERED_MODE)
 
     def issend(self: Any, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
         """Nonblocking send in synchronous mode."""
-        return pickles.isend(endpoint_of(self), obj, dest, tag, SYNCHRONOUS_MODE)
+        return messages.isend(endpoint_of(self), obj, dest, tag, SYNCHRONOUS_MODE)
 
     def recv(
         self: Any,
@@ -44,13 +44,13 @@ class Objects:
         status: MPI.Status | None = None,
     ) -> Any:
         """Receive."""
-        return pickles.receive(endpoint_of(self), buf, source, tag, status)
+        return messages.receive(endpoint_of(self), buf, source, tag, status)
 
     def irecv(
         self: Any, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG
     ) -> MPI.Request:
         """Nonblocking receive."""
-        return pickles.ireceive(endpoint_of(self), buf, source, tag)
+        return messages.ireceive(endpoint_of(self), buf, source, tag)
 
     def sendrecv(
         self: Any,
@@ -63,7 +63,7 @@ class Objects:
         status: MPI.Status | None = None,
     ) -> Any:
         """Send and receive."""
-        return pickles.exchange(
+        return messages.exchange(
             endpoint_of(self), sendobj, dest, sendtag, recvbuf, source, recvtag, status
         )
 

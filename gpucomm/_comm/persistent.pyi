@@ -3,7 +3,7 @@ from typing import Any, final
 
 from mpi4py import MPI
 
-from gpucomm._transport.endpoint import Endpoint
+from gpucomm._p2p.comm_view import Endpoint
 
 METHODS: dict[str, Callable[..., Any]]
 

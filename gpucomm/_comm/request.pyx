@@ -6,20 +6,20 @@ state, its operation or its plan, is where mpi4py keeps a buffer, and so its cop
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject, Py_TYPE
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 
 from gpucomm._base.threads cimport atomic_load, atomic_publish
 from gpucomm._comm.persistent cimport Plan, plan_of
-from gpucomm._comm.waiting cimport Awaited, wait_for_all, wait_for_one
 from gpucomm._mpi.internals cimport is_null, keep_in, kept_in, request_fields
 from gpucomm._mpi.table cimport is_inside_pass
-from gpucomm._transport.engine cimport (
+from gpucomm._p2p.legs cimport Pending
+from gpucomm._p2p.native_receives cimport ShortReceive, note_truncation
+from gpucomm._progress.engine cimport (
     FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
 )
-from gpucomm._transport.legs cimport Pending
-from gpucomm._transport.native_receives cimport ShortReceive, note_truncation
-from gpucomm._transport.operation cimport Operation
-from gpucomm._transport.owners cimport drop_finished_owners, settle_owner, take_on_owner
+from gpucomm._progress.keep_alive cimport drop_finished_owners, settle_owner, take_on_owner
+from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.waiting cimport Awaited, wait_for_all, wait_for_one
 
 from mpi4py import MPI
 

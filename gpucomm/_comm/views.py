@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, view_of
 from gpucomm._mpi.internals import copy_handle
-from gpucomm._transport.endpoint import Endpoint
+from gpucomm._p2p.comm_view import Endpoint
 
 AnyComm = TypeVar("AnyComm", bound=MPI.Comm)
 

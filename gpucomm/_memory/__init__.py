@@ -1,1 +1,1 @@
-"""Arrays and the memory behind them: protocols, pools and IPC mappings."""
+"""Memory that gpucomm keeps: pools, IPC handles, and mappings of peers' allocations."""

@@ -1,10 +1,10 @@
-# For ipc.pyx and janitor.pyx. Others use `Mapping.base` alone.
+# For ipc_cache.pyx and eviction.pyx. Others use `Mapping.base` alone.
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._base.threads cimport pthread_cond_t, pthread_mutex_t
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport gc_address
-from gpucomm._memory.exports cimport Exported
+from gpucomm._memory.ipc_handle cimport Exported
 
 
 cdef struct Peer

@@ -9,7 +9,7 @@ from gpucomm._base.threads cimport (
     pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport close_mapping
-from gpucomm._memory.exports cimport process_identity
+from gpucomm._memory.ipc_handle cimport process_identity
 
 from gpucomm._base import settings
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gpucomm._arrays.description import Description, describe_address
 from gpucomm._base.errors import BufferValueError, UnsupportedError
 from gpucomm._kernels.layout import Layout
-from gpucomm._memory.description import Description, describe_address
 
 _ADDRESS_LIMIT = 2**63 - 1
 

@@ -1,10 +1,10 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from gpucomm._arrays.description cimport Description
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport gc_stream
 from gpucomm._kernels.layout cimport LayoutData
-from gpucomm._memory.description cimport Description
 from gpucomm._message.datatypes cimport Facts
 from gpucomm._message.message cimport Arrangement
 from gpucomm._mpi.collectives cimport Operand

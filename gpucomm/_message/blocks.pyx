@@ -7,9 +7,9 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
+from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.layout cimport Layout
-from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._message.datatypes cimport (
     check_unit, facts_of, facts_of_typecode, infer_facts, is_stand_in, reaches_device,
 )

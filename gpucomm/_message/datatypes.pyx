@@ -2,10 +2,10 @@
 
 cimport cython
 
+from gpucomm._arrays.elements cimport Element
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport Fault, driver_error, driver_loaded
-from gpucomm._memory.elements cimport Element
 from gpucomm._message.message cimport LAYOUT_BYTES, LAYOUT_MIXED, LAYOUT_UNIFORM
 from gpucomm._mpi.table cimport bind
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from gpucomm._memory.description cimport Description
+from gpucomm._arrays.description cimport Description
 from gpucomm._message.datatypes cimport Facts
 
 

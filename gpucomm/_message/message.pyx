@@ -3,9 +3,9 @@
 cimport cython
 from libc.string cimport memset
 
+from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, read_array
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._memory.description cimport Description
-from gpucomm._memory.protocols cimport FOR_WRITING, WITH_STREAM, read_array
 from gpucomm._message.datatypes cimport (
     Facts, check_unit, facts_of, facts_of_typecode, infer_facts, reaches_device,
 )

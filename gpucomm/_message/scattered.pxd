@@ -1,5 +1,5 @@
+from gpucomm._arrays.description cimport Description
 from gpucomm._kernels.layout cimport Layout
-from gpucomm._memory.description cimport Description
 from gpucomm._message.datatypes cimport Facts
 from gpucomm._message.message cimport Message
 

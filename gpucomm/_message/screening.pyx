@@ -2,9 +2,9 @@
 
 from cpython.number cimport PyNumber_Index
 
+from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.protocols cimport ONLY_LOOKING, find_array
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._memory.description cimport Description
-from gpucomm._memory.protocols cimport ONLY_LOOKING, find_array
 from gpucomm._message.datatypes cimport Facts, facts_of, facts_of_typecode, reaches_device
 from gpucomm._message.forms cimport lies_within
 

@@ -4,7 +4,7 @@ from gpucomm._mpi.table cimport Status, assert_may_block, bind, mpi
 
 from mpi4py import MPI
 
-from gpucomm._mpi import flaws
+from gpucomm._mpi import workarounds
 
 cdef enum:
     MOST_ARGUMENTS = 10
@@ -53,7 +53,7 @@ KINDS = {name.decode(): kind for kind, (name, _) in SIGNATURES.items()}
 
 cdef Entry entries[<int>KIND_COUNT]
 cdef Handle int64 = MPI.INT64_T.handle, maximum = MPI.MAX.handle
-cdef bint reduce_in_place_crashes = flaws.REDUCE_IN_PLACE_CRASHES
+cdef bint reduce_in_place_crashes = workarounds.REDUCE_IN_PLACE_CRASHES
 in_place_address = int(MPI.IN_PLACE) % 2**64
 
 

@@ -4,7 +4,6 @@ from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.limits cimport INT_MAX
 from libc.stdio cimport fprintf, stderr
 from libc.stdlib cimport abort
-from libc.string cimport memcpy
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 from posix.unistd cimport usleep
 

@@ -9,8 +9,8 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.devices cimport choose_context
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu, driver_error, gc_address, gc_result
-from gpucomm._memory.exports cimport Exported, process_identity
-from gpucomm._memory.ipc cimport acquire_mapping, release_and_close_mapping
+from gpucomm._memory.ipc_cache cimport acquire_mapping, release_and_close_mapping
+from gpucomm._memory.ipc_handle cimport Exported, process_identity
 from gpucomm._memory.mappings cimport Mapping
 
 from gpucomm._base.errors import SharingError

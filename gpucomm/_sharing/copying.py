@@ -1,8 +1,8 @@
 """The snapshot that ``copy=True`` shares: the array's elements and nothing else."""
 
+from gpucomm._arrays.description import Description
+from gpucomm._arrays.device_array import DeviceArray
 from gpucomm._kernels.layout import Layout
-from gpucomm._memory.description import Description
-from gpucomm._memory.device_array import DeviceArray
 from gpucomm._sharing.source import describe_device_array, packed_copy
 
 # Smaller allocations share a block of this size, and an export exposes the whole block.

@@ -3,10 +3,10 @@
 import struct
 from typing import NamedTuple
 
+from gpucomm._arrays.description import describe_memory
+from gpucomm._arrays.elements import Element, element_of
 from gpucomm._base.errors import SharingError
 from gpucomm._driver.devices import device_count, device_facts
-from gpucomm._memory.description import describe_memory
-from gpucomm._memory.elements import Element, element_of
 from gpucomm._sharing.source import Source
 
 # GPU's UUID, offset, read-only, dimensions, size of the allocation's record. After it come the

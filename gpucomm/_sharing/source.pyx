@@ -2,6 +2,8 @@
 
 cimport cython
 
+from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.protocols cimport WITH_STREAM, read_array
 from gpucomm._driver.checked cimport context_of, make_current, make_current_for, wait_for_stream
 from gpucomm._driver.context cimport (
     LANE_DEVICE, Context, enter, is_alive, lane_stream, leave, record_event, recycle_event,
@@ -15,9 +17,7 @@ from gpucomm._driver.table cimport (
 )
 from gpucomm._kernels.layout cimport Layout, LayoutData
 from gpucomm._kernels.pack cimport queue_pack
-from gpucomm._memory.description cimport Description
-from gpucomm._memory.exports cimport Exported, export_memory
-from gpucomm._memory.protocols cimport WITH_STREAM, read_array
+from gpucomm._memory.ipc_handle cimport Exported, export_memory
 
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
 from gpucomm._memory.allocation import Allocation

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from gpucomm._arrays.device_array import DeviceArray
 from gpucomm._base.errors import BufferAccessError
-from gpucomm._memory.device_array import DeviceArray
 
 if TYPE_CHECKING:
     from gpucomm._sharing.lease import Lease

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.support import exporters
 from tests.support.exporters import export
 
@@ -104,7 +104,7 @@ def test_a_parameter_is_received_into_while_autograd_is_off(comm):
 
 @pytest.mark.parametrize("offset", [0, 5000])
 def test_a_wrapper_subclass_is_refused_with_the_cure(torch, offset):
-    from gpucomm._comm.array_kinds import KINDS
+    from gpucomm._objects.array_kinds import KINDS
 
     class Sharded(torch.Tensor):
         @classmethod
@@ -209,7 +209,7 @@ def test_jax_arrays_without_memory(on_cpu):
 # JAX's second CPU stands in for its GPU, and a copy for its import of device memory.
 JAX_IN_AN_OBJECT = """
 import contextlib, jax, numpy as np
-from gpucomm._comm.array_kinds import KINDS
+from gpucomm._objects.array_kinds import KINDS
 
 kind, device = KINDS["JAX"], jax.devices("cpu")[1]
 kind._current_gpu = lambda jax: device

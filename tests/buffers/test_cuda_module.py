@@ -147,7 +147,7 @@ def test_what_is_not_a_stream_never_reaches_the_driver():
 FORKED_CHILD = """
 import os, signal, gpucomm
 from tests.support import cuda
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 {start}
 if os.fork() == 0:
     signal.alarm(30)

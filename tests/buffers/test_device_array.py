@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.support import cuda
 from tests.support.exporters import export
 
@@ -191,7 +191,7 @@ def test_bad_input(memory):
 def test_bfloat16_without_ml_dtypes(run_python):
     program = """
 import numpy as np, gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 
 array = gpucomm.empty(2, "bfloat16")
 array[...] = np.array([0x3FC0, 0x4040], "u2").view(array.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.support import cuda, exporters
 from tests.support.exporters import export
 
@@ -146,7 +146,7 @@ def test_unordered_reading_asks_for_no_stream(framework, memory, stream):
 def test_m9_a_second_device_gets_its_own_stream_and_the_first_no_context(run_python):
     program = """
 import threading
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.support import cuda, exporters
 
 context = cuda.use_device(1)
@@ -279,7 +279,7 @@ def test_a_cuda_claim_that_nobody_can_read_is_refused(framework):
 def test_without_a_driver_only_readable_claims_are_taken(run_python):
     program = """
 import numpy, gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.support import exporters
 
 host = numpy.zeros(4)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.elements import element_of
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.elements import element_of
+from gpucomm._arrays.protocols import describe
 
 BASE = np.arange(120.0).reshape(4, 5, 6)
 VIEWS = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.support import cuda, exporters
 from tests.support.exporters import export
 

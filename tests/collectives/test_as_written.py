@@ -81,9 +81,9 @@ def test_one_array_in_a_neighbor_exchange_and_to_oneself(comm):
 
 @pytest.mark.mpi(fresh=True)
 def test_one_host_array_twice_is_in_place_where_mpi4py_takes_it_so(comm):
-    from gpucomm._mpi import flaws
+    from gpucomm._mpi import workarounds
 
-    flaws.ALIAS_IS_IN_PLACE = True
+    workarounds.ALIAS_IS_IN_PLACE = True
     for count in (4, 1 << 16):
         array = np.ones(count)
         comm.Allreduce(array, array)
@@ -268,12 +268,12 @@ def start_three_times(comm):
 @pytest.mark.mpi(ranks=3, fresh=True)
 @pytest.mark.parametrize("env", [{}, {"GPUCOMM_DRIVER": "none"}], ids=["driver", "no driver"])
 def test_persistent_collectives_on_the_host_are_right_whether_or_not_mpi_is_trusted(comm, env):
-    from gpucomm._mpi import flaws
+    from gpucomm._mpi import workarounds
 
     open_before = gpucomm.stats()["communicators"]["open"]
     start_three_times(comm)
-    flaws._VENDOR = "Cray MPICH"
-    assert not flaws.is_sound_when_persistent("Bcast")
+    workarounds._VENDOR = "Cray MPICH"
+    assert not workarounds.is_sound_when_persistent("Bcast")
     start_three_times(comm)
     assert gpucomm.stats()["communicators"]["open"] == open_before
 
@@ -330,9 +330,9 @@ def test_the_program_may_call_mpi_while_the_helper_runs_its_operation(comm, is_f
 
     from mpi4py import MPI
 
-    from gpucomm._mpi import flaws
+    from gpucomm._mpi import workarounds
 
-    flaws.MAY_LOCK_AROUND_OPERATIONS |= is_flawed
+    workarounds.MAY_LOCK_AROUND_OPERATIONS |= is_flawed
 
     def add(left, right, datatype):
         assert datatype == MPI.DOUBLE and len(left) == len(right) == 800

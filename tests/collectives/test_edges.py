@@ -79,7 +79,7 @@ def test_collectives_around_idup(comm, env):
 def test_with_no_driver_an_open_idup_reorders_nothing(comm):
     from mpi4py import MPI
 
-    from gpucomm._mpi.flaws import IDUP_POSTS_LATER
+    from gpucomm._mpi.workarounds import IDUP_POSTS_LATER
 
     parent, total = comm.Dup(), np.ones(4)
     time.sleep(0.1 * comm.rank)
@@ -100,7 +100,7 @@ def test_with_no_driver_an_open_idup_reorders_nothing(comm):
 def test_with_no_driver_a_sound_persistent_request_is_mpis_own(comm):
     from mpi4py import MPI
 
-    from gpucomm._mpi import flaws
+    from gpucomm._mpi import workarounds
 
     arguments = (np.zeros(2), np.zeros(1))
     try:
@@ -108,7 +108,7 @@ def test_with_no_driver_a_sound_persistent_request_is_mpis_own(comm):
     except NotImplementedError:
         expected = False
     else:
-        expected = flaws.is_sound_when_persistent("Scatter")
+        expected = workarounds.is_sound_when_persistent("Scatter")
     request = comm.Scatter_init(*arguments)
     assert (type(request) is MPI.Prequest) == expected
     request.Free()

@@ -9,7 +9,8 @@ pytestmark = pytest.mark.emulator
 PRELUDE = """
 import ctypes, signal
 from gpucomm._base import counters
-from gpucomm._memory import landing, pinned
+from gpucomm._memory import pinned
+from gpucomm._memory import host_buffers
 from tests.sharing.cache import Fault, _context, _function, byref, c_char_p, c_int, c_void_p
 
 take_slot = _function(pinned, "take_slot", c_void_p, c_int, c_void_p)

@@ -215,7 +215,7 @@ def held_after_trim():
 
 @functools.cache
 def active_operations():
-    from gpucomm._transport import engine
+    from gpucomm._progress import engine
 
     return ctypes.c_int64.from_address(address_of(engine, "active_operations"))
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import gpucomm
+from gpucomm._arrays.protocols import describe
 from gpucomm._driver.streams import stream_handle
-from gpucomm._memory.protocols import describe
 from tests.frameworks import scenarios
 from tests.frameworks.scenarios import HOST
 

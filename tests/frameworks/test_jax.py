@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.frameworks import scenarios
 from tests.frameworks.scenarios import HOST
 from tests.support import cuda

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._memory.protocols import describe
+from gpucomm._arrays.protocols import describe
 from tests.fuzz.inputs import EDGES, inputs
 
 SIZE = 4096

@@ -125,7 +125,7 @@ def talk_nonsense(random, impostor, target, origin, offer):
 
 def duplicates(comm, count):
     """A communicator for each input, with genuine messages on `comm` before, between and after."""
-    from gpucomm._transport import housekeeping
+    from gpucomm._p2p import housekeeping
 
     if comm.rank == 1:
         housekeeping.switch_off()  # or it would take the impostor's notes

@@ -55,7 +55,7 @@ def test_a_send_that_fails_sends_nothing(comm):
 
 @pytest.mark.mpi(fresh=True)
 def test_a_receive_that_fails_releases_the_snapshots(comm):
-    from gpucomm._comm.array_kinds import KINDS
+    from gpucomm._objects.array_kinds import KINDS
 
     peer = 1 - comm.rank
     with pytest.raises(ValueError, match="no number"):

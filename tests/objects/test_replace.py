@@ -155,7 +155,7 @@ def test_the_pool_is_steady_and_bounded(comm):
 
 @pytest.mark.mpi(ranks=1)
 def test_memory_with_a_copy_still_queued_is_not_lent_again(comm):
-    from gpucomm._comm.snapshots import pack
+    from gpucomm._objects.snapshots import pack
 
     array, slow, quick = on_device(KIB), cuda.Stream(), cuda.Stream()
 

@@ -5,7 +5,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
 import gpucomm
 from gpucomm._driver import context, pointer
-from gpucomm._memory import exports, ipc
+from gpucomm._memory import ipc_cache, ipc_handle
 from tests.support import cuda
 
 _ROOM = 256  # more than any of the structures needs

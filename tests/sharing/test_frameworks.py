@@ -101,7 +101,7 @@ def test_a_frameworks_array_is_shared(consumer, new_peer, maker):
     peer = new_peer()
     peer.run(MAKERS[maker], host=COUNTING)
     # Which allocator JAX has by default depends on its version.
-    peer.run("from gpucomm._memory.protocols import describe")
+    peer.run("from gpucomm._arrays.protocols import describe")
     is_vmm = peer.run("describe(array).kind") == "VMM"
     assert maker == "jax" or not is_vmm
     if is_vmm:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import gpucomm
+from gpucomm._arrays.protocols import describe
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays
@@ -27,7 +28,6 @@ from gpucomm._cli.bench.report import Report, as_json, time_cells, time_headings
 from gpucomm._cli.bench.targets import never_slower
 from gpucomm._cli.output import figure_text, size_text
 from gpucomm._memory import allocation
-from gpucomm._memory.protocols import describe
 
 STEPS = {
     "export": "from an array to the pickle that is sent",

@@ -1,0 +1,1 @@
+"""Arrays: their protocols, their frameworks' streams, and `DeviceArray`."""

@@ -1,0 +1,3 @@
+from gpucomm._arrays.description import Description
+
+def export_capsule(array: Description, versioned: bool) -> object: ...

@@ -1,0 +1,13 @@
+from gpucomm._arrays.description cimport Description
+
+
+cdef enum:
+    FOR_WRITING = 1  # refuse what must not be written to
+    WITH_STREAM = 2  # find the stream to come after; a DLPack producer is asked to make one wait
+    ONLY_LOOKING = 4  # the values will not be used, so lazy transforms do no harm
+    WITHOUT_DRIVER = 8  # only the shape is wanted: `memory` says host, whatever it is
+
+# None if the object has no array protocol at all.
+cdef Description find_array(object source, int purpose)
+# Raises BufferTypeError instead.
+cdef Description read_array(object source, int purpose)

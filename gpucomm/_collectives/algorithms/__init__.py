@@ -1,0 +1,1 @@
+"""What writes each collective's steps."""

@@ -1,0 +1,170 @@
+"""The reductions. A segment is cut into slices, and each slice has one owner, which combines it.
+
+So every item is computed once, in an order that depends only on the ranks and their nodes, and
+all ranks get the same bits.
+"""
+
+from gpucomm._collectives.algorithms.patterns cimport reduce_to, spread_from
+from gpucomm._collectives.schedule.segment cimport (
+    DELIVER, FINISH, GATHER, Piece, combine, copy, padded, part_of, parts_in, readable, receive,
+    send, take_scratch, whole_of, writable,
+)
+from gpucomm._kernels.reduce cimport Sources
+from gpucomm._mpi.collectives cimport (
+    ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK,
+)
+
+from gpucomm._base import settings
+
+cdef int64_t LARGEST_MESSAGE = 1 << 30  # an MPI before version 4 counts in ints
+cdef int64_t segment_size = settings.SEGMENT_SIZE
+# Below this a message costs more than its bytes, so fewer ranks own more.
+cdef int64_t smallest_slice = min(256 << 10, segment_size // 16)
+
+
+# Bytes of the vector.
+cdef struct Range:
+    int64_t start
+    int64_t size
+
+
+cdef Range share_of(const Plan *plan, Range whole, int64_t index, int64_t shares) noexcept nogil:
+    """One of nearly equal shares. Their edges are aligned for the kernels, if items are small."""
+    cdef int64_t item_size = plan.reduction.item_size
+    cdef int64_t unit = 16 if 16 % item_size == 0 else item_size
+    cdef int64_t units = parts_in(whole.size, unit), each = units // shares, rest = units % shares
+    cdef int64_t start = min(unit * (index * each + min(index, rest)), whole.size)
+    return Range(whole.start + start, min(unit * (each + (index < rest)), whole.size - start))
+
+
+cdef inline bint scatters(const Plan *plan) noexcept nogil:
+    return plan.kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK)
+
+
+cdef Range block_range(const Plan *plan, int rank) noexcept nogil:
+    cdef const int64_t *starts = plan.reduction.starts
+    cdef int64_t item_size = plan.reduction.item_size
+    if plan.kind == REDUCE_SCATTER_BLOCK:
+        return Range(rank * plan.send.block_size, plan.send.block_size)
+    return Range(starts[rank] * item_size, (starts[rank + 1] - starts[rank]) * item_size)
+
+
+cdef int64_t largest_part(const Plan *plan) noexcept nogil:
+    """A user's operation may depend on seeing all items at once, so only MPI's counts limit it."""
+    cdef int64_t item_size = plan.reduction.item_size
+    if plan.reduction.is_user_defined:
+        return max(<int64_t>1, LARGEST_MESSAGE // item_size) * item_size
+    return segment_size
+
+
+cdef int64_t scattered_slice_size(const Plan *plan) noexcept nogil:
+    cdef int64_t unit = 16 if 16 % plan.reduction.item_size == 0 else plan.reduction.item_size
+    if plan.reduction.is_user_defined:
+        return largest_part(plan)
+    return unit * parts_in(max(segment_size // plan.channel.size, smallest_slice), unit)
+
+
+cdef int64_t count_reduction_segments(const Plan *plan) noexcept nogil:
+    cdef int64_t size = whole_of(plan, plan.send).size, largest = 0
+    cdef int rank
+    if size == 0 or not scatters(plan):
+        return 0 if size == 0 else parts_in(size, largest_part(plan))
+    for rank in range(plan.channel.size):
+        largest = max(largest, block_range(plan, rank).size)
+    return parts_in(largest, scattered_slice_size(plan))
+
+
+cdef void reduce_scatter(Segment *segment) noexcept nogil:
+    """Segment i has slice i of every rank's block, so in place it overwrites no later one's."""
+    cdef const Plan *plan = segment.plan
+    cdef int64_t size = scattered_slice_size(plan), start = segment.index * size
+    cdef Piece mine, target
+    cdef Range block
+    cdef int turn, owner
+    for turn in range(plan.channel.size):
+        owner = plan.nodes.members[turn]
+        block = block_range(plan, owner)
+        mine = part_of(part_of(whole_of(plan, plan.send), block.start, block.size), start, size)
+        target = part_of(
+            whole_of(plan, plan.receive), start, mine.size if owner == plan.channel.rank else 0
+        )
+        mine, target = readable(segment, mine), writable(segment, target)
+        reduce_to(segment, owner, turn, mine, target, plan.is_in_place)
+
+
+cdef void scan_slice(Segment *segment, int owner, Piece mine, Piece target) noexcept nogil:
+    cdef const Plan *plan = segment.plan
+    cdef int rank = plan.channel.rank, lag = plan.kind == EXSCAN, peer
+    cdef int count = plan.channel.size - lag
+    if rank != owner:
+        if rank < count:
+            send(segment, GATHER, owner, mine)
+        receive(segment, DELIVER, owner, target)
+        return
+
+    cdef int64_t stride = padded(mine.size), items = mine.size // plan.reduction.item_size
+    cdef Piece row = take_scratch(segment, plan.reducing_place, count * stride), prefix
+    cdef Sources operands = Sources(<size_t>row.address, stride, 2, -1, 0, False, False)
+    for peer in range(count):
+        prefix = part_of(row, peer * stride, mine.size)
+        if peer == rank:
+            copy(segment, GATHER, prefix, mine)
+        else:
+            receive(segment, GATHER, peer, prefix)
+        if peer + lag == rank:
+            copy(segment, DELIVER, target, prefix)
+        else:
+            send(segment, DELIVER, peer + lag, prefix)
+    # Each operand becomes its prefix. A 16-bit one starts afresh, so that it is rounded only once.
+    for peer in range(1, count):
+        if plan.reduction.is_half:
+            operands.count = count - peer + 1
+        else:
+            operands.first = <size_t>row.address + (peer - 1) * stride
+        prefix = row
+        prefix.address = <char *>(operands.first + (operands.count - 1) * stride)
+        prefix.size = mine.size
+        combine(segment, FINISH, prefix, operands, items)
+
+
+cdef void reduce_slice(
+    Segment *segment, int owner, int turn, Piece mine, Piece target,
+) noexcept nogil:
+    cdef const Plan *plan = segment.plan
+    cdef Piece result = reduce_to(segment, owner, turn, mine, target, False)
+    if plan.kind == ALLREDUCE:
+        spread_from(segment, owner, turn, result, target)
+    elif owner != plan.root and plan.channel.rank == owner:
+        send(segment, DELIVER, plan.root, result)
+    elif owner != plan.root and plan.channel.rank == plan.root:
+        receive(segment, DELIVER, owner, target)
+
+
+cdef void write_reduction(Segment *segment) noexcept nogil:
+    cdef const Plan *plan = segment.plan
+    if scatters(plan):
+        reduce_scatter(segment)
+        return
+    cdef Piece source = whole_of(plan, plan.send), target = whole_of(plan, plan.receive)
+    cdef Range part = share_of(
+        plan, Range(0, source.size), segment.index, count_reduction_segments(plan)
+    )
+    source = readable(segment, part_of(source, part.start, part.size))
+    if plan.kind == EXSCAN and plan.channel.rank == 0:
+        target.size = 0
+    target = writable(segment, part_of(target, part.start, part.size))
+
+    cdef int64_t ranks = plan.channel.size
+    cdef int slices = max(1, min(part.size // smallest_slice, ranks)), turn, owner
+    cdef Piece mine, result
+    if plan.reduction.is_user_defined:
+        slices = 1
+    for turn in range(slices):
+        owner = plan.nodes.members[turn * ranks // slices]
+        part = share_of(plan, Range(0, source.size), turn, slices)
+        mine = part_of(source, part.start, part.size)
+        result = part_of(target, part.start, part.size)
+        if plan.kind in (REDUCE, ALLREDUCE):
+            reduce_slice(segment, owner, turn, mine, result)
+        else:
+            scan_slice(segment, owner, mine, result)

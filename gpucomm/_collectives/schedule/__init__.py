@@ -1,0 +1,1 @@
+"""Segments and steps, and running them."""

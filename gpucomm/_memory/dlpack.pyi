@@ -1,3 +1,0 @@
-from gpucomm._memory.description import Description
-
-def export_capsule(array: Description, versioned: bool) -> object: ...

@@ -1,0 +1,1 @@
+"""Pickled objects, with their device arrays out of band."""

@@ -1,0 +1,233 @@
+"""Sends and receives objects as mpi4py does: one message that holds a pickle."""
+
+from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
+from cpython.number cimport PyIndex_Check
+
+from gpucomm._comm.request cimport link_pending, new_request, set_pending
+from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._driver.table cimport driver_loaded
+from gpucomm._message.message cimport Message, parse_message
+from gpucomm._message.own_memory cimport host_bytes
+from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
+from gpucomm._objects.pickle_buffer cimport PickleBuffer, new_pickle_buffer
+from gpucomm._p2p.calls cimport Leg
+from gpucomm._p2p.comm_view cimport Endpoint, Match
+from gpucomm._p2p.failed_send cimport announce_error
+
+import contextlib
+import threading
+import warnings
+
+import mpi4py
+import numpy as np
+from mpi4py import MPI
+
+from gpucomm._base.errors import GpucommError, UnsupportedError
+from gpucomm._mpi import originals
+from gpucomm._objects import pickled_objects, pickling
+from gpucomm._p2p.discarding import discard_message
+
+cdef object dumps = MPI.pickle.dumps
+cdef object loads = MPI.pickle.loads
+cdef object allocate = MPI.buffer.allocate
+cdef object buffer_of = MPI.buffer
+cdef object plain_irecv = originals.Comm.irecv
+cdef object ndarray = np.ndarray
+cdef frozenset HOLD_NO_ARRAYS = frozenset(
+    (type(None), bool, int, float, complex, str, bytes, bytearray)
+    + tuple([np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + "efdFD"])
+)
+
+cdef enum:
+    OBJECTS_TO_INSPECT = 64
+
+cdef object default_size = getattr(mpi4py.rc, "irecv_bufsz", None)
+if type(default_size) is not int or default_size < 0:
+    default_size = 32768  # as mpi4py, which has warned
+
+cdef object silent_comm = None
+cdef object silent_comm_lock = threading.Lock()
+
+
+cdef bint cannot_hold_arrays(object obj, int *budget) except -1:
+    """Saves small objects the cost of a pickler of our own. False if the budget runs out."""
+    budget[0] -= 1
+    if budget[0] < 0:
+        return False
+    if type(obj) is list or type(obj) is tuple:
+        for item in obj:
+            if not cannot_hold_arrays(item, budget):
+                return False
+        return True
+    if type(obj) is dict:
+        for key, item in (<dict>obj).items():
+            if not (cannot_hold_arrays(key, budget) and cannot_hold_arrays(item, budget)):
+                return False
+        return True
+    return type(obj) in HOLD_NO_ARRAYS or type(obj) is ndarray and not obj.dtype.hasobject
+
+
+cpdef tuple serialise(object obj):
+    """The pickle, and the device arrays that it leaves out."""
+    cdef int budget = OBJECTS_TO_INSPECT
+    if not driver_loaded or cannot_hold_arrays(obj, &budget):
+        return dumps(obj), ()
+    return pickling.dumps(obj)
+
+
+cdef int discard_object(Message pickled) except -1:
+    """Its sender holds copies of its arrays until it is unpickled, even if that fails."""
+    if pickled is not None:
+        with contextlib.suppress(Exception):
+            loads(pickled.owner)
+    return 0
+
+
+cdef Message prepare_send(
+    Endpoint endpoint, object obj, int dest, int tag, SendMode *mode, tuple receive=None,
+):
+    """Pickles the object, and starts sending the device arrays in it. `receive` is the source and
+    tag of an exchange's other half."""
+    cdef Leg leg
+    if dest == mpi.proc_null:
+        return None
+    data, arrays = serialise(obj)
+    if arrays:
+        # Arrays cannot be called back, so whatever MPI would refuse must be found first.
+        endpoint.plan_send(&leg, host_bytes(None, NULL, 0), dest, tag, mode[0])
+        try:
+            data, must_wait = pickled_objects.dispatch(
+                endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
+            )
+        except GpucommError as error:
+            if announce_error(&leg.call, error) and receive is not None:
+                discard_object(discard_message(endpoint, *receive))
+            raise
+        if must_wait and mode[0] == STANDARD:
+            mode[0] = SYNCHRONOUS
+    return host_bytes(data, PyBytes_AsString(data), PyBytes_Size(data))
+
+
+def send(Endpoint endpoint not None, obj, int dest, int tag, SendMode mode) -> None:
+    message = prepare_send(endpoint, obj, dest, tag, &mode)
+    endpoint.send(message, dest, tag, mode)
+
+
+cdef inline object start_send(Endpoint endpoint, Message message, int dest, int tag, SendMode mode):
+    request = new_request()
+    set_pending(request, endpoint.isend(request, message, dest, tag, mode))
+    return request
+
+
+cpdef object isend(Endpoint endpoint, object obj, int dest, int tag, SendMode mode):
+    message = prepare_send(endpoint, obj, dest, tag, &mode)
+    return start_send(endpoint, message, dest, tag, mode)
+
+
+cdef Message new_room(object size):
+    memory = allocate(size)
+    return host_bytes(memory, <char *><size_t>memory.address, len(memory))
+
+
+cdef Message room_in(object buf):
+    """From the `buf` argument of a receive: a buffer, or a size."""
+    if PyIndex_Check(buf) and getattr(buf, "ndim", 0) == 0:
+        return new_room(buf)
+    cdef Message room = parse_message((buf, MPI.BYTE), True, False)
+    if is_on_device(&room.buffer.memory):
+        raise UnsupportedError(
+            "a pickle cannot be received into device memory: pass a size or a host buffer; "
+            "the device arrays in an object need no room there"
+        )
+    return room
+
+
+cdef Message room_for_blocking(object buf, int source):
+    if buf is None:
+        return None
+    warnings.warn("the 'buf' argument is deprecated", UserWarning, stacklevel=2)
+    return new_room(0) if source == mpi.proc_null else room_in(buf)
+
+
+cdef object take_matched(Endpoint endpoint, Match match, object status):
+    cdef Message room = new_room(match.size)
+    endpoint.receive(room, mpi.any_source, mpi.any_tag, status, match)
+    return room.owner
+
+
+cdef object take(Endpoint endpoint, Message room, int source, int tag, object status):
+    """The next pickle. Without `room`, it may have any size."""
+    if room is None:
+        return take_matched(endpoint, endpoint.probe(source, tag, status, True, True), status)
+    if status is None:
+        status = MPI.Status()
+    buffer = new_pickle_buffer(endpoint, room)
+    endpoint.receive(room, source, tag, status)
+    return buffer_of(buffer)[:status.Get_count()]
+
+
+cdef object unpickle(object data):
+    return loads(data) if len(data) else None
+
+
+def receive(Endpoint endpoint not None, buf, int source, int tag, status) -> object:
+    return unpickle(take(endpoint, room_for_blocking(buf, source), source, tag, status))
+
+
+def receive_matched(Endpoint endpoint not None, Match match not None, status=None) -> object:
+    return unpickle(take_matched(endpoint, match, status))
+
+
+def exchange(
+    Endpoint endpoint not None, obj, int dest, int send_tag, buf, int source, int tag, status
+) -> object:
+    room = room_for_blocking(buf, source)
+    if status is not None and not isinstance(status, MPI.Status):
+        raise TypeError(f"expected an MPI.Status, got {type(status).__name__}")
+    endpoint.probe(source, tag, None, False, False)  # refuses a bad receive before any send
+    cdef SendMode mode = STANDARD
+    message = prepare_send(endpoint, obj, dest, send_tag, &mode, (source, tag))
+    request = start_send(endpoint, message, dest, send_tag, mode)
+    try:
+        data = take(endpoint, room, source, tag, status)
+    finally:
+        request.Wait()
+    return unpickle(data)
+
+
+cdef object request_that_unpickles(PickleBuffer buffer):
+    """A request with no transfer yet, for which mpi4py's own `wait` returns the buffer's object.
+
+    Only mpi4py's irecv can tell a request of such a buffer, and a copy of it knows too. So one is
+    posted where nothing is ever sent, and cancelled.
+    """
+    global silent_comm
+    if silent_comm is None:
+        with silent_comm_lock:
+            if silent_comm is None:
+                silent_comm = originals.Comm.Split(MPI.COMM_SELF)
+    carrier = plain_irecv(silent_comm, buffer, 0, 0)
+    request = MPI.Request(carrier)
+    originals.Request.Cancel(carrier)
+    originals.Request.Wait(carrier)
+    return request
+
+
+cdef object start_receive(Endpoint endpoint, Message room, int source, int tag, Match match):
+    if match is None:
+        endpoint.check_open()
+    cdef PickleBuffer buffer = new_pickle_buffer(endpoint, room)
+    request = request_that_unpickles(buffer)
+    pending = endpoint.ireceive(request, room, source, tag, match)
+    buffer.pending = link_pending(request, pending)
+    return request
+
+
+def ireceive(Endpoint endpoint not None, buf, int source, int tag) -> MPI.Request:
+    if buf is None or source == mpi.proc_null:
+        buf = default_size
+    return start_receive(endpoint, room_in(buf), source, tag, None)
+
+
+def ireceive_matched(Endpoint endpoint not None, Match match not None) -> MPI.Request:
+    return start_receive(endpoint, new_room(match.size), mpi.any_source, mpi.any_tag, match)

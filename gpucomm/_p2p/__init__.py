@@ -1,0 +1,1 @@
+"""Sends, receives and probes: the eager and rendezvous protocols, and a communicator's state."""

@@ -1,0 +1,49 @@
+from libc.stdint cimport int64_t
+
+from gpucomm._driver.context cimport Lane
+from gpucomm._driver.table cimport gc_address, gc_stream
+from gpucomm._kernels.layout cimport LayoutData
+from gpucomm._message.message cimport Message
+from gpucomm._p2p.arguments cimport Call
+from gpucomm._progress.events cimport Marker
+from gpucomm._progress.operation cimport Operation
+
+
+# The move between a scattered array and the scratch that stands in for it. All zero for a
+# contiguous buffer, for which every function here does nothing.
+cdef struct Packing:
+    const LayoutData *layout
+    gc_address array
+    gc_address scratch
+    bint *awaits_pack  # set while a late pack has yet to read the array
+    bint is_unpacking
+    bint is_due  # it has not been queued yet
+    # It is queued only on a lane, once the host has seen all that comes before it end. So no
+    # earlier event can stand for its end.
+    bint is_late
+    bint was_put_off
+    Marker done
+
+
+# Borrows the call's scratch. The result takes the message's place as the call's owner.
+cdef Message add_scratch(Call *call, Message message)
+
+# On the user's thread, after `bind_to_stream`. They make the buffer the scratch, and return -1 if
+# the operation has failed.
+
+# Unless the pack is late, it is in the buffer's stream from now on.
+cdef int prepare_pack(Operation *operation, Packing *packing, Call *call) noexcept nogil
+cdef int prepare_unpack(Operation *operation, Packing *packing, Call *call) noexcept nogil
+
+# The rest needs the engine's lock.
+
+# Queues the unpack, unless it is late, behind the copies that fill the scratch. A null stream
+# means the lane's own.
+cdef void unpack_behind(
+    Operation *operation, Packing *packing, Lane lane, gc_stream stream, int64_t size
+) noexcept nogil
+# Call once the array's stream has been passed, and for an unpack once the bytes are in the
+# scratch. True when the first `size` bytes have moved, or never will.
+cdef bint has_moved(Operation *operation, Packing *packing, int64_t size) noexcept nogil
+# For a send, which may finish only once this is true: its pack is over, or will never start.
+cdef bint end_pack(Operation *operation, Packing *packing) noexcept nogil

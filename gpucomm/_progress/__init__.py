@@ -1,0 +1,1 @@
+"""Operations, the engine that advances them, and their control messages."""

@@ -1,0 +1,70 @@
+from libc.stdint cimport int64_t
+
+from gpucomm._base.threads cimport PolledLock
+from gpucomm._driver.context cimport Context
+from gpucomm._mpi.table cimport Handle, Status
+from gpucomm._progress.operation cimport Operation
+
+
+# Who is turning the engine.
+cdef enum Caller:
+    FROM_CALL
+    FROM_RELAXED_CALL  # this thread's stream capture mode is relaxed already
+    FROM_INSIDE_MPI
+
+
+# Never wait for this lock with the GIL held, or inside an MPI callback.
+cdef PolledLock engine_lock
+cdef int64_t active_operations  # atomic
+cdef int64_t operations_needing_python  # atomic; those with a user-defined reduction
+cdef int64_t sweeps  # atomic
+cdef int64_t full_rounds  # under the lock
+cdef Caller current_caller  # under the lock
+# Atomic. Set by an operation that cannot move inside an MPI callback, to get the helper's turn.
+cdef int64_t helper_is_wanted
+
+# Without `may_use_threads` there is no helper, and only waiting makes progress.
+cdef int start_engine(bint may_use_threads) except -1
+cdef void stop_helper() noexcept nogil
+# The helper calls it at every tick, without the lock, and does not park while it returns true.
+cdef void set_tick_callback(bint (*callback)() noexcept nogil) noexcept nogil
+# Call once the callback has something to do.
+cdef void keep_ticking() noexcept nogil
+# From now on the helper calls it four times a second, parked or not, without the lock.
+cdef void start_housekeeping(void (*callback)() noexcept nogil) noexcept nogil
+# Asks every operation to cancel, gives them a moment to end, and then never runs again.
+cdef void stop_engine() noexcept nogil
+
+# The engine takes a reference of its own. This one advances the operation at once.
+cdef void submit(Operation *operation) noexcept nogil
+# This one leaves its first step to the next turn.
+cdef void submit_idle(Operation *operation) noexcept nogil
+# This one is safe anywhere, under the lock and inside MPI callbacks too.
+cdef void submit_later(Operation *operation) noexcept nogil
+# Under the lock, for an unfinished operation whose outcome no caller will look at. A failure is
+# then kept on its channel.
+cdef void leave_unobserved(Operation *operation) noexcept nogil
+# Call when leaving operations behind: the helper thread then sees them through.
+cdef void wake_helper() noexcept nogil
+
+# Advances every operation once, patient ones aside when they are many, unless another thread is
+# doing so. True if anything moved.
+cdef bint poll(Caller caller) noexcept nogil
+# Advances this operation and its parts, if it is one that `poll` may leave out. True if any moved.
+cdef bint attend(Operation *operation, Caller caller) noexcept nogil
+# The same for any operation, and waits for the lock to do so.
+cdef void advance_now(Operation *operation) noexcept nogil
+# For MPI's cancel callback. If that may not take a turn now, the next round visits everything.
+cdef void advance_soon(Operation *operation) noexcept nogil
+# Under the lock. Once `full_rounds` has reached the result, every operation has been advanced anew.
+cdef int64_t ask_for_full_round() noexcept nogil
+# Waits for the lock, and calls `callback` in the state in which operations are advanced.
+cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil
+# Under the lock: counts MPI's requests on device addresses. MPI may move them in any call, so
+# while there are some, every turn runs in the context that was named last.
+cdef void count_passed_requests(Context *context, int change) noexcept nogil
+# One turn of a waiting loop; `idle_turns` starts at zero.
+cdef void spin(Caller caller, int *idle_turns) noexcept nogil
+cdef void wait_for(Operation *operation, Caller caller) noexcept nogil
+# MPI_Wait that keeps the engine turning.
+cdef int wait_native(Handle *request, Status *status) noexcept nogil

@@ -1,1 +1,0 @@
-"""Point-to-point transfers: envelopes, routes, requests and progress."""

@@ -1,6 +1,0 @@
-from gpucomm._transport.call cimport Call
-from gpucomm._transport.operation cimport Operation
-
-
-# On the user's thread; nothing reaches MPI yet. NULL if memory ran out.
-cdef Operation *prepare_plain_send(const Call *call) noexcept nogil
