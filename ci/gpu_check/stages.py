@@ -46,12 +46,13 @@ class Stage:
 
 def build(space: Workspace, options: argparse.Namespace, deadline: float, result: Result) -> None:
     space.copy_source()
-    tools = space.with_path("PYTHONPATH", *map(space.unpack, wheels.BUILD_TOOLS))
+    # Some tests compile too.
+    space.environment = space.with_path("PYTHONPATH", *map(space.unpack, wheels.BUILD_TOOLS))
     arguments = ["setup.py", "-q", "build_ext", "--inplace"]
     if options.reuse_build:
         result.note = f"{space.copy_build()} files from the checkout"
         arguments = ["-c", "import Cython.Build, setuptools, gpucomm"]
-    result.conclude(space.python(arguments, deadline, environment=tools))
+    result.conclude(space.python(arguments, deadline))
     for module, distribution in wheels.TEST_TOOLS.items():
         if importlib.util.find_spec(module) is None:
             space.environment = space.with_path("PYTHONPATH", space.unpack(distribution))

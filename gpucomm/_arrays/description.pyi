@@ -4,7 +4,7 @@ from typing import Any, final
 import numpy as np
 from typing_extensions import disjoint_base
 
-from gpucomm._arrays.elements import Element
+from gpucomm._arrays.description import Element
 
 @final
 class Description:
@@ -63,3 +63,18 @@ def describe_memory(
     owner: object,
 ) -> Description: ...
 def describe_address(address: int) -> Description: ...
+
+from typing import Any, final
+
+import numpy as np
+
+@final
+class Element:
+    @property
+    def name(self) -> str: ...
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+def element_of(dtype: object) -> Element: ...

@@ -1,6 +1,8 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from gpucomm._arrays.description cimport Description
+from gpucomm._driver.context cimport Context
+from gpucomm._driver.table cimport gc_stream
 
 
 cdef extern from "gpucomm/dlpack.h" nogil:
@@ -61,3 +63,11 @@ cdef const dl_exchange *find_exchange(type cls) except? NULL
 # Both hand the tensor to `array` before they can fail, so its deleter always runs once.
 cdef int take_versioned(Description array, dl_versioned *managed) except -1
 cdef int take_capsule(Description array, object capsule) except -1
+
+
+# These need the GIL.
+
+# A stream of ours for a DLPack producer to make wait. The context must be current.
+cdef gc_stream consumer_stream(Context *context) except NULL
+# A consumer stream in `target` that waits for `stream`, which is in `source`.
+cdef gc_stream carry_over(gc_stream stream, Context *source, Context *target) except NULL

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from gpucomm._base import route_table
 from gpucomm._base.errors import SettingError
 
 T = TypeVar("T")
 
 LOG_LEVELS = ("error", "warning", "info", "debug")
-DEVICE_ROUTES = ("inline", "local", "ipc", "bounce", "passthrough", "staged")
+DEVICE_ROUTES = tuple(row.name for row in route_table.ROUTES if row.carries != "host")
+_OPT_IN_ROUTES = [row.name for row in route_table.ROUTES if route_table.Trait.OPT_IN in row.traits]
 # The emulator reads these itself.
 EMULATOR_NAMES = tuple(
     f"GPUCOMM_EMULATOR_{name}" for name in ("DEVICES", "MEMORY_MIB", "DELAY_US", "SEED", "FAULTS")
@@ -128,9 +130,9 @@ DRIVER = _declare(
 )
 ROUTES = _declare(
     "GPUCOMM_ROUTES",
-    "inline,local,ipc,bounce,staged",
+    ",".join(name for name in DEVICE_ROUTES if name not in _OPT_IN_ROUTES),
     _parse_routes,
-    "The routes allowed for device messages over 3360 bytes. Also passthrough.",
+    f"The routes allowed for device messages over 3360 bytes. Also {', '.join(_OPT_IN_ROUTES)}.",
 )
 PINNED_LIMIT = _declare(
     "GPUCOMM_PINNED_LIMIT", "64MiB", parse_size, "The most host memory that a process pins."

@@ -113,3 +113,17 @@ def install() -> None:
         wrap_handlers(NULL)
     else:
         Py_AddPendingCall(wrap_handlers, NULL)
+
+
+def uninterrupted(function):
+    """The function, with signal handlers held off while it runs."""
+
+    @functools.wraps(function)
+    def call(*arguments):
+        hold_signals()
+        try:
+            return function(*arguments)
+        finally:
+            release_signals()
+
+    return call

@@ -12,6 +12,11 @@ cdef extern from "gpucomm/threads.h" nogil:
     int64_t atomic_exchange "gc_exchange"(int64_t *cell, int64_t value)
     double monotonic_seconds "gc_seconds"()
 
+    const bint GPUCOMM_ASSERTIONS
+    # `holds` must have no side effect.
+    void assert_that "gc_assert"(bint holds, const char *rule)
+    void abort_on_invariant "gc_abort"(const char *text, const char *more)
+
 
 # On Linux a zeroed mutex or condition variable is ready for use.
 cdef extern from "<pthread.h>" nogil:
@@ -38,6 +43,7 @@ cdef extern from "<pthread.h>" nogil:
         pthread_t *thread, const void *attributes,
         void *(*run)(void *) noexcept nogil, void *argument)
     pthread_t pthread_self()
+    int pthread_detach(pthread_t thread)
     int pthread_join(pthread_t thread, void **result)
     int pthread_atfork(
         void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
@@ -88,18 +94,40 @@ cdef inline void wait_until(
 cdef struct PolledLock:
     pthread_mutex_t mutex
     int64_t waiters
+    int64_t holder  # atomic; kept only in test builds
+
+
+cdef inline void set_holder(PolledLock *lock, bint is_held) noexcept nogil:
+    if GPUCOMM_ASSERTIONS:
+        atomic_publish(&lock.holder, pthread_self() if is_held else 0)
+
+
+cdef inline bint is_holder(const PolledLock *lock) noexcept nogil:
+    """Only for assertions."""
+    return GPUCOMM_ASSERTIONS and <pthread_t>atomic_load(&lock.holder) == pthread_self()
+
+
+cdef inline void assert_held(const PolledLock *lock) noexcept nogil:
+    assert_that(is_holder(lock), "the caller holds the lock")
 
 
 cdef inline void acquire(PolledLock *lock) noexcept nogil:
+    assert_that(not is_holder(lock), "a thread does not wait for a lock that it holds")
     if pthread_mutex_trylock(&lock.mutex) != 0:
         atomic_add(&lock.waiters, 1)
         pthread_mutex_lock(&lock.mutex)
         atomic_add(&lock.waiters, -1)
+    set_holder(lock, True)
 
 
 cdef inline bint try_acquire(PolledLock *lock) noexcept nogil:
-    return atomic_load(&lock.waiters) == 0 and pthread_mutex_trylock(&lock.mutex) == 0
+    if atomic_load(&lock.waiters) or pthread_mutex_trylock(&lock.mutex) != 0:
+        return False
+    set_holder(lock, True)
+    return True
 
 
 cdef inline void release(PolledLock *lock) noexcept nogil:
+    assert_held(lock)
+    set_holder(lock, False)
     pthread_mutex_unlock(&lock.mutex)

@@ -1,29 +1,29 @@
 from libc.stdint cimport int64_t
 
-from gpucomm._collectives.error_notification cimport Alarming
+from gpucomm._collectives.agreeing cimport SentNotifications
 from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.schedule.runner cimport Needs, Schedule
+from gpucomm._collectives.schedule.runner cimport Schedule, WorkspaceSize
 from gpucomm._mpi.table cimport Handle
 from gpucomm._progress.engine cimport Caller
-from gpucomm._progress.events cimport Marker
+from gpucomm._progress.events cimport Event
 from gpucomm._progress.operation cimport Operation
 
 
 cdef struct Collective:
     Operation operation
     Plan *plan  # kept by the operation's owner, or by a caller that blocks
-    Marker gates[2]  # the work queued on the buffers' streams
+    Event ready_events[2]  # the work queued on the buffers' streams
     Operation *predecessors[2]  # in its scratch; the plan's keeper keeps them
     Schedule *schedule
     Handle request
-    Alarming *alarming
+    SentNotifications *notifications
     unsigned polls
     bint needs_python  # and so must end before the interpreter does
-    int64_t notes_posted  # the channel's, when MPI's own call ended
-    # A blocking call has no ticket, since nothing is called after it. MPI matches a blocking
-    # collective only with another, so its caller's thread makes that call.
+    int64_t controls_posted  # the communicator's, when MPI's own call ended
+    # A blocking call has no sequence number, since nothing is called after it. MPI matches a
+    # blocking collective only with another, so its caller's thread makes that call.
     bint is_blocking
-    int64_t ticket
+    int64_t sequence_number
     int64_t needs_caller  # atomic
     int callers_code
 
@@ -31,10 +31,11 @@ cdef struct Collective:
 # NULL if memory ran out.
 cdef Collective *new_collective(Plan *plan) noexcept nogil
 # The scratch that it takes. On the devices that does not depend on the other ranks' flags.
-cdef Needs needs_of(const Plan *plan) noexcept nogil
-# Submits it, and takes a ticket if it needs one.
+cdef WorkspaceSize workspace_size_of(const Plan *plan) noexcept nogil
+# Submits it, and takes a sequence number if it needs one.
 cdef void start_collective(Collective *collective) noexcept nogil
-# Submits it, and returns when it has finished. The ranks must have agreed, and no ticket be out.
+# Submits it, and returns when it has finished. The ranks must have agreed, and no sequence number
+# be out.
 cdef void run_collective(Collective *collective, Caller caller) noexcept nogil
 # MPI's own collective on the plan's arguments, which does not block if there is a request.
 cdef int make_call(Plan *plan, Handle *request) noexcept nogil

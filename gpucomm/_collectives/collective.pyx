@@ -6,41 +6,41 @@ larger one they agree: MPI's own if it can take all the buffers, and otherwise a
 
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._collectives.agreeing cimport (
-    begin_agreeing, end_agreeing, fail_for_sizes, follow_root, hear_root,
+    begin_agreeing, end_agreeing, fail_for_sizes, fail_if_notified, follow_root, hear_root,
+    is_heard, may_be_notified, notify_error,
 )
 from gpucomm._collectives.algorithms.movements cimport count_movement_segments, write_movement
-from gpucomm._collectives.algorithms.overlap cimport (
-    open_snapshot, send_from_snapshot, write_snapshot,
-)
 from gpucomm._collectives.algorithms.reductions cimport count_reduction_segments, write_reduction
-from gpucomm._collectives.algorithms.staging cimport (
-    close_staging, convert_input, convert_output, write_download, write_upload,
-)
-from gpucomm._collectives.error_notification cimport (
-    heed_alarms, is_heard, may_be_alarmed, raise_alarm,
+from gpucomm._collectives.algorithms.stand_ins cimport (
+    close_staging, convert_input, convert_output, open_snapshot, send_from_snapshot, write_download,
+    write_snapshot, write_upload,
 )
 from gpucomm._collectives.ordering cimport (
-    collective_comm, give_up_ticket, is_served, take_ticket, team_of,
+    advance_sequence, collective_comm, is_current, take_sequence_number,
 )
 from gpucomm._collectives.plan cimport (
     PLACE_COUNT, is_reduction, is_staged, op_handle, uses_mpis_own,
 )
-from gpucomm._collectives.schedule.host_memory cimport close_mirrors, open_mirrors
-from gpucomm._collectives.schedule.runner cimport Writer, advance_schedule, new_schedule, rehearse
+from gpucomm._collectives.schedule.host_steps cimport close_mirrors, open_mirrors
+from gpucomm._collectives.schedule.runner cimport (
+    Writer, advance_schedule, measure_workspace, new_schedule,
+)
 from gpucomm._driver.context cimport let_go_of_context
+from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.collectives cimport EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective
 from gpucomm._mpi.table cimport Status, mpi
-from gpucomm._p2p.blocked_calls cimport Vigil, begin_vigil, end_vigil
-from gpucomm._progress.control cimport has_delivered, read_notes
-from gpucomm._progress.engine cimport operations_needing_python, spin, submit, wake_helper
-from gpucomm._progress.events cimport has_passed
+from gpucomm._p2p.housekeeping cimport BlockedCall, begin_blocked_call, end_blocked_call
+from gpucomm._progress.control cimport has_delivered, read_controls
+from gpucomm._progress.engine cimport operations_needing_python, spin, submit, wake_progress_thread
+from gpucomm._progress.events cimport is_complete
 from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, fail_mpi, has_failed, new_operation, request_is_over,
+    FINISHED, MOVED, WAITING, Progress, check_mpi, check_result, fail_mpi, has_failed,
+    new_operation, request_is_over,
 )
-from gpucomm._progress.trace cimport FOR_PEER, FOR_SLOT, FOR_TURN
+from gpucomm._progress.trace cimport FOR_ORDER, FOR_PEER, FOR_SLOT
 
 cdef enum:
-    POLLS_BETWEEN_NOTES = 64
+    POLLS_BETWEEN_READS = 64
 
 ctypedef Progress (*State)(Operation *) noexcept nogil
 
@@ -50,15 +50,13 @@ cdef Progress go_to(Operation *operation, State state) noexcept nogil:
     return FINISHED if state(operation) == FINISHED else MOVED
 
 
-cdef inline void check(Operation *operation, int code) noexcept nogil:
-    if code != 0:
-        fail_mpi(operation, code)
-
-
-cdef inline bint is_my_turn(Collective *collective) noexcept nogil:
-    if collective.is_blocking or is_served(team_of(collective.plan.channel), collective.ticket):
+cdef inline bint is_next_to_post(Collective *collective) noexcept nogil:
+    if (
+        collective.is_blocking
+        or is_current(&collective.plan.comm.collectives, collective.sequence_number)
+    ):
         return True
-    collective.operation.activity.obstacles |= FOR_TURN
+    collective.operation.activity.obstacles |= FOR_ORDER
     return False
 
 
@@ -72,10 +70,12 @@ cdef inline int64_t count_segments(const Plan *plan) noexcept nogil:
     return count_movement_segments(plan)
 
 
-cdef Needs needs_of(const Plan *plan) noexcept nogil:
+cdef WorkspaceSize workspace_size_of(const Plan *plan) noexcept nogil:
     if not plan.is_small:
-        return rehearse(plan, writer_of(plan), count_segments(plan))
-    cdef Needs needs = rehearse(plan, write_download, 1), later = rehearse(plan, write_upload, 1)
+        return measure_workspace(plan, writer_of(plan), count_segments(plan))
+    cdef WorkspaceSize needs = measure_workspace(
+        plan, write_download, 1
+    ), later = measure_workspace(plan, write_upload, 1)
     cdef int place
     for place in range(<int>PLACE_COUNT):
         needs.per_track[place] = max(needs.per_track[place], later.per_track[place])
@@ -101,21 +101,22 @@ cdef Progress advance_any_schedule(Collective *collective) noexcept nogil:
 
 cdef Progress begin_agreement(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
-    if not is_my_turn(collective):
+    if not is_next_to_post(collective):
         return WAITING
     if not collective.plan.follows_root:
         return go_to(operation, agree_if_large)
     cdef int code = hear_root(collective.plan, &collective.request)
-    check(operation, code)
+    check_mpi(operation, code)
     return go_to(operation, await_root if code == 0 else end_agreement)
 
 
 cdef Progress await_root(Operation *operation) noexcept nogil:
+    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Status status
     if not request_is_over(operation, &collective.request, &status):
         return WAITING
-    check(operation, follow_root(collective.plan))
+    check_result(operation, follow_root(collective.plan, &fault), &fault)
     return go_to(operation, agree_if_large)
 
 
@@ -124,7 +125,7 @@ cdef Progress agree_if_large(Operation *operation) noexcept nogil:
     if not collective.plan.must_agree:
         return go_to(operation, end_agreement)
     cdef int code = begin_agreeing(collective.plan, &collective.request)
-    check(operation, code)
+    check_mpi(operation, code)
     return go_to(operation, await_agreement if code == 0 else end_agreement)
 
 
@@ -140,11 +141,12 @@ cdef Progress await_agreement(Operation *operation) noexcept nogil:
 cdef Progress end_agreement(Operation *operation) noexcept nogil:
     cdef Plan *plan = (<Collective *>operation).plan
     if not uses_mpis_own(plan):
-        give_up_ticket(team_of(plan.channel))
+        advance_sequence(&plan.comm.collectives)
     return go_to(operation, await_streams)
 
 
 cdef Progress await_streams(Operation *operation) noexcept nogil:
+    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
     cdef Operation *predecessor
@@ -154,7 +156,7 @@ cdef Progress await_streams(Operation *operation) noexcept nogil:
         if predecessor != NULL and not atomic_load(&predecessor.finished):
             operation.activity.obstacles |= FOR_SLOT
             return WAITING
-        if not has_passed(operation, &collective.gates[index]):
+        if not is_complete(operation, &collective.ready_events[index]):
             return WAITING
     if operation.is_abandoned:
         return finish(operation)
@@ -167,12 +169,13 @@ cdef Progress await_streams(Operation *operation) noexcept nogil:
             open_schedule(collective, write_download, 1, False)
         return go_to(operation, await_download)
     if plan.needs_snapshot:
-        check(operation, open_snapshot(plan))
+        check_result(operation, open_snapshot(plan, &fault), &fault)
         open_schedule(collective, write_snapshot, 1, False)
     return go_to(operation, await_snapshot)
 
 
 cdef Progress await_snapshot(Operation *operation) noexcept nogil:
+    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
     cdef Progress progress = advance_any_schedule(collective)
@@ -180,7 +183,10 @@ cdef Progress await_snapshot(Operation *operation) noexcept nogil:
         return progress
     if plan.needs_snapshot and not has_failed(operation):
         send_from_snapshot(plan)
-    check(operation, open_mirrors(plan, plan.send) or open_mirrors(plan, plan.receive))
+    check_result(
+        operation,
+        open_mirrors(plan, plan.send, &fault) or open_mirrors(plan, plan.receive, &fault), &fault,
+    )
     open_schedule(
         collective, writer_of(plan), count_segments(plan),
         plan.is_in_place and plan.kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK),
@@ -189,59 +195,64 @@ cdef Progress await_snapshot(Operation *operation) noexcept nogil:
 
 
 cdef Progress await_schedule(Operation *operation) noexcept nogil:
+    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Progress progress = advance_any_schedule(collective)
     if progress != FINISHED:
         return progress
     cdef Plan *plan = collective.plan
-    cdef bint has_result = not (plan.kind == EXSCAN and plan.channel.rank == 0)
-    check(operation, close_mirrors(plan.receive, has_result and not has_failed(operation)))
-    close_mirrors(plan.send, False)
+    cdef bint has_result = not (plan.kind == EXSCAN and plan.comm.rank == 0)
+    check_result(
+        operation, close_mirrors(plan.receive, has_result and not has_failed(operation), &fault),
+        &fault,
+    )
+    close_mirrors(plan.send, False, &fault)
     return finish(operation)
 
 
 cdef Progress await_download(Operation *operation) noexcept nogil:
+    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
     cdef Progress progress = advance_any_schedule(collective)
     if progress != FINISHED:
         return progress
     if not has_failed(operation):
-        check(operation, convert_input(plan))
+        check_result(operation, convert_input(plan, &fault), &fault)
     if has_failed(operation) and plan.is_small:
-        collective.alarming = raise_alarm(operation, plan)
+        collective.notifications = notify_error(operation, plan)
     return go_to(operation, call_mpi)
 
 
 cdef int make_call(Plan *plan, Handle *request) noexcept nogil:
-    cdef bint needs_vigil = request == NULL and may_be_alarmed(plan)
-    cdef Vigil vigil
+    cdef bint needs_blocked_call = request == NULL and may_be_notified(plan)
+    cdef BlockedCall blocked_call
     if is_reduction(plan.kind):
         plan.arguments.op = op_handle(&plan.reduction)
-    if needs_vigil:
-        begin_vigil(&vigil, plan.channel, NULL)
+    if needs_blocked_call:
+        begin_blocked_call(&blocked_call, plan.comm, NULL)
     let_go_of_context()
     cdef int code = call_collective(
-        plan.kind, &plan.arguments, collective_comm(plan.channel), request
+        plan.kind, &plan.arguments, collective_comm(plan.comm), request
     )
-    if needs_vigil:
-        end_vigil(&vigil)
+    if needs_blocked_call:
+        end_blocked_call(&blocked_call)
     return code
 
 
 cdef Progress call_mpi(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
-    if collective.alarming != NULL and not is_heard(operation, collective.alarming):
+    if collective.notifications != NULL and not is_heard(operation, collective.notifications):
         return WAITING
-    collective.alarming = NULL
-    if not is_my_turn(collective):
+    collective.notifications = NULL
+    if not is_next_to_post(collective):
         return WAITING
     if collective.is_blocking:
         atomic_store(&collective.needs_caller, 1)
         return go_to(operation, await_caller)
     cdef int code = make_call(collective.plan, &collective.request)
-    give_up_ticket(team_of(operation.channel))
-    check(operation, code)
+    advance_sequence(&operation.comm.collectives)
+    check_mpi(operation, code)
     return go_to(operation, await_mpi if code == 0 else end_mpis_call)
 
 
@@ -249,7 +260,7 @@ cdef Progress await_caller(Operation *operation) noexcept nogil:
     if atomic_load(&(<Collective *>operation).needs_caller):
         operation.activity.obstacles |= FOR_PEER
         return WAITING
-    check(operation, (<Collective *>operation).callers_code)
+    check_mpi(operation, (<Collective *>operation).callers_code)
     return go_to(operation, end_mpis_call)
 
 
@@ -259,24 +270,25 @@ cdef Progress await_mpi(Operation *operation) noexcept nogil:
     if request_is_over(operation, &collective.request, &status):
         return go_to(operation, end_mpis_call)
     collective.polls += 1
-    if collective.polls % POLLS_BETWEEN_NOTES == 0 and may_be_alarmed(collective.plan):
-        read_notes(operation.channel)
+    if collective.polls % POLLS_BETWEEN_READS == 0 and may_be_notified(collective.plan):
+        read_controls(operation.comm)
     return WAITING
 
 
 cdef Progress end_mpis_call(Operation *operation) noexcept nogil:
-    (<Collective *>operation).notes_posted = operation.channel.notes_posted
+    (<Collective *>operation).controls_posted = operation.comm.controls_posted
     return go_to(operation, begin_upload)
 
 
 cdef Progress begin_upload(Operation *operation) noexcept nogil:
+    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
-    if may_be_alarmed(plan) and not has_delivered(plan.channel, collective.notes_posted):
+    if may_be_notified(plan) and not has_delivered(plan.comm, collective.controls_posted):
         return WAITING
-    heed_alarms(operation, plan)
+    fail_if_notified(operation, plan)
     if is_staged(plan, plan.receive) and not has_failed(operation):
-        check(operation, convert_output(plan))
+        check_result(operation, convert_output(plan, &fault), &fault)
         open_schedule(collective, write_upload, 1, False)
     return go_to(operation, await_schedule)
 
@@ -289,7 +301,7 @@ cdef Progress finish(Operation *operation) noexcept nogil:
 
 
 cdef Collective *new_collective(Plan *plan) noexcept nogil:
-    cdef Operation *operation = new_operation(sizeof(Collective), await_streams, plan.channel)
+    cdef Operation *operation = new_operation(sizeof(Collective), await_streams, plan.comm)
     if operation != NULL:
         (<Collective *>operation).plan = plan
     return <Collective *>operation
@@ -298,7 +310,7 @@ cdef Collective *new_collective(Plan *plan) noexcept nogil:
 cdef void start_collective(Collective *collective) noexcept nogil:
     cdef Plan *plan = collective.plan
     if plan.is_small or plan.must_agree:
-        collective.ticket = take_ticket(team_of(plan.channel))
+        collective.sequence_number = take_sequence_number(&plan.comm.collectives)
     if plan.must_agree or plan.follows_root:
         collective.operation.advance = begin_agreement
     collective.needs_python = plan.reduction.is_user_defined
@@ -307,12 +319,12 @@ cdef void start_collective(Collective *collective) noexcept nogil:
 
 
 cdef void run_collective(Collective *collective, Caller caller) noexcept nogil:
-    cdef int idle_turns = 0
+    cdef int idle_passes = 0
     collective.is_blocking = True
     submit(&collective.operation)
     while not atomic_load(&collective.operation.finished):
         if atomic_load(&collective.needs_caller):
-            wake_helper()
+            wake_progress_thread()
             collective.callers_code = make_call(collective.plan, NULL)
             atomic_store(&collective.needs_caller, 0)
-        spin(caller, &idle_turns)
+        spin(caller, &idle_passes)

@@ -1,16 +1,18 @@
 from mpi4py import MPI
 
-from gpucomm._p2p.comm_view import Endpoint
-from gpucomm._p2p.legs import Pending
+from gpucomm._p2p.comm_view import CommView
+from gpucomm._p2p.state import CommState
+from gpucomm._progress.request import Pending
 
-def must_hold_back(endpoint: Endpoint, info: MPI.Info | None) -> bool: ...
-def await_idups(endpoint: Endpoint) -> None: ...
+def must_hold_back(comm_view: CommView, info: MPI.Info | None) -> bool: ...
+def await_idups(comm_view: CommView) -> None: ...
 def attach_when_made(
     request: MPI.Request,
-    parent: Endpoint,
-    child: Endpoint,
-    comm: MPI.Comm,
+    parent: CommView,
+    child: CommState,
+    mpi_comm: MPI.Comm,
     making: MPI.Request | None,
     info: MPI.Info | None,
 ) -> Pending: ...
-def start_held_barrier(request: MPI.Request, endpoint: Endpoint) -> Pending: ...
+def start_held_barrier(request: MPI.Request, comm_view: CommView) -> Pending: ...
+def await_earlier_collectives(comm_view: CommView) -> None: ...

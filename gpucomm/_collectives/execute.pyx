@@ -1,80 +1,93 @@
 """Runs a planned collective, without the engine where MPI can do it all."""
 
+cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
+from gpucomm._base.counters cimport NO_KERNEL, NO_SCRATCH, count_fallback
 from gpucomm._base.threads cimport acquire, atomic_add, release
 from gpucomm._collectives.agreeing cimport (
-    begin_agreeing, end_agreeing, fail_for_sizes, follow_root, hear_root,
+    begin_agreeing, end_agreeing, fail_for_sizes, fail_if_notified, follow_root, hear_root,
+    may_be_notified, may_have_notifications,
 )
+from gpucomm._collectives.algorithms.stand_ins cimport open_staging, snapshot_size
 from gpucomm._collectives.collective cimport (
-    Collective, make_call, new_collective, run_collective, start_collective,
+    Collective, make_call, new_collective, run_collective, start_collective, workspace_size_of,
 )
-from gpucomm._collectives.error_notification cimport heed_alarms, may_be_alarmed, may_have_alarms
 from gpucomm._collectives.ordering cimport (
-    await_tickets, collective_comm, has_tickets_out, tag_of_call, team_of,
+    await_unposted, collective_comm, has_unposted_collectives, tag_of_call,
 )
 from gpucomm._collectives.plan cimport (
-    NEEDS_SCHEDULE, Neighbours, Plan, involves_gpu, is_staged, uses_mpis_own,
+    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, Neighbours, Place, Plan,
+    Workspace, is_reduction, is_staged, side_involves_gpu, uses_mpis_own,
 )
-from gpucomm._collectives.set_up cimport equip, needs_equipment
+from gpucomm._collectives.planning cimport plan_call
+from gpucomm._collectives.schedule.runner cimport WorkspaceSize
 from gpucomm._driver.context cimport relax_capture, restore_capture
-from gpucomm._message.blocks cimport Argument, Side
-from gpucomm._mpi.collectives cimport NEIGHBOR_ALLTOALL, find_maxima, kind_name
-from gpucomm._mpi.table cimport Handle, mpi, request_slot
-from gpucomm._p2p.blocked_calls cimport Vigil, begin_vigil, end_vigil
-from gpucomm._p2p.legs cimport Pending
-from gpucomm._p2p.sizes cimport record_small_call
+from gpucomm._driver.pointer cimport is_on_device, query_memory
+from gpucomm._driver.table cimport Fault, driver_error, gc_stream
+from gpucomm._kernels.module cimport why_no_kernels
+from gpucomm._kernels.pack cimport prepare_layout
+from gpucomm._memory.scratch cimport borrow, would_overdraw
+from gpucomm._message.blocks cimport Argument, Side, stored_blocks
+from gpucomm._message.buffer cimport Buffer
+from gpucomm._mpi.collectives cimport BCAST, NEIGHBOR_ALLTOALL, find_maxima, kind_name
+from gpucomm._mpi.table cimport Handle, mpi, mpi_result, request_slot
+from gpucomm._p2p.comm_view cimport CommView
+from gpucomm._p2p.housekeeping cimport BlockedCall, begin_blocked_call, end_blocked_call
+from gpucomm._progress.communicator cimport record_small_call
 from gpucomm._progress.control cimport has_delivered
 from gpucomm._progress.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, engine_lock, spin, submit_later, wake_helper,
+    FROM_CALL, FROM_RELAXED_CALL, progress_lock, spin, submit_later, wake_progress_thread,
 )
-from gpucomm._progress.keep_alive cimport drop_finished_owners
+from gpucomm._progress.events cimport bind_to_stream, record_ready_event
 from gpucomm._progress.operation cimport (
-    UNSUPPORTED_FAILURE, Operation, fail_mpi, failure_error, has_failed,
+    UNSUPPORTED_FAILURE, Operation, fail_mpi, fail_with, failure_error, has_failed,
+    run_deferred_releases,
 )
-from gpucomm._progress.request cimport attach_grequest
+from gpucomm._progress.request cimport attach_grequest, new_request, set_pending
 from gpucomm._progress.trace cimport (
     FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing, label_of,
 )
 
 from mpi4py import MPI
 
+from gpucomm._base.errors import DriverError
 from gpucomm._mpi import workarounds
 
 
 cdef inline void give_number(Plan *plan) noexcept nogil:
     if plan.tag == 0:  # a persistent request has its own
-        plan.number = atomic_add(&team_of(plan.channel).calls, 1)
-        plan.tag = tag_of_call(plan.number)
+        plan.number = atomic_add(&plan.comm.collectives.calls, 1)
+        plan.tag = tag_of_call(plan.number, False)
         if plan.is_small and not plan.follows_root:
-            record_small_call(plan.channel, plan.number, plan.size)
+            record_small_call(plan.comm, plan.number, plan.size)
 
 
 cdef void describe_collective(Activity *activity, const Plan *plan) noexcept nogil:
-    describe(activity, label_of(plan.channel), kind_name(plan.kind), NULL, 0, -1, plan.size)
+    describe(activity, label_of(plan.comm), kind_name(plan.kind), NULL, 0, -1, plan.size)
 
 
-cdef void lend(Operation *operation, Call call) noexcept:
+cdef void lend(Operation *operation, CollectiveCall call) noexcept:
     Py_INCREF(call)
-    operation.owner = <PyObject *>call
+    operation.keep_alive = <PyObject *>call
 
 
-cdef int abandon(Operation *operation, Call call) except -1:
+cdef int abandon(Operation *operation, CollectiveCall call) except -1:
     """Raises its failure. The other ranks have heard nothing, so the call may be made again."""
     error = failure_error(&operation.failure)
     operation.is_abandoned = True
     lend(operation, call)
     with nogil:
         submit_later(operation)
-        wake_helper()
+        wake_progress_thread()
     raise error
 
 
-cdef Pending prepare(Call call):
+cdef Pending prepare(CollectiveCall call):
     cdef Pending pending = Pending.__new__(Pending)
     cdef Operation *operation = <Operation *>new_collective(&call.plan)
     if operation == NULL:
@@ -82,57 +95,60 @@ cdef Pending prepare(Call call):
     pending.operation = operation
     if is_tracing:
         describe_collective(&operation.activity, &call.plan)
-    if needs_equipment(call):
-        equip(pending, call)
+    if needs_set_up(call):
+        set_up(pending, call)
         if operation.is_abandoned or operation.failure.kind == UNSUPPORTED_FAILURE:
             abandon(operation, call)
     return pending
 
 
-cdef int agree(Plan *plan) noexcept nogil:
-    cdef int code = 0
+cdef int agree(Plan *plan, Fault *fault) noexcept nogil:
+    cdef int result = 0
     if plan.is_small or plan.must_agree:
-        await_tickets(team_of(plan.channel))
+        await_unposted(&plan.comm.collectives)
     if plan.follows_root:
-        code = hear_root(plan, NULL) or follow_root(plan)
-    if plan.must_agree and code == 0:
-        code = begin_agreeing(plan, NULL)
+        result = mpi_result(hear_root(plan, NULL), fault) or follow_root(plan, fault)
+    if plan.must_agree and result == 0:
+        result = mpi_result(begin_agreeing(plan, NULL), fault)
         end_agreeing(plan)
-    return code
+    return result
 
 
-cdef int run_mpis_part(Plan *plan, bint may_do_all) noexcept nogil:
-    cdef int code = agree(plan)
-    return make_call(plan, NULL) if code == 0 and may_do_all and uses_mpis_own(plan) else code
+cdef int run_mpis_part(Plan *plan, bint may_do_all, Fault *fault) noexcept nogil:
+    cdef int result = agree(plan, fault)
+    return (
+        mpi_result(make_call(plan, NULL), fault) if result == 0 and may_do_all
+        and uses_mpis_own(plan) else result
+    )
 
 
-cdef int trace_mpis_part(Plan *plan, bint may_do_all) noexcept nogil:
+cdef int trace_mpis_part(Plan *plan, bint may_do_all, Fault *fault) noexcept nogil:
     cdef Activity activity
-    cdef Vigil vigil
+    cdef BlockedCall blocked_call
     memset(&activity, 0, sizeof(Activity))
     describe_collective(&activity, plan)
     activity.obstacles = FOR_PEER
     begin_activity(&activity)
-    begin_vigil(&vigil, NULL, &activity)
-    cdef int code = run_mpis_part(plan, may_do_all)
-    end_vigil(&vigil)
+    begin_blocked_call(&blocked_call, NULL, &activity)
+    cdef int result = run_mpis_part(plan, may_do_all, fault)
+    end_blocked_call(&blocked_call)
     end_activity(&activity)
-    return code
+    return result
 
 
-cdef int check_alarms(Plan *plan) except -1:
+cdef int check_notifications(Plan *plan) except -1:
     cdef Operation outcome
-    cdef int idle_turns = 0
+    cdef int idle_passes = 0
     memset(&outcome, 0, sizeof(Operation))
     with nogil:
-        acquire(&engine_lock)
-        notes_posted = plan.channel.notes_posted
-        while not has_delivered(plan.channel, notes_posted):
-            release(&engine_lock)
-            spin(FROM_CALL, &idle_turns)
-            acquire(&engine_lock)
-        heed_alarms(&outcome, plan)
-        release(&engine_lock)
+        acquire(&progress_lock)
+        controls_posted = plan.comm.controls_posted
+        while not has_delivered(plan.comm, controls_posted):
+            release(&progress_lock)
+            spin(FROM_CALL, &idle_passes)
+            acquire(&progress_lock)
+        fail_if_notified(&outcome, plan)
+        release(&progress_lock)
     if has_failed(&outcome):
         raise failure_error(&outcome.failure)
     return 0
@@ -148,27 +164,31 @@ cdef object failure_of_plain(Plan *plan, int code):
     return failure_error(&outcome.failure)
 
 
-cdef int run(Call call) except -1:
+cdef int run_planned(CollectiveCall call) except -1:
     cdef Plan *plan = &call.plan
-    cdef Pending pending = prepare(call) if needs_equipment(call) else None
+    cdef Pending pending = prepare(call) if needs_set_up(call) else None
     cdef bint is_plain = pending is None, uses_gpu
-    cdef int code, capture_mode = 0
+    cdef Fault fault = Fault(NULL, 0)
+    cdef int result, capture_mode = 0
     with nogil:
         give_number(plan)
         if is_tracing and (plan.must_agree or plan.follows_root or is_plain and plan.is_small):
-            code = trace_mpis_part(plan, is_plain)
+            result = trace_mpis_part(plan, is_plain, &fault)
         else:
-            code = run_mpis_part(plan, is_plain)
-    if is_plain and (code != 0 or plan.sizes_differ and uses_mpis_own(plan)):
-        raise failure_of_plain(plan, code)
+            result = run_mpis_part(plan, is_plain, &fault)
+    if is_plain and (result < 0 or plan.sizes_differ and uses_mpis_own(plan)):
+        raise failure_of_plain(plan, fault.code)
     if is_plain and uses_mpis_own(plan):
-        return check_alarms(plan) if may_be_alarmed(plan) and may_have_alarms(plan) else 0
+        return (
+            check_notifications(plan) if may_be_notified(plan)
+            and may_have_notifications(plan) else 0
+        )
 
     if pending is None:
         pending = prepare(call)
     cdef Operation *operation = pending.operation
-    if code != 0:
-        fail_mpi(operation, code)
+    if result < 0:
+        fail_with(operation, &fault)
         abandon(operation, call)
     with nogil:
         uses_gpu = operation.context != NULL
@@ -177,14 +197,14 @@ cdef int run(Call call) except -1:
         run_collective(<Collective *>operation, FROM_RELAXED_CALL if uses_gpu else FROM_CALL)
         if uses_gpu:
             restore_capture(capture_mode)
-        wake_helper()
-    drop_finished_owners()
+        wake_progress_thread()
+    run_deferred_releases()
     if has_failed(operation):
         raise failure_error(&operation.failure)
     return 0
 
 
-cdef object start_plain(Call call, void *slot):
+cdef object start_native(CollectiveCall call, void *slot):
     cdef Handle handle = 0
     cdef int code
     with nogil:
@@ -195,18 +215,19 @@ cdef object start_plain(Call call, void *slot):
     return call
 
 
-cdef object start(Call call, object request):
+cdef object start_planned(CollectiveCall call, object request):
     cdef void *slot = request_slot(request)
     cdef int capture_mode = 0
-    # With a device in the job, even a host rank must look for alarms before it completes.
-    if not call.plan.channel.has_devices and not needs_equipment(call):
-        if not has_tickets_out(team_of(call.plan.channel)):
-            return start_plain(call, slot)
+    # With a device in the job, even a host rank must look for error notifications before it
+    # completes.
+    if not call.plan.comm.has_devices and not needs_set_up(call):
+        if not has_unposted_collectives(&call.plan.comm.collectives):
+            return start_native(call, slot)
     if call.sent is not None:
         call.sent.hold_datatypes()
     if call.received is not None:
         call.received.hold_datatypes()
-    drop_finished_owners()
+    run_deferred_releases()
     cdef Pending pending = prepare(call)
     cdef Operation *operation = pending.operation
     cdef int code = attach_grequest(operation)
@@ -224,16 +245,16 @@ cdef object start(Call call, object request):
         start_collective(<Collective *>operation)
         if uses_gpu:
             restore_capture(capture_mode)
-        wake_helper()
+        wake_progress_thread()
     return pending
 
 
-cdef bint suits_mpi4py(Call call, Argument argument) except -1:
+cdef bint suits_mpi4py(CollectiveCall call, Argument argument) except -1:
     if argument is None:
         return True
     cdef Side *side = &argument.side
     return not (
-        is_staged(&call.plan, side) or involves_gpu(side, call.endpoint.stream)
+        is_staged(&call.plan, side) or side_involves_gpu(side, call.comm_view.stream)
         or argument.has_stand_in_type()
     )
 
@@ -243,28 +264,217 @@ cdef bint has_repeats(const int *ranks, int count) except -1:
     return len(set(peers)) < len(peers)
 
 
-cdef bint is_flawed_when_persistent(const Plan *plan) except -1:
+cdef bint needs_workaround_when_persistent(const Plan *plan) except -1:
     cdef const Neighbours *neighbours = &plan.neighbours
-    if plan.reduction.needs_schedule and plan.channel.has_devices:
+    if plan.reduction.needs_schedule and plan.comm.has_devices:
         return True
     if not workarounds.is_sound_when_persistent(kind_name(plan.kind).decode()):
         return True
     return (
-        plan.kind >= NEIGHBOR_ALLTOALL and plan.channel.has_devices
+        plan.kind >= NEIGHBOR_ALLTOALL and plan.comm.has_devices
         and workarounds.may_confuse_repeated_neighbors(neighbours.is_grid)
         and has_repeats(neighbours.sources, neighbours.source_count)
     )
 
 
-cdef bint all_suit_mpi(Call call) except -1:
+cdef bint all_suit_mpi(CollectiveCall call) except -1:
     cdef Plan *plan = &call.plan
     cdef int code
     cdef int64_t flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
     flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
-    flags |= is_flawed_when_persistent(plan)
+    flags |= needs_workaround_when_persistent(plan)
     with nogil:
-        await_tickets(team_of(plan.channel))
-        code = find_maxima(&flags, 1, collective_comm(plan.channel), NULL)
+        await_unposted(&plan.comm.collectives)
+        code = find_maxima(&flags, 1, collective_comm(plan.comm), NULL)
     if code != 0:
         raise MPI.Exception(code)
     return flags == 0
+
+
+def start_broadcast(CommView comm_view not None, buf, int root) -> MPI.Request:
+    """Ibcast, on a communicator that has devices."""
+    request = new_request()
+    call = plan_call(comm_view, BCAST, buf, buf, None, root, None, -1, False)
+    set_pending(request, start_planned(call, request))
+    return request
+
+
+# Readies a collective: its place in the buffers' streams, its kernels and its scratch.
+
+# The names of failed driver calls, since a failure points at its call's name.
+cdef dict call_names = {}
+
+
+cdef bint needs_set_up(CollectiveCall call) noexcept:
+    cdef gc_stream stream = call.comm_view.stream
+    if call.plan.is_small and call.plan.flags & NEEDS_SCHEDULE or call.error is not None:
+        return True
+    return side_involves_gpu(call.plan.send, stream) or side_involves_gpu(call.plan.receive, stream)
+
+
+cdef void record_ready_events(Collective *collective, gc_stream view_stream) noexcept nogil:
+    cdef Operation *operation = &collective.operation
+    cdef Plan *plan = collective.plan
+    cdef Context *marked_context = NULL
+    cdef gc_stream marked_stream = NULL
+    cdef Side *side
+    cdef Buffer buffer
+    cdef int place
+    for place in range(<int>HOST):
+        side = plan.receive if place == RECEIVE_DEVICE else plan.send
+        if not side_involves_gpu(side, view_stream) or place == SEND_DEVICE and plan.is_in_place:
+            continue
+        memset(&buffer, 0, sizeof(Buffer))
+        buffer.memory, buffer.stream = side.memory, side.stream
+        if bind_to_stream(operation, &buffer, view_stream) < 0:
+            return
+        if is_on_device(&side.memory):
+            plan.workspaces[place].context = operation.context
+        # A view's stream has just been made to wait for this buffer's own, so it is marked anew.
+        if (
+            operation.context != marked_context or buffer.stream != marked_stream
+            or side.stream != NULL and side.stream != buffer.stream
+        ):
+            if record_ready_event(operation, buffer.stream, &collective.ready_events[place]) < 0:
+                return
+            marked_context, marked_stream = operation.context, buffer.stream
+
+
+cdef int upload_layouts(Operation *operation, const Plan *plan) noexcept nogil:
+    cdef Context *context
+    cdef Side *side
+    cdef Fault fault
+    cdef int place, index
+    for place in range(<int>HOST):
+        side = plan.receive if place == RECEIVE_DEVICE else plan.send
+        context = plan.workspaces[place].context
+        for index in range(stored_blocks(side) if context != NULL and side.is_scattered else 0):
+            if side.blocks[index].layout != NULL:
+                if prepare_layout(context, side.blocks[index].layout, &fault) < 0:
+                    return fail_with(operation, &fault)
+    return 0
+
+
+cdef void load_kernels(Plan *plan) noexcept nogil:
+    """Here, because loading may wait for the whole device, and the engine must not."""
+    cdef const char *reason
+    cdef Side *side
+    cdef int place
+    cdef bint reduces = is_reduction(plan.kind) and not plan.is_small
+    for place in range(<int>HOST):
+        side = plan.receive if place == RECEIVE_DEVICE else plan.send
+        if plan.workspaces[place].context == NULL:
+            continue
+        if side.is_scattered or reduces and plan.reduction.is_ours:
+            reason = why_no_kernels(plan.workspaces[place].context)
+        else:
+            reason = "no kernel has this operation and datatype, so the host reduced"
+        if reduces and reason == NULL and plan.reduction.is_ours:
+            plan.reducing_place = <Place>place
+        elif reduces and reason != NULL:
+            count_fallback(NO_KERNEL, reason)
+
+
+cdef int fail_with_error(Operation *operation, error) except -1:
+    cdef bytes name = call_names.setdefault(error.call, error.call.encode())
+    cdef Fault fault
+    fault.call, fault.code = name, error.code
+    fail_with(operation, &fault)
+    return 0
+
+
+cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
+    cdef Collective *collective = <Collective *>pending.operation
+    cdef WorkspaceSize needs = workspace_size_of(&call.plan)
+    cdef Workspace *workspace
+    cdef SharedScratch shared
+    cdef Fault fault
+    cdef int64_t size, extra
+    cdef int place
+    # Waiting for an earlier collective is safe only if every rank has called that one first.
+    earlier = call.comm_view.state.scratch_in_use if call.plan.must_agree else None
+    scratch_in_use = {}
+    for place in range(<int>HOST):
+        workspace, size = &call.plan.workspaces[place], needs.tracks * needs.per_track[place]
+        extra = snapshot_size(&call.plan, <Place>place)
+        if size + extra:
+            shared = scratch_in_use[place] = take_shared_scratch(
+                earlier, workspace.context, size + extra
+            )
+            if earlier is not None:
+                earlier.pop(id(shared), None)  # or the other place might get the same
+            workspace.address = shared.scratch.address
+            workspace.snapshot = shared.scratch.address + size
+            if query_memory(workspace.address, &workspace.memory, &fault) < 0:
+                raise driver_error(fault)
+    call.scratch_in_use = []
+    for place, shared in scratch_in_use.items():
+        call.scratch_in_use += [shared, shared.last_user]
+        if shared.last_user is not None:
+            collective.predecessors[place] = shared.last_user.operation
+        if earlier is not None:
+            pass_on(earlier, shared, pending)
+    return 0
+
+
+cdef int take_device_memory(Pending pending, CollectiveCall call) except -1:
+    try:
+        return borrow_scratch(pending, call)
+    except DriverError as error:
+        if call.plan.reducing_place == HOST:
+            return fail_with_error(pending.operation, error)
+    count_fallback(NO_SCRATCH, "there was no scratch memory on the device, so the host reduced")
+    call.plan.reducing_place = HOST
+    return take_device_memory(pending, call)
+
+
+cdef int set_up(Pending pending, CollectiveCall call) except -1:
+    cdef Operation *operation = pending.operation
+    cdef Plan *plan = &call.plan
+    cdef gc_stream view_stream = call.comm_view.stream
+    cdef Fault fault
+    cdef int result = 0, capture_mode
+    if call.error is not None:
+        fail_with_error(operation, call.error)
+    with nogil:
+        capture_mode = relax_capture()
+        if not has_failed(operation):
+            record_ready_events(<Collective *>operation, view_stream)
+        if not has_failed(operation):
+            load_kernels(plan)
+            upload_layouts(operation, plan)
+        if plan.is_small:
+            result = open_staging(plan, &fault)
+        restore_capture(capture_mode)
+    if result < 0:
+        fail_with(operation, &fault)
+        operation.is_abandoned = True
+    elif not has_failed(operation) and (not plan.is_small or plan.flags & NEEDS_SLICES):
+        take_device_memory(pending, call)
+    return 0
+
+
+# Keeps many collectives in flight within the scratch pool's limit, by having them take turns.
+
+@cython.final
+cdef class SharedScratch:
+    pass
+
+
+cdef SharedScratch take_shared_scratch(object earlier, Context *context, size_t size):
+    cdef SharedScratch shared
+    if earlier is not None and would_overdraw(size):
+        for shared in list(earlier.values()):
+            if shared.context == context and shared.scratch.size >= size:
+                return shared
+    shared = SharedScratch.__new__(SharedScratch)
+    shared.scratch, shared.context = borrow(context, size), context
+    return shared
+
+
+cdef int pass_on(object earlier, SharedScratch shared, Pending user) except -1:
+    shared.last_user = user
+    # To the end, so that the first is the one that has waited longest.
+    earlier.pop(id(shared), None)
+    earlier[id(shared)] = shared
+    return 0

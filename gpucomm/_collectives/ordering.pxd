@@ -1,68 +1,48 @@
+# The order and the tags of a communicator's collectives. There is no module behind this file.
 from libc.stdint cimport int64_t
 
 from gpucomm._base.threads cimport atomic_add, atomic_load
-from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.communicator cimport Channel
+from gpucomm._mpi.table cimport Handle, mpi
+from gpucomm._progress.communicator cimport CollectiveState, Communicator, Nodes
+from gpucomm._progress.engine cimport FROM_CALL, spin
 
 
 cdef enum:
     TRACKS = 2  # the segments of one collective that are under way at once
 
 
-# Ranks by node. Nodes are in the order of their first ranks.
-cdef struct Nodes:
-    int count
-    int *node_of  # by rank
-    int *members  # every rank, node after node
-    int *starts  # each node's place in `members`, and then the end
+cdef inline int tag_of_call(int64_t number, bint is_persistent) noexcept nogil:
+    """The first of TRACKS even tags that no other collective under way has. They are in the upper
+    half of the tags: calls have its first half, and persistent requests its second."""
+    cdef int quarter = mpi.largest_tag // 4, numbers = quarter // (2 * TRACKS) - 1
+    return 2 * (quarter + 1) + 2 * TRACKS * (<int>(number % numbers) + is_persistent * numbers)
 
 
-# What a channel keeps for its collectives. Constant but for the counters, which are atomic.
-cdef struct Team:
-    Nodes nodes
-    Nodes one_node  # as if all ranks shared one
-    bint nodes_keep_order  # `nodes.members` is in rank order
-
-    # Every rank makes the same calls in the same order, so these count alike everywhere.
-    int64_t calls
-    int64_t persistent_requests
-    # MPI matches its own collectives in the order of posting. So whatever has yet to post one on
-    # the private communicator holds a ticket, and holds back all that were called after it.
-    int64_t tickets_issued
-    int64_t tickets_served
-    # On Open MPI: open Idups, and calls on the program's communicator that one holds back.
-    int64_t idups
+cdef inline Handle collective_comm(const Communicator *comm) noexcept nogil:
+    return comm.private_comm if comm.has_devices else comm.mpi_comm
 
 
-# The first of TRACKS even tags that no other collective under way has.
-cdef int tag_of_call(int64_t number) noexcept nogil
-cdef int tag_of_persistent_request(int64_t number) noexcept nogil
-# Blocks until no ticket is out, after which the calling thread may post.
-cdef void await_tickets(Team *team) noexcept nogil
+cdef inline int64_t take_sequence_number(CollectiveState *collectives) noexcept nogil:
+    return atomic_add(&collectives.next_sequence, 1) - 1
 
 
-cdef inline Team *team_of(const Channel *channel) noexcept nogil:
-    return <Team *>channel.team
+cdef inline bint is_current(CollectiveState *collectives, int64_t sequence_number) noexcept nogil:
+    return atomic_load(&collectives.current_sequence) == sequence_number
 
 
-cdef inline Handle collective_comm(const Channel *channel) noexcept nogil:
-    return channel.private_comm if channel.has_devices else channel.comm
+cdef inline bint has_unposted_collectives(CollectiveState *collectives) noexcept nogil:
+    return not is_current(collectives, atomic_load(&collectives.next_sequence))
 
 
-cdef inline int64_t take_ticket(Team *team) noexcept nogil:
-    return atomic_add(&team.tickets_issued, 1) - 1
+cdef inline void await_unposted(CollectiveState *collectives) noexcept nogil:
+    """Afterwards the calling thread may post."""
+    cdef int idle_passes = 0
+    while has_unposted_collectives(collectives):
+        spin(FROM_CALL, &idle_passes)
 
 
-cdef inline bint is_served(Team *team, int64_t ticket) noexcept nogil:
-    return atomic_load(&team.tickets_served) == ticket
-
-
-cdef inline bint has_tickets_out(Team *team) noexcept nogil:
-    return not is_served(team, atomic_load(&team.tickets_issued))
-
-
-cdef inline void give_up_ticket(Team *team) noexcept nogil:
-    atomic_add(&team.tickets_served, 1)
+cdef inline void advance_sequence(CollectiveState *collectives) noexcept nogil:
+    atomic_add(&collectives.current_sequence, 1)
 
 
 cdef inline int size_of_node(const Nodes *nodes, int node) noexcept nogil:

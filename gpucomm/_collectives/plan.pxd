@@ -2,16 +2,15 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from gpucomm._collectives.ordering cimport Nodes
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport Memory, follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._kernels.reduce cimport gc_element, gc_operator
 from gpucomm._memory.pinned cimport Slot
 from gpucomm._message.blocks cimport Side
-from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, Arguments, Kind
+from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, CollectiveArguments, Kind
 from gpucomm._mpi.table cimport Handle, mpi
-from gpucomm._progress.communicator cimport Channel
+from gpucomm._progress.communicator cimport Communicator, Nodes
 
 
 # Where bytes are. The two buffers may be on different devices.
@@ -80,7 +79,7 @@ cdef struct Staging:
 
 cdef struct Plan:
     Kind kind
-    Channel *channel
+    Communicator *comm
     const Nodes *nodes
     int root
     # Either is NULL where this rank has none. In place, both are the receive buffer.
@@ -88,11 +87,11 @@ cdef struct Plan:
     Side *receive
     bint is_in_place
     bint needs_snapshot  # receiving may overwrite what is yet to be sent
-    Arguments arguments  # for MPI's own
+    CollectiveArguments arguments  # for MPI's own
     Reduction reduction
     Neighbours neighbours
 
-    int64_t number  # among the channel's calls
+    int64_t number  # among the communicator's calls
     int tag
     int64_t size  # of a block, which must be the same on every rank; -1 in the v and w forms
     bint follows_root  # the root's size, which every rank hears first, decides the next two
@@ -127,5 +126,5 @@ cdef inline Handle op_handle(const Reduction *reduction) noexcept nogil:
     return handle
 
 
-cdef inline bint involves_gpu(const Side *side, gc_stream view_stream) noexcept nogil:
+cdef inline bint side_involves_gpu(const Side *side, gc_stream view_stream) noexcept nogil:
     return side != NULL and follows_a_stream(&side.memory, view_stream)

@@ -1,9 +1,9 @@
 cimport cython
 
-from gpucomm._collectives.plan cimport Plan
+from gpucomm._collectives.plan cimport Plan, Reduction
 from gpucomm._message.blocks cimport Argument
 from gpucomm._mpi.collectives cimport Kind
-from gpucomm._p2p.comm_view cimport Endpoint
+from gpucomm._p2p.comm_view cimport CommView
 
 
 # A topology's edges at this rank. Constant.
@@ -17,14 +17,14 @@ cdef class Edges:
 # A plan, and everything that it points to.
 @cython.final
 @cython.no_gc
-cdef class Call:
+cdef class CollectiveCall:
     cdef Plan plan
-    cdef Endpoint endpoint
+    cdef CommView comm_view
     cdef Argument sent, received
     cdef object op, function
     cdef Edges edges
     cdef void *counts
-    cdef list loans
+    cdef list scratch_in_use
     cdef object error  # the driver's, if it could not say what a buffer is
 
 
@@ -32,6 +32,13 @@ cdef bint means_in_place(spec) except -1
 # Raises for bad arguments, before anything has been said to another rank. `extra` is the
 # counts of a Reduce_scatter, and the Edges of a neighbour collective. A persistent request's
 # plan is made with its number, and any other with -1.
-cdef Call plan_call(
-    Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
+cdef CollectiveCall plan_call(
+    CommView comm_view, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
     bint blocks)
+
+
+# Checks the operation against the buffers, either of which may be None. It fills in all that
+# MPI's own collective needs.
+cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument received) except -1
+# The rest, which only a schedule needs.
+cdef int choose_arithmetic(Reduction *reduction, op) except -1

@@ -3,7 +3,7 @@ from typing import final
 from gpucomm._mpi.collectives import KINDS as KINDS
 
 @final
-class Call: ...
+class CollectiveCall: ...
 
 @final
 class Edges:

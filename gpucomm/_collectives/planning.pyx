@@ -4,30 +4,40 @@ cimport cython
 from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
+from gpucomm._arrays.description cimport element_of
 from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER
 from gpucomm._collectives.agreeing cimport is_small_size
-from gpucomm._collectives.algorithms.overlap cimport may_overwrite_input
-from gpucomm._collectives.arithmetic cimport choose_arithmetic, read_reduction
-from gpucomm._collectives.ordering cimport Team, tag_of_persistent_request, team_of
+from gpucomm._collectives.algorithms.stand_ins cimport may_overwrite_input
+from gpucomm._collectives.ordering cimport tag_of_call
 from gpucomm._collectives.plan cimport (
-    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, involves_gpu, is_reduction, is_staged,
+    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, is_reduction, is_staged, op_handle,
+    side_involves_gpu,
+)
+from gpucomm._driver.context cimport expect_foreign_code
+from gpucomm._kernels.reduce cimport (
+    GC_BAND, GC_BFLOAT16, GC_BOOL, GC_BOR, GC_BXOR, GC_COMPLEX64, GC_COMPLEX128, GC_FLOAT16,
+    GC_FLOAT32, GC_FLOAT64, GC_INT8, GC_INT16, GC_INT32, GC_INT64, GC_LAND, GC_LOR, GC_LXOR, GC_MAX,
+    GC_MIN, GC_PROD, GC_SUM, GC_UINT8, GC_UINT16, GC_UINT32, GC_UINT64, can_reduce,
 )
 from gpucomm._message.blocks cimport (
     FORM_EQUAL, FORM_V, FORM_W, Form, Side, parse_blocks, read_integers,
 )
-from gpucomm._message.message cimport LAYOUT_BYTES
-from gpucomm._message.scattered cimport refuse_mixed_orders
+from gpucomm._message.buffer cimport LAYOUT_BYTES
+from gpucomm._message.datatypes cimport Facts, is_stand_in
+from gpucomm._message.message cimport refuse_mixed_orders
 from gpucomm._mpi.collectives cimport (
     ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, EXSCAN, KIND_COUNT,
     NEIGHBOR_ALLGATHER, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, SCAN, SCATTER, SCATTERV,
     Operand, in_place_address,
 )
-from gpucomm._mpi.table cimport Handle, mpi
+from gpucomm._mpi.table cimport Handle, mpi, op_slot
+from gpucomm._progress.communicator cimport CollectiveState
 
 from mpi4py import MPI
 
-from gpucomm._base.errors import BufferValueError, DriverError
+from gpucomm._base.errors import BufferTypeError, BufferValueError, DriverError
 from gpucomm._mpi import workarounds
 from gpucomm._mpi.collectives import KINDS
 
@@ -113,13 +123,13 @@ cdef class Edges:
 @cython.final
 @cython.no_gc
 @cython.freelist(8)
-cdef class Call:
+cdef class CollectiveCall:
     def __dealloc__(self):
         free(self.counts)
 
 
 cdef inline bint holds(const Plan *plan, const Role *role) noexcept:
-    cdef bint is_root = plan.channel.rank == plan.root
+    cdef bint is_root = plan.comm.rank == plan.root
     return role.holder == EVERY_RANK or (role.holder == THE_ROOT) == is_root
 
 
@@ -129,9 +139,9 @@ cdef bint means_in_place(spec) except -1:
     return spec is None or spec is IN_PLACE
 
 
-cdef Argument parse(Call call, spec, const Role *role, int purpose):
+cdef Argument parse(CollectiveCall call, spec, const Role *role, int purpose):
     cdef Neighbours *neighbours = &call.plan.neighbours
-    cdef int blocks = 1 if role.blocks == ONE else call.plan.channel.size
+    cdef int blocks = 1 if role.blocks == ONE else call.plan.comm.size
     cdef const int *peers = NULL
     if role.blocks == PER_NEIGHBOUR and purpose & FOR_WRITING:
         blocks, peers = neighbours.source_count, neighbours.sources
@@ -139,7 +149,7 @@ cdef Argument parse(Call call, spec, const Role *role, int purpose):
         blocks, peers = neighbours.destination_count, neighbours.destinations
     try:
         return parse_blocks(
-            spec, role.form, blocks, peers, purpose | WITH_STREAM * call.endpoint.is_ordered
+            spec, role.form, blocks, peers, purpose | WITH_STREAM * call.comm_view.is_ordered
         )
     except DriverError as error:
         # The other ranks are waiting. This one takes part as failed, which needs only the sizes.
@@ -147,7 +157,7 @@ cdef Argument parse(Call call, spec, const Role *role, int purpose):
     return parse_blocks(spec, role.form, blocks, peers, purpose | WITHOUT_DRIVER)
 
 
-cdef int read_buffers(Call call, sendbuf, recvbuf) except -1:
+cdef int read_buffers(CollectiveCall call, sendbuf, recvbuf) except -1:
     cdef Plan *plan = &call.plan
     cdef Role sending = send_roles[<int>plan.kind], receiving = receive_roles[<int>plan.kind]
     cdef bint sends = holds(plan, &sending), receives = holds(plan, &receiving)
@@ -181,10 +191,10 @@ cdef int check_count(str what, int64_t count, str other, int64_t expected) excep
     return 0
 
 
-cdef int read_shares(Call call, counts) except -1:
+cdef int read_shares(CollectiveCall call, counts) except -1:
     """Reduce_scatter's counts."""
     cdef Plan *plan = &call.plan
-    cdef int size = plan.channel.size, rank
+    cdef int size = plan.comm.size, rank
     call.counts = calloc(size + 1, sizeof(int64_t) + sizeof(int))
     if call.counts == NULL:
         raise MemoryError
@@ -196,7 +206,7 @@ cdef int read_shares(Call call, counts) except -1:
             raise MPI.Exception(MPI.ERR_COUNT)
         narrow[rank] = starts[rank + 1]
         starts[rank + 1] += starts[rank]
-    rank = plan.channel.rank
+    rank = plan.comm.rank
     check_count("count to reduce", plan.send.operand.count, "the counts' sum", starts[size])
     if not plan.is_in_place:
         check_count(
@@ -207,7 +217,7 @@ cdef int read_shares(Call call, counts) except -1:
     return 0
 
 
-cdef int read_operation(Call call, op, counts) except -1:
+cdef int read_operation(CollectiveCall call, op, counts) except -1:
     cdef Plan *plan = &call.plan
     call.op = op
     read_reduction(&plan.reduction, op, call.sent, call.received)
@@ -236,7 +246,7 @@ cdef inline bint is_small(const Plan *plan) noexcept:
     return is_small_size(plan, plan.size)
 
 
-cdef int check_buffers_agree(Call call) except -1:
+cdef int check_buffers_agree(CollectiveCall call) except -1:
     """What mpi4py would refuse, or MPI would be sure to find."""
     cdef Plan *plan = &call.plan
     cdef Argument sent = call.sent, received = call.received
@@ -248,13 +258,16 @@ cdef int check_buffers_agree(Call call) except -1:
     if plan.size >= 0 and plan.flags & NEEDS_SCHEDULE and not is_reduction(plan.kind):
         check_count("size of a sent block", plan.size, "a received one's", plan.receive.block_size)
     if plan.kind in (REDUCE, ALLREDUCE, SCAN, EXSCAN) and plan.flags == 0:
-        if plan.send.operand.address == plan.receive.operand.address and workarounds.ALIAS_IS_IN_PLACE:
+        if (
+            plan.send.operand.address == plan.receive.operand.address
+            and workarounds.ALIAS_IS_IN_PLACE
+        ):
             plan.arguments.send.address = in_place_address
     return 0
 
 
-cdef int flags_of(Call call, const Side *side) noexcept:
-    if not is_staged(&call.plan, side) and not involves_gpu(side, call.endpoint.stream):
+cdef int flags_of(CollectiveCall call, const Side *side) noexcept:
+    if not is_staged(&call.plan, side) and not side_involves_gpu(side, call.comm_view.stream):
         return 0
     return NEEDS_SCHEDULE | (NEEDS_SLICES if side.is_scattered else 0)
 
@@ -268,17 +281,17 @@ cdef void describe_staged(Plan *plan, Argument argument, Operand *operand) noexc
 
 cdef bint mpi_would_err(const Plan *plan) except -1:
     """For buffers that MPI's own can take."""
-    if plan.kind == ALLGATHERV and plan.channel.size == 1:
+    if plan.kind == ALLGATHERV and plan.comm.size == 1:
         return workarounds.LONE_ALLGATHERV_IGNORES_DISPLACEMENT and (
             (<const int *>plan.receive.operand.displacements)[0] != 0
         )
     # On one rank, Open MPI 5.0.11 multiplies the displacements by the types' extents. In place,
     # MPICH 4.0's nonblocking and persistent forms mix up derived types.
-    return plan.kind == ALLTOALLW and (plan.channel.size == 1 or plan.is_in_place)
+    return plan.kind == ALLTOALLW and (plan.comm.size == 1 or plan.is_in_place)
 
 
-cdef int take_function(Call call) except -1:
-    """The helper thread may run it while the program goes on, which MPI's lock must not stop."""
+cdef int take_function(CollectiveCall call) except -1:
+    """The progress thread may run it while the program goes on, which MPI's lock must not stop."""
     call.plan.reduction.needs_schedule = True  # even with no function, since ranks must agree
     try:
         call.function = call.op.__reduce__()[1][0]
@@ -288,22 +301,22 @@ cdef int take_function(Call call) except -1:
     return 0
 
 
-cdef int choose_way(Call call, long long persistent) except -1:
+cdef int choose_way(CollectiveCall call, long long persistent) except -1:
     cdef Plan *plan = &call.plan
-    cdef Team *team = team_of(plan.channel)
+    cdef CollectiveState *collectives = &plan.comm.collectives
     plan.flags = flags_of(call, plan.send) | flags_of(call, plan.receive)
     plan.size = common_size(plan)
     check_buffers_agree(call)
     if plan.is_in_place and plan.kind in (ALLTOALL, ALLTOALLV, ALLTOALLW):
         plan.flags |= NEEDS_SLICES
-    plan.nodes, plan.reducing_place = &team.nodes, HOST
-    if not plan.channel.has_devices:
+    plan.nodes, plan.reducing_place = &collectives.nodes, HOST
+    if not plan.comm.has_devices:
         plan.is_small = True
     elif persistent >= 0 or plan.kind >= NEIGHBOR_ALLGATHER or plan.reduction.needs_schedule:
         # Persistent requests may start in any order, and neighbours must not wait for strangers.
         plan.flags = NEEDS_SCHEDULE | NEEDS_SLICES
         if persistent >= 0:
-            plan.tag = tag_of_persistent_request(persistent)
+            plan.tag = tag_of_call(persistent, True)
     else:
         plan.is_small = is_small(plan)
         plan.must_agree = not plan.is_small
@@ -321,24 +334,24 @@ cdef int choose_way(Call call, long long persistent) except -1:
             )
     elif not plan.is_small:
         choose_arithmetic(&plan.reduction, call.op)
-        if not (plan.reduction.commutes or team.nodes_keep_order):
-            plan.nodes = &team.one_node
+        if not (plan.reduction.commutes or collectives.nodes_keep_order):
+            plan.nodes = &collectives.one_node
     elif plan.reduction.is_half:
         plan.arguments.receive.datatype = FLOAT
     return 0
 
 
-cdef Call plan_call(
-    Endpoint endpoint, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
+cdef CollectiveCall plan_call(
+    CommView comm_view, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
     bint blocks,
 ):
-    cdef Call call = Call.__new__(Call)
+    cdef CollectiveCall call = CollectiveCall.__new__(CollectiveCall)
     cdef Plan *plan = &call.plan
     cdef Edges edges
-    endpoint.check_open()
-    if not 0 <= root < endpoint.channel.size:
+    comm_view.check_open()
+    if not 0 <= root < comm_view.comm.size:
         raise MPI.Exception(MPI.ERR_ROOT)
-    call.endpoint, plan.channel, plan.kind = endpoint, endpoint.channel, kind
+    call.comm_view, plan.comm, plan.kind = comm_view, comm_view.comm, kind
     plan.arguments.root = plan.root = root
     if kind >= NEIGHBOR_ALLGATHER:
         edges = call.edges = extra
@@ -353,3 +366,159 @@ cdef Call plan_call(
             take_function(call)
     choose_way(call, persistent)
     return call
+
+
+# Matches MPI's operations and datatypes with the kernels'.
+
+cdef dict operators = {
+    op.handle: operator for op, operator in [
+        (MPI.SUM, GC_SUM), (MPI.PROD, GC_PROD), (MPI.MAX, GC_MAX), (MPI.MIN, GC_MIN),
+        (MPI.LAND, GC_LAND), (MPI.LOR, GC_LOR), (MPI.LXOR, GC_LXOR),
+        (MPI.BAND, GC_BAND), (MPI.BOR, GC_BOR), (MPI.BXOR, GC_BXOR),
+    ]
+}
+# Datatypes by name, with the element for each size that they may have.
+cdef dict FAMILIES = {
+    "SIGNED_CHAR SHORT INT LONG LONG_LONG INT8_T INT16_T INT32_T INT64_T AINT OFFSET COUNT "
+    "INTEGER INTEGER1 INTEGER2 INTEGER4 INTEGER8": {
+        1: GC_INT8, 2: GC_INT16, 4: GC_INT32, 8: GC_INT64
+    },
+    "UNSIGNED_CHAR UNSIGNED_SHORT UNSIGNED UNSIGNED_LONG UNSIGNED_LONG_LONG UINT8_T UINT16_T "
+    "UINT32_T UINT64_T": {1: GC_UINT8, 2: GC_UINT16, 4: GC_UINT32, 8: GC_UINT64},
+    "FLOAT DOUBLE FLOAT32_T FLOAT64_T REAL DOUBLE_PRECISION REAL4 REAL8": {
+        4: GC_FLOAT32, 8: GC_FLOAT64
+    },
+    "C_FLOAT_COMPLEX C_DOUBLE_COMPLEX CXX_FLOAT_COMPLEX CXX_DOUBLE_COMPLEX COMPLEX DOUBLE_COMPLEX "
+    "COMPLEX8 COMPLEX16": {8: GC_COMPLEX64, 16: GC_COMPLEX128},
+    "C_BOOL CXX_BOOL": {1: GC_BOOL},
+}
+cdef dict elements = None  # by handle; made on first use, when MPI is running
+cdef set defined_operations = set()  # each with a datatype that MPI has it for
+cdef Handle last_op = 0, last_datatype = 0
+cdef object BYTE_HANDLE = MPI.BYTE.handle
+# An array's element and MPI's datatype, for each of the 16-bit floats.
+cdef list HALVES = [
+    (GC_FLOAT16, element_of("float16"), getattr(MPI, "FLOAT16_T", None)),
+    (GC_BFLOAT16, element_of("bfloat16"), getattr(MPI, "BFLOAT16_T", None)),
+]
+
+
+cdef dict elements_by_handle():
+    global elements
+    if elements is not None:
+        return elements
+    found = {}
+    for names, by_size in FAMILIES.items():
+        for name in names.split():
+            datatype = getattr(MPI, name, None)
+            try:
+                if datatype and datatype.Get_size() in by_size:
+                    found[datatype.handle] = by_size[datatype.Get_size()]
+            except MPI.Exception:
+                pass  # this MPI has the name, but was built without the type
+    elements = found
+    return found
+
+
+cdef object half_element(Argument argument):
+    if argument.facts.size != 2:
+        return None
+    for code, element, datatype in HALVES:
+        if argument.datatype is None:
+            if argument.array.element is element:
+                return code
+        elif argument.datatype is datatype or datatype and datatype == argument.facts.datatype:
+            return code
+    return None
+
+
+cdef int refuse_stand_in(Argument argument, op) except -1:
+    if argument is None or argument.datatype is not None:
+        return 0
+    if is_stand_in(argument.array, argument.facts) and op.is_predefined:
+        raise BufferTypeError(
+            f"cannot reduce elements of type {argument.array.element.name}, for which MPI has no "
+            "arithmetic: convert the array, name a datatype, or define an operation"
+        )
+    return 0
+
+
+class _OperationError(MPI.Exception):
+    """MPI's own error, whose text would name neither the type nor the cure."""
+
+    __module__, __qualname__ = MPI.Exception.__module__, MPI.Exception.__qualname__
+
+    def __str__(self):
+        return self.text
+
+    def __reduce__(self):
+        return MPI.Exception, (self.Get_error_code(),)
+
+
+cdef object operation_error(Handle op, str elements, element):
+    names = {it.handle: name for name, it in vars(MPI).items() if isinstance(it, MPI.Op)}
+    cure = "convert the array to a type that has it"
+    if element == GC_BOOL:
+        cure = "use MPI.LOR for any, MPI.LAND for all, or convert the array to integers"
+    error = _OperationError(MPI.ERR_OP)
+    error.text = f"MPI.{names.get(op)} is not defined for {elements}: {cure}"
+    return error
+
+
+cdef int check_operation(Handle op, Facts facts) except -1:
+    """On every rank, at the call. In a schedule only some ranks would find out, and too late."""
+    global last_op, last_datatype
+    cdef int64_t left[8]
+    cdef int64_t right[8]
+    if op == last_op and facts.handle == last_datatype:
+        return 0
+    if (op, facts.handle) not in defined_operations and op in operators:
+        memset(left, 0, sizeof(left))
+        memset(right, 0, sizeof(right))
+        if mpi.reduce_local(left, right, 1, facts.handle, op) != 0:
+            raise operation_error(op, facts.datatype.name, elements_by_handle().get(facts.handle))
+        defined_operations.add((op, facts.handle))
+    last_op, last_datatype = op, facts.handle
+    return 0
+
+
+cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument received) except -1:
+    cdef Argument argument = received if sent is None else sent
+    cdef Facts facts = argument.facts
+    reduction.op = op_slot(op)
+    reduction.is_user_defined = not op.is_predefined
+    if reduction.is_user_defined:
+        expect_foreign_code()
+    half = half_element(argument)
+    if sent is not None and received is not None:
+        if facts.handle != received.facts.handle or half != half_element(received):
+            raise BufferValueError("the send and receive buffers have different datatypes")
+    reduction.datatype, reduction.item_size = facts.handle, facts.size
+    reduction.is_packed = facts.layout == LAYOUT_BYTES
+    reduction.extent = facts.extent
+    reduction.true_low, reduction.true_high = facts.true_low, facts.true_high
+    if half is None:
+        refuse_stand_in(sent, op)
+        refuse_stand_in(received, op)
+        if not (reduction.is_user_defined or facts.is_derived) and argument.side.operand.count:
+            check_operation(op_handle(reduction), facts)
+    elif not reduction.is_user_defined:
+        operator = operators.get(op_handle(reduction))
+        if operator is None or not can_reduce(operator, half):
+            raise operation_error(op_handle(reduction), "16-bit floats", None)
+        reduction.operator, reduction.element = operator, half
+        reduction.is_half = reduction.is_ours = True
+    return 0
+
+
+cdef int choose_arithmetic(Reduction *reduction, op) except -1:
+    operator = operators.get(op_handle(reduction))
+    reduction.commutes = operator is not None or op.Is_commutative()
+    if reduction.is_half or operator is None:
+        return 0
+    element = elements_by_handle().get(reduction.datatype)
+    if reduction.datatype == BYTE_HANDLE and operator in (GC_BAND, GC_BOR, GC_BXOR):
+        element = GC_UINT8
+    if element is not None and can_reduce(operator, element):
+        reduction.operator, reduction.element, reduction.is_ours = operator, element, True
+    return 0

@@ -1,7 +1,6 @@
 """What the ranks of a communicator must agree on before device messages can flow."""
 
 import array
-import hashlib
 import os
 import struct
 from collections.abc import Collection, Sequence
@@ -9,21 +8,20 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from gpucomm._base import counters, log, settings
+from gpucomm._base import log, route_table, settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._collectives.duplicating import attach_when_made
-from gpucomm._collectives.ordering import await_turn, form_team, node_labels
-from gpucomm._comm import family
+from gpucomm._collectives.duplicating import attach_when_made, await_earlier_collectives
+from gpucomm._comm import handles
 from gpucomm._driver import table as driver
 from gpucomm._memory.ipc_handle import identity_of_process
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep
-from gpucomm._p2p.comm_view import Endpoint, new_endpoint
-from gpucomm._routes import passthrough
+from gpucomm._p2p.comm_view import CommView
+from gpucomm._p2p.state import CommState
 
 # Goes up with every change to _progress/wire.pxd, to what its messages mean, or to a
 # collective's steps.
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 
 THREAD_ADVICE = (
     "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "
@@ -54,11 +52,6 @@ _SHARED_SETTINGS = {
 
 def mpi_is_running() -> bool:
     return MPI.Is_initialized() and not MPI.Is_finalized()
-
-
-def _mask(*routes: str) -> int:
-    numbers = {name: number for number, name in enumerate(counters.routes())}
-    return sum(1 << numbers[name] for name in routes if name in settings.ROUTES)
 
 
 def _require_equal(name: str, values: Sequence[int]) -> None:
@@ -109,16 +102,35 @@ def _survey(private: MPI.Intracomm) -> tuple[list[int], list[int]]:
     return everyone[:: len(mine)].tolist(), everyone[1 :: len(mine)].tolist()
 
 
-def _routes_to_each_rank(rank: int, nodes: list[int]) -> bytes:
-    near, far = _mask("ipc", "bounce", "passthrough", "staged"), _mask("passthrough", "staged")
-    routes = bytearray(near if node == nodes[rank] else far for node in nodes)
-    routes[rank] = _mask("local", "staged")
-    return bytes(routes)
+def _routes_to_each_rank(rank: int, nodes: list[int], only: Collection[str] | None) -> list[int]:
+    """Masks, of the routes for large messages."""
+    allowed = [
+        (1 << number, row.reach)
+        for number, row in enumerate(route_table.ROUTES)
+        if row.carries == "large"
+        and row.name in settings.ROUTES
+        and (only is None or row.name in only)
+    ]
+    reaches = [
+        route_table.reach_between(rank, other, share_node=node == nodes[rank])
+        for other, node in enumerate(nodes)
+    ]
+    masks = {
+        needed: sum(bit for bit, reach in allowed if needed in reach) for needed in set(reaches)
+    }
+    return [masks[needed] for needed in reaches]
 
 
-def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoint:
+def _register(comm: MPI.Comm, state: CommState) -> CommView:
+    """From here on, every object with this handle has that state."""
+    comm_view = CommView(state)
+    state.add_member(comm)
+    handles.register(comm, comm_view)
+    return comm_view
+
+
+def open_comm_view(comm: MPI.Comm, only: Collection[str] | None = None) -> CommView:
     """Collective. `only` narrows the routes that the settings allow."""
-    passthrough.check_support()
     plain = MPI.Intracomm(comm)
     # Split, unlike Dup, copies no attributes or matching hints. Create would need the group, which
     # MPICH 5.0.2 gets wrong for a Cartesian grid that leaves ranks out.
@@ -130,52 +142,34 @@ def open_endpoint(comm: MPI.Comm, only: Collection[str] | None = None) -> Endpoi
         _check(ranks)
         has_devices = any(rank.has_driver for rank in ranks)
         nodes, processes = _survey(private) if has_devices else ([0] * plain.size,) * 2
-        routes = _routes_to_each_rank(plain.rank, nodes) if has_devices else bytes(plain.size)
-        if only is not None:
-            routes = bytes(allowed & _mask(*only) for allowed in routes)
-        endpoint = new_endpoint(
-            plain.rank, has_devices, ranks[0].secret, routes, processes, family.Family()
-        )
-        form_team(endpoint, nodes)
+        routes = _routes_to_each_rank(plain.rank, nodes, only if has_devices else ())
+        state = CommState(plain.rank, has_devices, ranks[0].secret, routes, processes, nodes)
     except BaseException:
         private.Free()
         raise
     if not has_devices:
         private.Free()
         log.debug("no rank of this communicator has a driver, so all its traffic is plain MPI")
-    endpoint.attach(plain, private)
-    family.register(comm, endpoint)
-    return endpoint
+    state.attach(plain, private)
+    return _register(comm, state)
 
 
-def _duplicate(parent: Endpoint) -> Endpoint:
-    # Ranks duplicate a communicator in the same order, so they need not talk to agree.
-    secret = hashlib.sha256(b"%b%d" % (parent.identity, parent.count_duplicate())).digest()[:16]
-    endpoint = new_endpoint(
-        parent.rank, parent.has_devices, secret, parent.routes, parent.processes, family.Family()
-    )
-    form_team(endpoint, node_labels(parent))
-    return endpoint
-
-
-def _private_comm(endpoint: Endpoint) -> MPI.Comm:
-    return MPI.Comm.fromhandle(endpoint.private_handle)
-
-
-def wrap_duplicate(parent: Endpoint, comm: MPI.Comm) -> None:
+def wrap_duplicate(parent: CommView, comm: MPI.Comm) -> None:
     """Collective, for a duplicate of the parent's communicator."""
-    endpoint = _duplicate(parent)
-    await_turn(parent)
-    endpoint.attach(comm, _private_comm(parent).Dup() if parent.has_devices else MPI.COMM_NULL)
-    family.register(comm, endpoint)
+    state = parent.state.duplicate()
+    await_earlier_collectives(parent)
+    private = MPI.COMM_NULL
+    if state.has_devices:
+        private = MPI.Comm.fromhandle(parent.state.private_handle).Dup()
+    state.attach(comm, private)
+    _register(comm, state)
 
 
 def start_wrapping_duplicate(
-    parent: Endpoint, comm: MPI.Comm, making: MPI.Request | None, info: MPI.Info | None
+    parent: CommView, comm: MPI.Comm, making: MPI.Request | None, info: MPI.Info | None
 ) -> MPI.Request:
     """The same without blocking. `making` is making `comm`; with None the Idup is held back."""
-    endpoint = _duplicate(parent)
-    request = MPI.Request()
-    keep(request, attach_when_made(request, parent, endpoint, comm, making, info))
-    family.register(comm, endpoint)
+    state, request = parent.state.duplicate(), MPI.Request()
+    keep(request, attach_when_made(request, parent, state, comm, making, info))
+    _register(comm, state)
     return request

@@ -11,12 +11,12 @@ import numpy as np
 from mpi4py import MPI
 
 from gpucomm._arrays.protocols import inspect
-from gpucomm._comm.family import every_endpoint
-from gpucomm._comm.handles import endpoint_of
-from gpucomm._message.screening import holds_device_memory
+from gpucomm._comm.guards import holds_device_memory
+from gpucomm._comm.handles import comm_view_of
+from gpucomm._p2p.state import open_states
 
 
-class _HostBuffer(np.ndarray[Any, Any]):
+class _HostCopy(np.ndarray[Any, Any]):
     """Host memory that MPI gets in place of a device array."""
 
     device_array: object
@@ -25,7 +25,7 @@ class _HostBuffer(np.ndarray[Any, Any]):
 def _for_mpi(buf: Any) -> Any:
     if isinstance(buf, int) or not holds_device_memory(buf):  # BUFFER_AUTOMATIC is an int
         return buf
-    on_host = _HostBuffer(inspect(buf).nbytes, np.uint8)
+    on_host = _HostCopy(inspect(buf).nbytes, np.uint8)
     on_host.device_array = buf
     return on_host
 
@@ -41,9 +41,9 @@ def around(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def after_sends(*owner: Any) -> Any:
         is_own = owner and isinstance(owner[0], MPI.Comm)
-        for endpoint in [endpoint_of(owner[0])] if is_own else every_endpoint():
-            endpoint.flush()
+        for state in [comm_view_of(owner[0]).state] if is_own else open_states():
+            state.flush()
         result = original(*owner)
-        return result.device_array if isinstance(result, _HostBuffer) else result
+        return result.device_array if isinstance(result, _HostCopy) else result
 
     return attach if original.__name__ == "Attach_buffer" else after_sends

@@ -18,11 +18,11 @@ from gpucomm._comm import interception
 from gpucomm._comm.agreement import mpi_is_running
 from gpucomm._comm.constructors import wrap_handle
 from gpucomm._comm.entry import entry
-from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, state_of, view_of
+from gpucomm._comm.handles import VIEW_SLOT, ViewOptions, handle_state, options_of, state_of
 from gpucomm._comm.views import is_plain, new_view, with_view_slot
 from gpucomm._driver.streams import stream_handle
 from gpucomm._mpi.internals import replace
-from gpucomm._p2p.comm_view import Endpoint
+from gpucomm._p2p.comm_view import CommView
 
 AnyComm = TypeVar("AnyComm", bound="Comm")
 AnyIntracomm = TypeVar("AnyIntracomm", bound="Intracomm")
@@ -51,18 +51,18 @@ class Comm(MPI.Comm, metaclass=_ByHandle):
         if comm is None:
             return MPI.Comm.__new__(cls)
         view = _whole_view(comm)
-        if mpi_is_running() and not (view.endpoint and view.endpoint.is_opening):
+        if mpi_is_running() and not (view.comm_view and view.comm_view.state.is_opening):
             next(_BASES[kind] for kind in cls.__mro__ if kind in _BASES)(comm)  # for its checks
         return new_view(cls, comm, view)
 
     @entry
     def plain(self: AnyComm) -> AnyComm:
         """A view whose collectives and constructors are MPI's own, to match those made from C."""
-        return _view(self, _endpoint(self), True)
+        return _view(self, _comm_view(self), True)
 
     def free(self) -> None:
         """Call `Free` if not null or predefined."""
-        if not MPI.Is_finalized() and view_of(self):
+        if not MPI.Is_finalized() and options_of(self):
             state_of(self)  # which makes it null if C code has freed it
         MPI.Comm.free(self)
 
@@ -90,13 +90,13 @@ class Intracomm(Comm, MPI.Intracomm):
 
         On an `on_stream` view, calls stay ordered inside that view's stream.
         """
-        return _view(self, _required_endpoint(self).nosync(), is_plain(self))
+        return _view(self, _required_comm_view(self).nosync(), is_plain(self))
 
     @entry
     def on_stream(self: AnyIntracomm, stream: Any) -> AnyIntracomm:
         """A view whose calls are ordered inside `stream`: a handle, or any framework's stream."""
-        endpoint = _required_endpoint(self).on_stream(stream_handle(stream), stream)
-        return _view(self, endpoint, is_plain(self))
+        comm_view = _required_comm_view(self).on_stream(stream_handle(stream), stream)
+        return _view(self, comm_view, is_plain(self))
 
     if TYPE_CHECKING:
 
@@ -167,28 +167,28 @@ _OURS = {base: kind for kind, base in _BASES.items()}
 _TOPOLOGIES = {MPI.CART: Cartcomm, MPI.GRAPH: Graphcomm, MPI.DIST_GRAPH: Distgraphcomm}
 
 
-def _whole_view(comm: MPI.Comm) -> View:
+def _whole_view(comm: MPI.Comm) -> ViewOptions:
     state = handle_state(comm)
-    return View(state if isinstance(state, Endpoint) else None, False)
+    return ViewOptions(state if isinstance(state, CommView) else None, False)
 
 
-def _endpoint(comm: MPI.Comm) -> Endpoint | None:
+def _comm_view(comm: MPI.Comm) -> CommView | None:
     handle_state(comm)  # an Idup may be yet to give it a handle
     state = state_of(comm)
-    return state if isinstance(state, Endpoint) else None
+    return state if isinstance(state, CommView) else None
 
 
-def _required_endpoint(comm: MPI.Comm) -> Endpoint:
-    if (endpoint := _endpoint(comm)) is not None:
-        return endpoint
+def _required_comm_view(comm: MPI.Comm) -> CommView:
+    if (comm_view := _comm_view(comm)) is not None:
+        return comm_view
     if not comm:
         raise MPI.Exception(MPI.ERR_COMM)
     raise GpucommError("this communicator is not wrapped: call gpucomm.wrap on every rank")
 
 
-def _view(comm: AnyComm, endpoint: Endpoint | None, plain: bool) -> AnyComm:
+def _view(comm: AnyComm, comm_view: CommView | None, plain: bool) -> AnyComm:
     kind: Any = _OURS.get(type(comm)) or with_view_slot(type(comm))
-    view: AnyComm = new_view(kind, comm, View(endpoint, plain))
+    view: AnyComm = new_view(kind, comm, ViewOptions(comm_view, plain))
     return view
 
 

@@ -4,16 +4,15 @@ cimport cython
 
 from gpucomm._arrays.protocols cimport WITHOUT_DRIVER
 from gpucomm._base.threads cimport atomic_add
-from gpucomm._collectives.execute cimport all_suit_mpi, run, start
-from gpucomm._collectives.ordering cimport team_of
+from gpucomm._collectives.execute cimport all_suit_mpi, run_planned, start_planned
 from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.planning cimport Call, Edges, means_in_place, plan_call
-from gpucomm._comm.handles cimport endpoint_of
-from gpucomm._comm.request cimport new_request, set_pending
+from gpucomm._collectives.planning cimport CollectiveCall, Edges, means_in_place, plan_call
+from gpucomm._comm.handles cimport comm_view_of
 from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
 from gpucomm._mpi.internals cimport copy_handle
-from gpucomm._p2p.comm_view cimport Endpoint
+from gpucomm._p2p.comm_view cimport CommView
+from gpucomm._progress.request cimport new_request, set_pending
 
 import array
 import contextlib
@@ -44,18 +43,18 @@ def neighbors_of(comm: MPI.Comm) -> tuple[list[int], list[int]]:
     return classes.get(comm.Get_topology(), MPI.Distgraphcomm)(comm).inoutedges
 
 
-cdef object edges_of(comm, Endpoint endpoint):
-    if endpoint.family.edges is None:
+cdef object edges_of(comm, CommView comm_view):
+    if comm_view.state.edges is None:
         sources, destinations = neighbors_of(comm)
-        endpoint.family.edges = Edges(sources, destinations, comm.Get_topology() == MPI.CART)
-    return endpoint.family.edges
+        comm_view.state.edges = Edges(sources, destinations, comm.Get_topology() == MPI.CART)
+    return comm_view.state.edges
 
 
-cdef object gather_counts(Endpoint endpoint, recvbuf):
+cdef object gather_counts(CommView comm_view, recvbuf):
     """Reduce_scatter without counts blocks to learn them, as in mpi4py."""
     count = parse_blocks(recvbuf, FORM_EQUAL, 1, NULL, WITHOUT_DRIVER).side.operand.count
-    counts = array.array("q", [count]) * endpoint.channel.size
-    run(plan_call(endpoint, ALLGATHER, None, counts, None, 0, None, -1, True))
+    counts = array.array("q", [count]) * comm_view.comm.size
+    run_planned(plan_call(comm_view, ALLGATHER, None, counts, None, 0, None, -1, True))
     return counts
 
 
@@ -65,9 +64,9 @@ cdef inline bint is_beyond_staging(const Side *side) noexcept:
     return side.form != FORM_EQUAL or side.operand.count > <size_t>INT_MAX
 
 
-cdef inline bint is_mpi4pys(const Plan *plan) noexcept:
+cdef inline bint needs_original_method(const Plan *plan) noexcept:
     """A job with no driver has no private communicator, and so no schedules."""
-    return not plan.channel.has_devices and (
+    return not plan.comm.has_devices and (
         plan.kind >= NEIGHBOR_ALLGATHER
         or is_beyond_staging(plan.send) or is_beyond_staging(plan.receive)
     )
@@ -95,26 +94,26 @@ cdef class Method:
     cdef Method nonblocking
 
     cdef object call(self, comm, sendbuf, recvbuf, op, int root, extra, info):
-        cdef Endpoint endpoint = endpoint_of(comm)
+        cdef CommView comm_view = comm_view_of(comm)
         if self.kind >= NEIGHBOR_ALLGATHER:
-            endpoint.check_open()
-            extra = edges_of(comm, endpoint)
+            comm_view.check_open()
+            extra = edges_of(comm, comm_view)
         elif self.kind == REDUCE_SCATTER and extra is None:
             if not means_in_place(sendbuf):
-                extra = gather_counts(endpoint, recvbuf)
-        cdef Call call = plan_call(
-            endpoint, self.kind, sendbuf, recvbuf, op, root, extra, -1, self.mode == BLOCKING
+                extra = gather_counts(comm_view, recvbuf)
+        cdef CollectiveCall call = plan_call(
+            comm_view, self.kind, sendbuf, recvbuf, op, root, extra, -1, self.mode == BLOCKING
         )
         if self.mode == PERSISTENT:
             return self.init(comm, call, (sendbuf, recvbuf, op, root, extra, info))
-        if is_mpi4pys(&call.plan):
-            await_idups(endpoint)
+        if needs_original_method(&call.plan):
+            await_idups(comm_view)
             return self.call_plain(comm, (sendbuf, recvbuf, op, root, extra, info))
         if self.mode == BLOCKING:
-            run(call)
+            run_planned(call)
             return None
         request = new_request()
-        set_pending(request, start(call, request))
+        set_pending(request, start_planned(call, request))
         return request
 
     cdef object call_plain(self, comm, tuple values):
@@ -122,10 +121,10 @@ cdef class Method:
         named["buf"] = named["sendbuf"]
         return self.plain(comm, *[named[name] for name in self.parameters])
 
-    cdef object init(self, comm, Call call, tuple values):
-        cdef Endpoint endpoint = call.endpoint
+    cdef object init(self, comm, CollectiveCall call, tuple values):
+        cdef CommView comm_view = call.comm_view
         cdef Kind kind = self.kind
-        cdef long long number = atomic_add(&team_of(endpoint.channel).persistent_requests, 1)
+        cdef long long number = atomic_add(&comm_view.comm.collectives.persistent_requests, 1)
         # MPI's own request is the better one where it serves: MPI_Start in C works on it.
         if all_suit_mpi(call):
             with contextlib.suppress(NotImplementedError):
@@ -135,17 +134,17 @@ cdef class Method:
         sendbuf = lasting_blocks(sendbuf, held)
         recvbuf = sendbuf if kind == BCAST else lasting_blocks(recvbuf, held)
         extra = [index(count) for count in extra] if kind == REDUCE_SCATTER else extra
-        if not endpoint.channel.has_devices:
+        if not comm_view.comm.has_devices:
             # There are no schedules, and MPI's nonblocking calls must start in one order.
             own = _Duplicate(MPI.Comm.Dup(comm))
-            endpoint = endpoint_of(own.comm)
+            comm_view = comm_view_of(own.comm)
 
         def start_anew(request):
-            endpoint.raise_late_failure()
+            comm_view.state.raise_late_failure()
             # Parsed anew each time, because an array's current stream may change.
-            planned = plan_call(endpoint, kind, sendbuf, recvbuf, op, root, extra, number, False)
-            if not is_mpi4pys(&planned.plan):
-                return start(planned, request)
+            planned = plan_call(comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False)
+            if not needs_original_method(&planned.plan):
+                return start_planned(planned, request)
             made = self.nonblocking.call_plain(own.comm, (sendbuf, recvbuf, op, root, extra, None))
             copy_handle(request, made)
             return made
@@ -225,7 +224,7 @@ cdef dict SIGNATURES = {
 
 
 class Collectives:
-    """Its methods take an endpoint in place of a communicator too, where that has devices."""
+    pass
 
 
 cdef int add_methods() except -1:

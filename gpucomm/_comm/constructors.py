@@ -9,13 +9,17 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._collectives.duplicating import await_idups, must_hold_back, start_held_barrier
-from gpucomm._collectives.ordering import await_turn
-from gpucomm._comm import agreement, family
+from gpucomm._collectives.duplicating import (
+    await_earlier_collectives,
+    await_idups,
+    must_hold_back,
+    start_held_barrier,
+)
+from gpucomm._comm import agreement
 from gpucomm._comm.handles import (
     VIEW_SLOT,
     HostOnly,
-    endpoint_of,
+    comm_view_of,
     forget,
     handle_state,
     mark,
@@ -24,32 +28,32 @@ from gpucomm._comm.handles import (
 from gpucomm._comm.views import copy_as, without_view
 from gpucomm._mpi import originals, workarounds
 from gpucomm._mpi.internals import copy_handle, keep
-from gpucomm._p2p.comm_view import Endpoint
-from gpucomm._progress.engine import pause_helper, resume_helper
+from gpucomm._p2p.comm_view import CommView
+from gpucomm._progress.engine import pause_progress_thread, resume_progress_thread
 
 Method = Callable[..., Any]
 
 _LONGEST_PAUSE_SECONDS = 5
 
 
-def usable_endpoint(comm: MPI.Comm) -> Endpoint | None:
+def usable_comm_view(comm: MPI.Comm) -> CommView | None:
     """None if the handle is not wrapped. Raises if Idup is still making it."""
-    state = state_of(comm)
-    if not isinstance(state, Endpoint):
+    comm_view = state_of(comm)
+    if not isinstance(comm_view, CommView):
         return None
-    if state.is_opening:
+    if comm_view.state.is_opening:
         raise MPI.Exception(MPI.ERR_COMM)
-    return state
+    return comm_view
 
 
 def wrap_handle(comm: MPI.Comm) -> None:
     """Collective, unless it is wrapped already."""
-    if usable_endpoint(comm) is not None:
+    if usable_comm_view(comm) is not None:
         return
     if comm.Is_inter():
         mark(comm, HostOnly.INTERCOMM)
     else:
-        agreement.open_endpoint(comm)
+        agreement.open_comm_view(comm)
 
 
 def wrap_if_possible(comm: MPI.Comm) -> None:
@@ -67,30 +71,30 @@ def leave_unwrapped(comm: MPI.Comm) -> None:
         mark(comm, HostOnly.UNWRAPPED)
 
 
-def _await_idups(comm: MPI.Comm) -> Endpoint | None:
-    if (endpoint := usable_endpoint(comm)) is not None:
-        await_idups(endpoint)
-    return endpoint
+def _await_idups(comm: MPI.Comm) -> CommView | None:
+    if (comm_view := usable_comm_view(comm)) is not None:
+        await_idups(comm_view)
+    return comm_view
 
 
-def _with_helper_paused(original: Method, /, *arguments: Any, **keywords: Any) -> Any:
-    pause_helper(_LONGEST_PAUSE_SECONDS)
+def _with_thread_paused(original: Method, /, *arguments: Any, **keywords: Any) -> Any:
+    pause_progress_thread(_LONGEST_PAUSE_SECONDS)
     try:
         return original(*arguments, **keywords)
     finally:
-        resume_helper()
+        resume_progress_thread()
 
 
 def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -> MPI.Comm:
     if isinstance(parent, type):  # from a group, whose ranks use gpucomm if the world's do
         state = HostOnly.INTERCOMM if hasattr(parent, VIEW_SLOT) else state_of(MPI.COMM_WORLD)
     elif original.__name__ == "Create_group":  # which is not collective on the parent
-        state = usable_endpoint(parent) or state_of(parent)
+        state = usable_comm_view(parent) or state_of(parent)
         parent.Get_group().Free()  # MPICH and its kin make the group on demand, but not there
     else:
         state = _await_idups(parent) or state_of(parent)
     if isinstance(parent, type) and workarounds.PROGRESS_BREAKS_CREATE_FROM_GROUP:
-        original = functools.partial(_with_helper_paused, original)
+        original = functools.partial(_with_thread_paused, original)
     made: MPI.Comm = original(parent, *arguments, **keywords)
     if state is HostOnly.UNWRAPPED:
         leave_unwrapped(made)
@@ -109,10 +113,10 @@ def join_groups(
     tag: int = 0,
 ) -> MPI.Comm:
     """Create_intercomm. Only a wrapped `peer_comm` shows that the other group uses gpucomm."""
-    endpoint = _await_idups(parent)
+    comm_view = _await_idups(parent)
     made: MPI.Comm = original(parent, local_leader, peer_comm, remote_leader, tag)
-    may_merge = bytearray([endpoint is not None and isinstance(handle_state(peer_comm), Endpoint)])
-    if endpoint is not None:
+    may_merge = bytearray([comm_view is not None and isinstance(handle_state(peer_comm), CommView)])
+    if comm_view is not None:
         originals.Comm.Bcast(parent, may_merge, local_leader)
     mark(made, HostOnly.INTERCOMM if may_merge[0] else HostOnly.UNWRAPPED)
     return made
@@ -129,54 +133,53 @@ def connect(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) 
 
 
 def duplicate(original: Method, parent: MPI.Comm, /, *arguments: Any, **keywords: Any) -> MPI.Comm:
-    if (endpoint := _await_idups(parent)) is None:
+    if (comm_view := _await_idups(parent)) is None:
         return derive(original, parent, *arguments, **keywords)
     made: MPI.Comm = original(parent, *arguments, **keywords)
-    agreement.wrap_duplicate(endpoint, made)
+    agreement.wrap_duplicate(comm_view, made)
     return made
 
 
 def start_duplicating(
     original: Method, parent: MPI.Comm, /, info: MPI.Info | None = None
 ) -> tuple[MPI.Comm, MPI.Request]:
-    if (endpoint := usable_endpoint(parent)) is None:
+    if (comm_view := usable_comm_view(parent)) is None:
         made, request = original(parent, info)
         if isinstance(state := handle_state(parent), HostOnly):
             mark(made, state, is_inherited=True)
         return made, request
-    if must_hold_back(endpoint, info):
+    if must_hold_back(comm_view, info):
         made, making = copy_as(type(parent), MPI.COMM_NULL), None
     else:
         made, making = original(parent, info)
-    return made, agreement.start_wrapping_duplicate(endpoint, made, making, info)
+    return made, agreement.start_wrapping_duplicate(comm_view, made, making, info)
 
 
 def release(original: Method, comm: MPI.Comm, /) -> None:
-    if (endpoint := usable_endpoint(comm)) is None:
+    if (comm_view := usable_comm_view(comm)) is None:
         copy = copy_as(MPI.Comm, comm)
         original(comm)
         forget(copy)
         return
-    endpoint.flush()
-    await_idups(endpoint)  # what one holds back is yet to be posted on this handle
-    if not endpoint.has_devices:
-        await_turn(endpoint)
+    comm_view.state.flush()
+    await_idups(comm_view)  # what one holds back is yet to be posted on this handle
+    if not comm_view.state.has_devices:
+        await_earlier_collectives(comm_view)
     elif workarounds.FREE_BREAKS_POSTED_RECEIVES and original.__name__ == "Free":
-        endpoint.anchor_receives()
+        comm_view.state.anchor_receives()
     original(comm)
-    endpoint.close()
-    family.unregister(endpoint)
-    for member in list(endpoint.family.members.values()):
+    comm_view.state.close()
+    for member in list(comm_view.state.members.values()):
         copy_handle(member, MPI.COMM_NULL)
-    endpoint.raise_late_failure()
+    comm_view.state.raise_late_failure()
 
 
 def start_barrier(original: Method, comm: MPI.Comm, /) -> MPI.Request:
-    endpoint = endpoint_of(comm)
+    comm_view = comm_view_of(comm)
     request: MPI.Request
-    if must_hold_back(endpoint, None):
+    if must_hold_back(comm_view, None):
         request = MPI.Request()
-        keep(request, start_held_barrier(request, endpoint))
+        keep(request, start_held_barrier(request, comm_view))
     else:
         request = original(comm)
     return request

@@ -11,10 +11,9 @@ from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport monotonic_seconds
 from gpucomm._comm.handles cimport find_state
 from gpucomm._mpi.internals cimport comm_fields, is_null
-from gpucomm._p2p.blocked_calls cimport Vigil, begin_vigil, end_vigil
-from gpucomm._p2p.comm_view cimport Endpoint
-from gpucomm._p2p.late_failures cimport may_have_late_failures, raise_late_failure
-from gpucomm._p2p.state cimport start_transport
+from gpucomm._p2p.comm_view cimport CommView
+from gpucomm._p2p.housekeeping cimport BlockedCall, begin_blocked_call, end_blocked_call
+from gpucomm._p2p.state cimport may_have_late_failures, raise_late_failure, start_transport
 from gpucomm._progress.trace cimport Activity, describe, is_reporting, label_of
 
 import functools
@@ -65,39 +64,39 @@ cdef class Entry:
         return self.__qualname__
 
 
-cdef int check_late_failures(Endpoint endpoint) except -1:
-    return raise_late_failure(endpoint.channel)
+cdef int check_late_failures(CommView comm_view) except -1:
+    return raise_late_failure(comm_view.comm)
 
 
 @cython.final
 @cython.internal
 cdef class Watch:
     cdef Activity activity
-    cdef Vigil vigil
+    cdef BlockedCall blocked_call
     cdef object kept
     cdef bint has_begun
 
     def __dealloc__(self):
         if self.has_begun:
             with nogil:
-                end_vigil(&self.vigil)
+                end_blocked_call(&self.blocked_call)
 
 
-cdef int begin_watch(Watch watch, const char *name, comm, Endpoint endpoint) except -1:
+cdef int begin_watch(Watch watch, const char *name, comm, CommView comm_view) except -1:
     cdef const char *label
     if not isinstance(comm, MPI.Comm) or not comm or not MPI.Is_initialized() or MPI.Is_finalized():
         return 0
-    if endpoint is None:
+    if comm_view is None:
         start_transport()
         text = f"rank {comm.rank} of {comm.name or 'a communicator without a name'}"
         label = watch.kept = text.encode()
     else:
-        label, watch.kept = label_of(endpoint.channel), endpoint
+        label, watch.kept = label_of(comm_view.comm), comm_view
     memset(&watch.activity, 0, sizeof(Activity))
     describe(&watch.activity, label, name, NULL, 0, -1, -1)
     watch.activity.last_moved = monotonic_seconds()
     with nogil:
-        begin_vigil(&watch.vigil, NULL, &watch.activity)
+        begin_blocked_call(&watch.blocked_call, NULL, &watch.activity)
     watch.has_begun = True
     return 0
 
@@ -106,14 +105,14 @@ cdef extern from *:
     """
     #define unchecked(function, ...) function(__VA_ARGS__)
     """
-    int check_late_failures_unraised "unchecked"(int (*)(Endpoint) except -1, Endpoint) noexcept
+    int check_late_failures_unraised "unchecked"(int (*)(CommView) except -1, CommView) noexcept
     int begin_watch_unraised "unchecked"(
-        int (*)(Watch, const char *, object, Endpoint) except -1, Watch, const char *, object,
-        Endpoint) noexcept
+        int (*)(Watch, const char *, object, CommView) except -1, Watch, const char *, object,
+        CommView) noexcept
 
 
 cdef inline PyObject *enter(
-    Entry self, function, Endpoint endpoint, PyObject *const *arguments, size_t count,
+    Entry self, function, CommView comm_view, PyObject *const *arguments, size_t count,
     PyObject *names,
 ) noexcept:
     """NULL with an exception set, which passes through and so gains no line in its traceback."""
@@ -122,12 +121,12 @@ cdef inline PyObject *enter(
     cdef int code = 0
     cdef bint is_outermost = hold_signals()
     if is_outermost and PyVectorcall_NARGS(count):
-        if self.raises_late_failures and endpoint is not None and may_have_late_failures():
-            code = check_late_failures_unraised(check_late_failures, endpoint)
+        if self.raises_late_failures and comm_view is not None and may_have_late_failures():
+            code = check_late_failures_unraised(check_late_failures, comm_view)
         if code == 0 and is_reporting and self.watched_name is not None:
             watch = Watch.__new__(Watch)
             code = begin_watch_unraised(
-                begin_watch, watch, self.watched_name, <object>arguments[0], endpoint
+                begin_watch, watch, self.watched_name, <object>arguments[0], comm_view
             )
     if code == 0:
         result = PyObject_Vectorcall(<PyObject *>function, arguments, count, names)
@@ -144,11 +143,11 @@ cdef PyObject *call(
 cdef PyObject *call_with_state(
     Entry self, state, bint is_plain, PyObject *const *arguments, size_t count, PyObject *names,
 ) noexcept:
-    cdef Endpoint endpoint = <Endpoint>state if type(state) is Endpoint else None
-    function = self.if_host_only if endpoint is None else self.function
+    cdef CommView comm_view = <CommView>state if type(state) is CommView else None
+    function = self.if_host_only if comm_view is None else self.function
     if is_plain and self.if_plain is not None:
         function = self.if_plain
-    return enter(self, function, endpoint, arguments, count, names)
+    return enter(self, function, comm_view, arguments, count, names)
 
 
 cdef PyObject *call_by_handle(

@@ -1,9 +1,8 @@
 from cpython.object cimport PyObject
 
-from gpucomm._p2p.comm_view cimport Endpoint
+from gpucomm._p2p.comm_view cimport CommView
 
 
-# Borrowed, for an MPI.Comm: an Endpoint, a HostOnly, or None if gpucomm leaves it to mpi4py.
+# Borrowed, for an MPI.Comm: an CommView, a HostOnly, or None if gpucomm leaves it to mpi4py.
 cdef PyObject *find_state(PyObject *comm, bint *is_plain) noexcept
-# Takes an Endpoint too, for a communicator of which the program may have no object.
-cpdef Endpoint endpoint_of(object comm)
+cpdef CommView comm_view_of(object comm)

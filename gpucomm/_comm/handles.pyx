@@ -1,8 +1,8 @@
 """What gpucomm knows of each communicator's handle, whichever Python object holds it.
 
 MPI reuses a freed handle's value at once, and C code may free one unseen. So an entry counts only
-while an attribute of the communicator vouches for it: the channel, which closes as it is deleted,
-or a mark. All of this needs the GIL.
+while an attribute of the communicator vouches for it: the communicator, which closes as it is
+deleted, or a mark. All of this needs the GIL.
 """
 
 cimport cython
@@ -44,14 +44,14 @@ class HostOnly(enum.IntEnum):
 
 
 @cython.final
-cdef class View:
-    """What one object has apart from its handle. With no endpoint, that is the handle's."""
+cdef class ViewOptions:
+    """What one object has apart from its handle. With no CommView, that is the handle's."""
 
-    cdef readonly Endpoint endpoint
+    cdef readonly CommView comm_view
     cdef readonly bint is_plain
 
-    def __init__(self, Endpoint endpoint, bint is_plain):
-        self.endpoint, self.is_plain = endpoint, is_plain
+    def __init__(self, CommView comm_view, bint is_plain):
+        self.comm_view, self.is_plain = comm_view, is_plain
 
 
 cdef struct Cached:
@@ -70,7 +70,7 @@ cdef Handle comm_self = handle_in(<PyObject *>MPI.COMM_SELF, &comm_fields)
 
 cdef dict states = {}
 cdef Cached cache[CACHE_SIZE]  # in front of it, since a look in a dict is a twentieth of a message
-cdef list held_back = []  # objects to which an Idup is yet to give a handle, with their endpoints
+cdef list held_back = []  # objects to which an Idup is yet to give a handle, with their CommViews
 cdef int mark_key = 0
 cdef bint has_mark_key = False
 
@@ -88,8 +88,8 @@ cdef int set_state(Handle handle, state) except -1:
     return 0
 
 
-cdef inline bint is_closed(PyObject *endpoint) noexcept:
-    return atomic_load(&(<Endpoint>endpoint).channel.closed) > 0
+cdef inline bint is_closed(PyObject *comm_view) noexcept:
+    return atomic_load(&(<CommView>comm_view).comm.closed) > 0
 
 
 cdef int copy_mark(
@@ -109,10 +109,10 @@ cdef PyObject *look_up(Handle handle) noexcept:
     cdef bint is_predefined = handle == world or handle == comm_self
     cdef Cached *cached = place_in_cache(handle)
     state = states.get(handle)
-    if type(state) is Endpoint and is_closed(<PyObject *>state):
+    if type(state) is CommView and is_closed(<PyObject *>state):
         set_state(handle, unwrapped if is_predefined else None)  # those close as MPI finalises
         return look_up(handle)
-    if state is None or type(state) is Endpoint or is_predefined:
+    if state is None or type(state) is CommView or is_predefined:
         cached[0] = Cached(handle, <PyObject *>state)
         return cached.state
     if has_mark_key and not MPI.Is_finalized():
@@ -124,11 +124,11 @@ cdef PyObject *look_up(Handle handle) noexcept:
 
 cdef void admit_held_back() noexcept:
     for entry in tuple(held_back):
-        comm, endpoint = entry
-        if endpoint.is_closed or not is_null(comm, &comm_fields):
+        comm, comm_view = entry
+        if comm_view.state.is_closed or not is_null(comm, &comm_fields):
             held_back[:] = [other for other in held_back if other is not entry]
-            if not endpoint.is_closed:
-                set_state(handle_in(<PyObject *>comm, &comm_fields), endpoint)
+            if not comm_view.state.is_closed:
+                set_state(handle_in(<PyObject *>comm, &comm_fields), comm_view)
 
 
 cdef inline PyObject *state_of_handle(Handle handle) noexcept:
@@ -137,24 +137,26 @@ cdef inline PyObject *state_of_handle(Handle handle) noexcept:
     cdef Cached *cached = place_in_cache(handle)
     if cached.handle != handle or cached.state == NULL:
         return look_up(handle)
-    if cached.state.ob_type == <PyTypeObject *>Endpoint and is_closed(cached.state):
+    if cached.state.ob_type == <PyTypeObject *>CommView and is_closed(cached.state):
         return look_up(handle)
     return cached.state
 
 
-cpdef View view_of(comm):
+cpdef ViewOptions options_of(comm):
     cdef PyObject *slot = _PyType_Lookup((<PyObject *>comm).ob_type, view_slot)
     cdef PyObject *view = NULL if slot == NULL else in_slot(<PyObject *>comm, slot)
-    return <View>view if view != NULL and view.ob_type == <PyTypeObject *>View else None
+    return (
+        <ViewOptions>view if view != NULL and view.ob_type == <PyTypeObject *>ViewOptions else None
+    )
 
 
 cdef PyObject *state_of_view(comm, bint *is_plain) noexcept:
-    cdef View view = view_of(comm)
+    cdef ViewOptions view = options_of(comm)
     if view is not None:
         is_plain[0] = view.is_plain
-        if view.endpoint is not None:
-            if not is_closed(<PyObject *>view.endpoint):
-                return <PyObject *>view.endpoint
+        if view.comm_view is not None:
+            if not is_closed(<PyObject *>view.comm_view):
+                return <PyObject *>view.comm_view
             if handle_in(<PyObject *>comm, &comm_fields) not in (world, comm_self):
                 copy_handle(comm, COMM_NULL)  # C code has freed it
     cdef PyObject *state = state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
@@ -177,38 +179,38 @@ cdef inline PyObject *checked(comm) except NULL:
     return <PyObject *>comm
 
 
-cpdef Endpoint endpoint_of(comm):
+cpdef CommView comm_view_of(comm):
     cdef bint is_plain
-    state = comm if type(comm) is Endpoint else <object>find_state(checked(comm), &is_plain)
-    if type(state) is not Endpoint:  # another thread has freed it
+    state = <object>find_state(checked(comm), &is_plain)
+    if type(state) is not CommView:  # another thread has freed it
         raise MPI.Exception(MPI.ERR_COMM)
-    return <Endpoint>state
+    return <CommView>state
 
 
-def state_of(comm: MPI.Comm) -> Endpoint | HostOnly | None:
-    """A view's endpoint is its own."""
+def state_of(comm: MPI.Comm) -> CommView | HostOnly | None:
+    """A view's CommView is its own."""
     cdef bint is_plain
     return <object>find_state(checked(comm), &is_plain)
 
 
-def handle_state(comm: MPI.Comm) -> Endpoint | HostOnly | None:
+def handle_state(comm: MPI.Comm) -> CommView | HostOnly | None:
     """The same without regard to views, once an Idup that is held back has given it a handle."""
-    cdef int idle_turns = 0
-    while not comm and any([comm is it and not end.is_closed for it, end in held_back]):
+    cdef int idle_passes = 0
+    while not comm and any([comm is it and not end.state.is_closed for it, end in held_back]):
         with nogil:
-            spin(FROM_CALL, &idle_turns)
+            spin(FROM_CALL, &idle_passes)
     state_of(comm)  # which makes a view null if its communicator is gone
     return <object>state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
 
 
-def register(comm: MPI.Comm, Endpoint endpoint not None) -> None:
+def register(comm: MPI.Comm, CommView comm_view not None) -> None:
     for handle, state in list(states.items()):
-        if type(state) is Endpoint and is_closed(<PyObject *>state):
+        if type(state) is CommView and is_closed(<PyObject *>state):
             look_up(handle)
     if is_null(<object>checked(comm), &comm_fields):
-        held_back.append((comm, endpoint))
+        held_back.append((comm, comm_view))
     else:
-        set_state(handle_in(<PyObject *>comm, &comm_fields), endpoint)
+        set_state(handle_in(<PyObject *>comm, &comm_fields), comm_view)
 
 
 def forget(comm: MPI.Comm) -> None:

@@ -11,7 +11,6 @@ from mpi4py import MPI
 from gpucomm._comm import agreement, buffered, constructors, matched, methods, persistent, request
 from gpucomm._comm.collectives import Collectives
 from gpucomm._comm.entry import comm_entry, entry
-from gpucomm._comm.exchanges import Exchanges
 from gpucomm._comm.guards import guarded
 from gpucomm._comm.methods import Policy
 from gpucomm._comm.object_collectives import ObjectCollectives
@@ -21,7 +20,7 @@ from gpucomm._mpi.internals import replace
 
 Method = Callable[..., Any]
 
-_MESSAGES = {**vars(PointToPoint), **vars(Exchanges), **vars(Objects)}
+_MESSAGES = {**vars(PointToPoint), **vars(Objects)}
 _COLLECTIVES = {**vars(Collectives), **vars(ObjectCollectives)}
 # These take mpi4py's method first.
 _CONSTRUCTORS: dict[str | Policy, Method] = {
@@ -128,7 +127,7 @@ def _from_handle(original: Method, cls: type, /, *arguments: Any, **keywords: An
     if isinstance(made, MPI.Message):
         matched.adopt_match(made)
     else:
-        persistent.adopt_plan(made)
+        persistent.adopt_persistent(made)
     return made
 
 

@@ -10,37 +10,34 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._comm.family import find_mailbox
 from gpucomm._comm.guards import guarded
-from gpucomm._comm.mailbox import Mailbox
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep, kept_by
 from gpucomm._objects import messages
-from gpucomm._p2p.comm_view import Endpoint, Match
+from gpucomm._p2p.comm_view import CommView, Match
 
 
 @dataclass(frozen=True, eq=False)
 class _Matched:
     """What the copies of one message share."""
 
-    endpoint: Endpoint
+    comm_view: CommView
     match: Match
     handle: int
-    mailbox: Mailbox | None  # for an object's arrays, should the communicator be freed first
 
 
 _by_handle: weakref.WeakValueDictionary[int, _Matched] = weakref.WeakValueDictionary()
 
 
 def matched_probe(
-    endpoint: Endpoint, source: int, tag: int, status: MPI.Status | None, blocking: bool
+    comm_view: CommView, source: int, tag: int, status: MPI.Status | None, blocking: bool
 ) -> MPI.Message | None:
-    match = endpoint.probe(source, tag, status, blocking, True)
+    match = comm_view.probe(source, tag, status, blocking, True)
     if not isinstance(match, Match):
         return None
     message = MPI.Message()
     match.copy_handle_to(message)
-    matched = _Matched(endpoint, match, message.handle, find_mailbox(endpoint.identity))
+    matched = _Matched(comm_view, match, message.handle)
     if message and message != MPI.MESSAGE_NO_PROC:
         _by_handle[message.handle] = matched
     keep(message, matched)
@@ -76,7 +73,7 @@ def _receiving(name: str, receive: Callable[..., Any]) -> Callable[..., Any]:
             chosen = original if self == MPI.MESSAGE_NO_PROC else unless_on_device
             return chosen(self, *arguments, **keywords)
         try:
-            return receive(matched.endpoint, matched.match, *arguments, **keywords)
+            return receive(matched.comm_view, matched.match, *arguments, **keywords)
         finally:
             if matched.match.is_received:
                 matched.match.copy_handle_to(self)
@@ -85,13 +82,13 @@ def _receiving(name: str, receive: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _receive(endpoint: Endpoint, match: Match, buf: Any, status: MPI.Status | None = None) -> None:
-    endpoint.receive(buf, MPI.ANY_SOURCE, MPI.ANY_TAG, status, match)
+def _receive(comm_view: CommView, match: Match, buf: Any, status: MPI.Status | None = None) -> None:
+    comm_view.receive(buf, MPI.ANY_SOURCE, MPI.ANY_TAG, status, match)
 
 
-def _start_receive(endpoint: Endpoint, match: Match, buf: Any) -> MPI.Request:
+def _start_receive(comm_view: CommView, match: Match, buf: Any) -> MPI.Request:
     request = MPI.Request()
-    keep(request, endpoint.ireceive(request, buf, MPI.ANY_SOURCE, MPI.ANY_TAG, match))
+    keep(request, comm_view.ireceive(request, buf, MPI.ANY_SOURCE, MPI.ANY_TAG, match))
     return request
 
 

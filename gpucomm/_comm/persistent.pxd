@@ -1,9 +1,11 @@
 cimport cython
 
+from gpucomm._driver.worker cimport is_running
+
 
 # What every copy of one persistent request shares. All of it needs the GIL.
 @cython.final
-cdef class Plan:
+cdef class Persistent:
     cdef object start  # takes the request, and returns what must live until that completes
     cdef object kept  # for as long as MPI may use it
     cdef object watch  # a ShortReceive or None, until it is freed
@@ -23,4 +25,4 @@ cdef class Plan:
 
 
 # For an MPI.Request. None unless gpucomm has made it, as a persistent one that is not yet freed.
-cdef Plan plan_of(object request)
+cdef Persistent persistent_of(object request)

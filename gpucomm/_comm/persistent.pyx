@@ -9,7 +9,7 @@ cimport cython
 
 from gpucomm._mpi.internals cimport copy_handle, is_null, keep_in, kept_in, request_fields
 from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS
-from gpucomm._p2p.legs cimport Pending
+from gpucomm._progress.request cimport Pending
 
 import copy
 import weakref
@@ -17,7 +17,7 @@ import weakref
 from mpi4py import MPI
 
 from gpucomm._message.views import OwnedDatatype
-from gpucomm._mpi import originals
+from gpucomm._mpi import originals, workarounds
 
 cdef dict NATIVE_INITS = {
     None: originals.Comm.Recv_init,
@@ -25,8 +25,6 @@ cdef dict NATIVE_INITS = {
     <int>SYNCHRONOUS: originals.Comm.Ssend_init,
     <int>BUFFERED: originals.Comm.Bsend_init,
 }
-# Started again, a large buffered send of Open MPI 4 delivers stale bytes.
-cdef bint RESTARTS_BUFFERED_SENDS = MPI.get_vendor()[0] != "Open MPI" or MPI.get_vendor()[1] >= (5,)
 cdef object Request = MPI.Request, same_handle = originals.Request.__eq__
 cdef object by_handle = weakref.WeakValueDictionary()
 
@@ -42,7 +40,7 @@ cdef object planned_class = Prequest
 
 
 @cython.final
-cdef class Plan:
+cdef class Persistent:
     cdef bint is_running(self) except -1:
         return self.started is not None and not is_null(self.started, &request_fields)
 
@@ -71,42 +69,43 @@ cdef class Plan:
         return 0
 
 
-cdef Plan plan_of(request):
+cdef Persistent persistent_of(request):
     kept = kept_in(request, &request_fields)
-    if type(kept) is not Plan and type(request) is planned_class:
+    if type(kept) is not Persistent and type(request) is planned_class:
         kept = getattr(request, "_plan", None)
-    if type(kept) is not Plan:
+    if type(kept) is not Persistent:
         return None
-    if (<Plan>kept).start is None:
+    if (<Persistent>kept).start is None:
         copy_handle(request, MPI.REQUEST_NULL)
         return None
-    return <Plan>kept
+    return <Persistent>kept
 
 
 cdef object planned(start, kept, native, watch=None):
-    cdef Plan plan = Plan.__new__(Plan)
-    plan.start, plan.kept, plan.native, plan.watch = start, kept, native, watch
+    cdef Persistent persistent = Persistent.__new__(Persistent)
+    persistent.start, persistent.kept, persistent.native, persistent.watch = start, kept, native, watch
     request = Prequest()
-    request._plan = plan
-    plan.deactivate(request)
+    request._plan = persistent
+    persistent.deactivate(request)
     if native:
-        by_handle[native.handle] = plan
+        by_handle[native.handle] = persistent
     return request
 
 
-def persistent_request(comm, endpoint, spec, int peer, int tag, mode) -> MPI.Prequest:
-    retained, plain_spec, watch = endpoint.retain(spec, peer, tag, mode is not None)
+def persistent_request(comm, comm_view, spec, int peer, int tag, mode) -> MPI.Prequest:
+    retained, plain_spec, watch = comm_view.retain(spec, peer, tag, mode is not None)
     native = Request()
-    if plain_spec is not None and (mode != <int>BUFFERED or RESTARTS_BUFFERED_SENDS):
+    must_restart_anew = mode == <int>BUFFERED and workarounds.RESTART_BREAKS_BUFFERED_SENDS
+    if plain_spec is not None and not must_restart_anew:
         native = NATIVE_INITS[mode](comm, plain_spec, peer, tag)
 
     def start(request):
-        endpoint.raise_late_failure()
-        if native and endpoint.start_native(request, peer, tag, mode is not None):
+        comm_view.state.raise_late_failure()
+        if native and comm_view.start_native(request, peer, tag, mode is not None):
             return None
         if mode is None:
-            return endpoint.ireceive(request, retained, peer, tag)
-        return endpoint.isend(request, retained, peer, tag, mode)
+            return comm_view.ireceive(request, retained, peer, tag)
+        return comm_view.isend(request, retained, peer, tag, mode)
 
     return planned(start, retained, native, watch)
 
@@ -115,31 +114,34 @@ def persistent_collective(start, kept) -> MPI.Prequest:
     return planned(start, kept, Request())
 
 
-def adopt_plan(request: MPI.Request) -> None:
+def adopt_persistent(request: MPI.Request) -> None:
     """For an object that was made from a bare handle."""
-    cdef Plan plan = by_handle.get(request.handle)
-    if plan is not None and (plan.is_running() or same_handle(request, plan.native)):
-        keep_in(request, &request_fields, plan)
+    cdef Persistent persistent = by_handle.get(request.handle)
+    if (
+        persistent is not None
+        and (persistent.is_running() or same_handle(request, persistent.native))
+    ):
+        keep_in(request, &request_fields, persistent)
 
 
 def _start(self):
-    cdef Plan plan = plan_of(self) if isinstance(self, MPI.Prequest) else None
-    if plan is None:
+    cdef Persistent persistent = persistent_of(self) if isinstance(self, MPI.Prequest) else None
+    if persistent is None:
         return originals.Prequest.Start(self)
-    if plan.is_running():
+    if persistent.is_running():
         raise MPI.Exception(MPI.ERR_REQUEST)
-    plan.deactivate(self)
-    pending = plan.start(self)
-    if not same_handle(self, plan.native):
-        plan.started, plan.started_handle, plan.pending = self, self.handle, pending
+    persistent.deactivate(self)
+    pending = persistent.start(self)
+    if not same_handle(self, persistent.native):
+        persistent.started, persistent.started_handle, persistent.pending = self, self.handle, pending
         if type(pending) is Pending:  # MPI may give one handle to many sends that are over
-            by_handle[plan.started_handle] = plan
+            by_handle[persistent.started_handle] = persistent
 
 
 def _start_all(cls, requests):
     requests = [requests[position] for position in range(len(requests))]
     are_requests = all([isinstance(request, Request) for request in requests])
-    if not are_requests or all([plan_of(request) is None for request in requests]):
+    if not are_requests or all([persistent_of(request) is None for request in requests]):
         return originals.Prequest.Startall(requests)
     for request in requests:
         if not isinstance(request, MPI.Prequest):
@@ -149,14 +151,16 @@ def _start_all(cls, requests):
 
 
 def _is_true(self):
-    return plan_of(self) is not None or not is_null(self, &request_fields)
+    return persistent_of(self) is not None or not is_null(self, &request_fields)
 
 
 def _equals(self, other):
     if not isinstance(other, Request):
         return NotImplemented
-    plan, others = plan_of(self), plan_of(other)
-    return same_handle(self, other) if plan is None and others is None else plan is others
+    persistent, others = persistent_of(self), persistent_of(other)
+    return (
+        same_handle(self, other) if persistent is None and others is None else persistent is others
+    )
 
 
 def _differs(self, other):

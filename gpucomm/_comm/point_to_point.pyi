@@ -1,2 +1,4 @@
 # Its methods are for mpi4py's communicators, and have their signatures.
 class PointToPoint: ...
+
+# Its methods are for mpi4py's communicators, and have their signatures.

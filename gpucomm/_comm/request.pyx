@@ -4,67 +4,30 @@ These are quicker, and raise gpucomm's own errors in place of MPI's code for the
 state, its operation or its plan, is where mpi4py keeps a buffer, and so its copies have it too.
 """
 
-cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 
 from gpucomm._base.threads cimport atomic_load, atomic_publish
-from gpucomm._comm.persistent cimport Plan, plan_of
-from gpucomm._mpi.internals cimport is_null, keep_in, kept_in, request_fields
-from gpucomm._mpi.table cimport is_inside_pass
-from gpucomm._p2p.legs cimport Pending
-from gpucomm._p2p.native_receives cimport ShortReceive, note_truncation
+from gpucomm._comm.persistent cimport Persistent, persistent_of
+from gpucomm._driver.worker cimport is_inside_pass
+from gpucomm._mpi.internals cimport is_null, kept_in, request_fields
+from gpucomm._p2p.native_receives cimport ShortReceive, record_truncation
 from gpucomm._progress.engine cimport (
     FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
 )
-from gpucomm._progress.keep_alive cimport drop_finished_owners, settle_owner, take_on_owner
-from gpucomm._progress.operation cimport Operation
-from gpucomm._progress.waiting cimport Awaited, wait_for_all, wait_for_one
+from gpucomm._progress.operation cimport (
+    Operation, finish_release, run_deferred_releases, take_over_release,
+)
+from gpucomm._progress.request cimport (
+    Awaited, Pending, linked_pending, linked_type, set_pending, wait_for_all, wait_for_one,
+)
 
 from mpi4py import MPI
 
 from gpucomm._mpi import originals
 
-# Going through Python's call machinery would cost as much as the MPI call.
-cdef extern from *:
-    """
-    #define allocate(type, arguments) ((type)->tp_new((type), (arguments), NULL))
-    """
-    object allocate(PyTypeObject *type, tuple arguments)
-
 cdef object Request = MPI.Request
 cdef object MPIException = MPI.Exception
-# By the address of what mpi4py keeps in a request, with no reference: each Link removes itself.
-cdef dict linked = {}
-cdef PyTypeObject *linked_type = NULL
-
-
-@cython.final
-@cython.internal
-cdef class Link:
-    cdef size_t key
-    cdef object pending
-
-    def __dealloc__(self):
-        if linked.get(self.key) == <size_t><void *>self:
-            del linked[self.key]
-
-
-cdef object new_request():
-    return allocate(<PyTypeObject *>Request, ())
-
-
-cdef void set_pending(request, pending) noexcept:
-    keep_in(request, &request_fields, pending)
-
-
-cdef object link_pending(request, pending):
-    global linked_type
-    kept = kept_in(request, &request_fields)
-    cdef Link link = Link.__new__(Link)
-    link.key, link.pending, linked_type = <size_t><void *>kept, pending, Py_TYPE(kept)
-    linked[link.key] = <size_t><void *>link
-    return link
 
 
 cdef inline bint is_active(request) noexcept:
@@ -80,16 +43,21 @@ cdef inline object state_of(request):
     if type(kept) is Pending or type(kept) is ShortReceive:
         return kept
     if Py_TYPE(kept) == linked_type:
-        address = linked.get(<size_t><void *>kept)
-        return None if address is None else (<Link><void *><size_t>address).pending
-    cdef Plan plan = None if kept is None and type(request) is Request else plan_of(request)
-    if plan is not None:
-        plan.update(request)
-    return plan
+        return linked_pending(kept)
+    cdef Persistent persistent = (
+        None if kept is None and type(request) is Request else persistent_of(request)
+    )
+    if persistent is not None:
+        persistent.update(request)
+    return persistent
+
+
+cdef inline object pending_of(state):
+    return (<Persistent>state).pending if type(state) is Persistent else state
 
 
 cdef inline Operation *operation_of(state) noexcept:
-    pending = (<Plan>state).pending if type(state) is Plan else state
+    pending = pending_of(state)
     return (<Pending>pending).operation if type(pending) is Pending else NULL
 
 
@@ -107,20 +75,20 @@ cdef inline void prepare_wait(request, state, Awaited *awaited) noexcept:
     awaited.slot = <char *><PyObject *>request + request_fields.handle
     awaited.operation = claim(request, state)
     if awaited.operation != NULL:
-        take_on_owner(awaited.operation)
+        take_over_release(awaited.operation)
 
 
 cdef inline void end_wait(const Awaited *awaited) noexcept:
     if awaited.operation != NULL:
-        settle_owner(awaited.operation)
+        finish_release(awaited.operation)
 
 
 cdef inline bint is_bare(request, state) noexcept:
     """Whether it is no more than a handle to mpi4py, and not a persistent one."""
-    return type(request) is Request and type(state) is not Plan
+    return type(request) is Request and type(state) is not Persistent
 
 
-def _turning_engine(str name):
+def _with_progress(str name):
     """mpi4py's wait, as a loop of its test for as long as the engine has work.
 
     Not a loop of Get_status, after which MPICH forgets a persistent request's status.
@@ -130,13 +98,13 @@ def _turning_engine(str name):
     cdef bint returns_objects = name.islower()
 
     def method(*arguments, **keywords):
-        cdef int idle_turns = 0
+        cdef int idle_passes = 0
         while atomic_load(&active_operations):
             result = test(*arguments, **keywords)
             if result[0] if returns_objects else result:
                 return result[1] if returns_objects else True
             with nogil:
-                spin(FROM_CALL, &idle_turns)
+                spin(FROM_CALL, &idle_passes)
         return wait(*arguments, **keywords)
 
     return method
@@ -145,12 +113,12 @@ def _turning_engine(str name):
 cdef int raise_own_error(requests, states) except -1:
     cdef ShortReceive short
     for request, state in zip(requests, states):
-        watch = (<Plan>state).watch if type(state) is Plan else state
+        watch = (<Persistent>state).watch if type(state) is Persistent else state
         if type(watch) is ShortReceive and (watch is not state or not is_active(request)):
             short = <ShortReceive>watch
-            note_truncation(short.link.channel, short.link.source, short.link.tag)
+            record_truncation(short.link.comm, short.link.source, short.link.tag)
     for request, state in zip(requests, states):
-        pending = (<Plan>state).pending if type(state) is Plan else state
+        pending = pending_of(state)
         if type(pending) is Pending and not is_active(request) and pending.error() is not None:
             raise pending.error() from None
     return 0
@@ -165,9 +133,9 @@ cdef inline int let_go_if_complete(request, state) except -1:
             atomic_publish(&operation.claimed, 0)
         return 0
     if operation != NULL and atomic_load(&operation.finished):
-        settle_owner(operation)
-    if type(state) is Plan:
-        return (<Plan>state).deactivate(request)
+        finish_release(operation)
+    if type(state) is Persistent:
+        return (<Persistent>state).deactivate(request)
     set_pending(request, None)
     return 0
 
@@ -175,7 +143,7 @@ cdef inline int let_go_if_complete(request, state) except -1:
 cdef int let_go_of_complete(tuple requests, list states) except -1:
     for index in range(len(requests)):
         let_go_if_complete(requests[index], states[index])
-    drop_finished_owners()
+    run_deferred_releases()
     return 0
 
 
@@ -259,7 +227,7 @@ cdef object wait_all(tuple requests, list states, statuses, original, busy, bint
 
 def _completing_one(str name):
     original = getattr(originals.Request, name)
-    busy = _turning_engine(name) if name.lower() == "wait" else None
+    busy = _with_progress(name) if name.lower() == "wait" else None
     cdef bint returns_objects = name.islower()
 
     def method(self, status=None):
@@ -273,14 +241,14 @@ def _completing_one(str name):
             raise
         finally:
             let_go_if_complete(self, state)
-            drop_finished_owners()
+            run_deferred_releases()
 
     return method
 
 
 def _completing_all(str name):
     original = getattr(originals.Request, name)
-    busy = _turning_engine(name)
+    busy = _with_progress(name)
     cdef bint returns_objects = name.islower()
 
     def method(cls, requests, statuses=None):
@@ -326,7 +294,7 @@ def _get_status(self, status=None):
 
 def _cancel(self):
     state = state_of(self)
-    pending = (<Plan>state).pending if type(state) is Plan else state
+    pending = pending_of(state)
     cdef Operation *operation = operation_of(pending)
     originals.Request.Cancel(self)
     # MPI's callback may not wait for the engine, and so may have left the receive posted.
@@ -337,19 +305,19 @@ def _cancel(self):
 
 def _free(self):
     state = state_of(self)
-    cdef Plan plan = <Plan>state if type(state) is Plan else None
-    pending = state if plan is None else plan.pending
+    cdef Persistent persistent = <Persistent>state if type(state) is Persistent else None
+    pending = state if persistent is None else persistent.pending
     cdef bint may_fail_late = type(pending) is Pending and is_active(self) and not is_inside_pass()
-    if plan is None or plan.is_running():
+    if persistent is None or persistent.is_running():
         originals.Request.Free(self)
-    if plan is not None:
-        plan.free(self)
+    if persistent is not None:
+        persistent.free(self)
     if may_fail_late and not pending.leave() and pending.error() is not None:
         raise pending.error()
 
 
 def _free_unless_null(self):
-    if type(state_of(self)) is Plan and MPI.Is_initialized() and not MPI.Is_finalized():
+    if type(state_of(self)) is Persistent and MPI.Is_initialized() and not MPI.Is_finalized():
         self.Free()
     else:
         originals.Request.free(self)

@@ -15,5 +15,5 @@ def wrap_restricted(comm: MPI.Comm, routes: Collection[str] | None) -> Intracomm
     Its large device messages take only those of `routes` that GPUCOMM_ROUTES allows.
     """
     fresh = MPI.Intracomm(originals.Comm.Split(comm))
-    agreement.open_endpoint(fresh, routes)
+    agreement.open_comm_view(fresh, routes)
     return wrap(fresh)

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
-from gpucomm._comm.handles import VIEW_SLOT, View, handle_state, view_of
+from gpucomm._comm.handles import VIEW_SLOT, ViewOptions, handle_state, options_of
 from gpucomm._mpi.internals import copy_handle
-from gpucomm._p2p.comm_view import Endpoint
+from gpucomm._p2p.comm_view import CommView
 
 AnyComm = TypeVar("AnyComm", bound=MPI.Comm)
 
@@ -19,18 +19,18 @@ def copy_as(kind: type[AnyComm], comm: MPI.Comm) -> AnyComm:
     return copy
 
 
-def new_view(kind: type[AnyComm], comm: MPI.Comm, view: View) -> AnyComm:
-    state = handle_state(comm)
+def new_view(kind: type[AnyComm], comm: MPI.Comm, view: ViewOptions) -> AnyComm:
+    comm_view = handle_state(comm)
     made = copy_as(kind, comm)
     setattr(made, VIEW_SLOT, view)
-    if isinstance(state, Endpoint):
-        state.family.add(comm)
-        state.family.add(made)
+    if isinstance(comm_view, CommView):
+        comm_view.state.add_member(comm)
+        comm_view.state.add_member(made)
     return made
 
 
 def is_plain(comm: MPI.Comm) -> bool:
-    return bool((view := view_of(comm)) and view.is_plain)
+    return bool((view := options_of(comm)) and view.is_plain)
 
 
 @functools.cache

@@ -4,11 +4,22 @@ from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport Fault, gc_address, gc_context, gc_event, gc_stream
 
 
-cdef enum Lane:
-    LANE_DOWNLOAD
-    LANE_UPLOAD
-    LANE_DEVICE
-    LANE_COUNT
+cdef enum StreamRole:
+    DOWNLOAD_STREAM
+    UPLOAD_STREAM
+    DEVICE_STREAM
+    STREAM_ROLES
+
+
+# What the layers above keep for a context. Each is NULL until its user fills it, under its own
+# lock.
+cdef enum ContextSlot:
+    BOUNCE_RING
+    CHECK_PATTERN
+    CHECKED_PATHS
+    IPC_EVENT_POOLS
+    KERNELS
+    CONTEXT_SLOTS
 
 
 # What gpucomm keeps for one CUDA context. Never freed, so a pointer to it stays valid.
@@ -17,9 +28,10 @@ cdef struct Context:
     unsigned long long id
     int device
     uint64_t gpu  # from its UUID, and so the same in every process
-    gc_stream lanes[<int>LANE_COUNT]
+    gc_stream streams[<int>STREAM_ROLES]
     gc_event *idle_events
     int idle_event_count
+    void *slots[<int>CONTEXT_SLOTS]
     Context *next
 
 
@@ -29,6 +41,8 @@ cdef Context *context_from_handle(gc_context handle, Fault *fault) noexcept nogi
 # Creates the primary context if need be: only for a device that the program uses.
 cdef Context *primary_context(int device, Fault *fault) noexcept nogil
 cdef Context *context_of_memory(const Memory *memory, Fault *fault) noexcept nogil
+# Goes through those of this process, from NULL to NULL.
+cdef Context *next_context(Context *context) noexcept nogil
 # False once the context was destroyed or reset, or the process forked or is exiting.
 cdef bint is_alive(Context *context) noexcept nogil
 
@@ -49,15 +63,15 @@ cdef void never_restore_capture() noexcept nogil
 # off and every `enter` checks, which costs a message a few more driver calls.
 cdef void expect_foreign_code() noexcept nogil
 
-# These give up a resource of the context's, which may wait for the GPU. They return false if the
-# driver refuses twice. A context that is not alive has taken its resources with it.
-cdef bint free_memory(Context *context, gc_address address) noexcept nogil
-cdef bint close_mapping(Context *context, gc_address base) noexcept nogil
-cdef bint unregister_memory(Context *context, void *address) noexcept nogil
+# These give up a resource of the context's, which may wait for the GPU. They fail if the driver
+# refuses twice. A context that is not alive has taken its resources with it.
+cdef int free_memory(Context *context, gc_address address) noexcept nogil
+cdef int close_mapping(Context *context, gc_address base) noexcept nogil
+cdef int unregister_memory(Context *context, void *address) noexcept nogil
 
 # These two need the context to be current.
 # A lane is a non-blocking stream that must never wait for a user's stream, since all share it.
-cdef gc_stream lane_stream(Context *context, Lane lane, Fault *fault) noexcept nogil
+cdef gc_stream internal_stream(Context *context, StreamRole role, Fault *fault) noexcept nogil
 # A pooled event, recorded on the stream. Give it back with `recycle_event`.
 cdef gc_event record_event(Context *context, gc_stream stream, Fault *fault) noexcept nogil
 cdef void recycle_event(Context *context, gc_event event) noexcept nogil

@@ -13,8 +13,6 @@ from gpucomm._driver.table cimport (
     GC_STREAM_NON_BLOCKING, GC_SUCCESS, cu, failed, gc_device, gc_result, gc_uuid,
 )
 
-from gpucomm._base import settings
-
 cdef enum:
     MAX_DEVICES = 256
     MAX_IDLE_EVENTS = 1024
@@ -62,7 +60,7 @@ cdef Context *contexts = NULL
 cdef Context *primaries[MAX_DEVICES]
 cdef Context *inherited = NULL  # the part of `contexts` that belongs to a parent process
 # False once any MPI call may run code that uses contexts, as an MPI given device addresses does.
-cdef int64_t may_keep = "passthrough" not in settings.ROUTES
+cdef int64_t may_keep = True
 
 
 cdef ThreadState *this_thread() noexcept nogil:
@@ -160,6 +158,13 @@ cdef Context *context_of_memory(const Memory *memory, Fault *fault) noexcept nog
     ):
         known[0] = KnownBuffer(memory.buffer_id, context_from_handle(memory.context, fault))
     return known.context
+
+
+cdef Context *next_context(Context *context) noexcept nogil:
+    pthread_mutex_lock(&lock)
+    context = contexts if context == NULL else context.next
+    pthread_mutex_unlock(&lock)
+    return NULL if context == inherited else context
 
 
 cdef bint is_alive(Context *context) noexcept nogil:
@@ -285,14 +290,14 @@ cdef void restore_capture(int mode) noexcept nogil:
         cu.exchange_capture_mode(&mode)
 
 
-cdef bint release_in(
+cdef int release_in(
     Context *context, gc_result (*release)(gc_address) noexcept nogil, gc_address address,
 ) noexcept nogil:
     cdef Fault fault
     cdef int entered
     # After a fork or a reset the address may be someone else's.
     if not is_alive(context):
-        return True
+        return 0
     cdef int mode = relax_capture()
     cdef bint is_released = False
     # Nobody could act on an error here, so one more try is all that stands before a leak.
@@ -303,14 +308,14 @@ cdef bint release_in(
         if is_released:
             break
     restore_capture(mode)
-    return is_released
+    return 0 if is_released else -1
 
 
-cdef bint free_memory(Context *context, gc_address address) noexcept nogil:
+cdef int free_memory(Context *context, gc_address address) noexcept nogil:
     return release_in(context, cu.device_free, address)
 
 
-cdef bint close_mapping(Context *context, gc_address base) noexcept nogil:
+cdef int close_mapping(Context *context, gc_address base) noexcept nogil:
     return release_in(context, cu.ipc_close_memory, base)
 
 
@@ -318,14 +323,14 @@ cdef gc_result unregister(gc_address address) noexcept nogil:
     return cu.host_unregister(<void *><size_t>address)
 
 
-cdef bint unregister_memory(Context *context, void *address) noexcept nogil:
+cdef int unregister_memory(Context *context, void *address) noexcept nogil:
     return release_in(context, unregister, <size_t>address)
 
 
-cdef gc_stream lane_stream(Context *context, Lane lane, Fault *fault) noexcept nogil:
+cdef gc_stream internal_stream(Context *context, StreamRole role, Fault *fault) noexcept nogil:
     cdef gc_stream created = NULL
     pthread_mutex_lock(&lock)
-    cdef gc_stream stream = context.lanes[<int>lane]
+    cdef gc_stream stream = context.streams[<int>role]
     pthread_mutex_unlock(&lock)
     if stream != NULL:
         return stream
@@ -334,9 +339,9 @@ cdef gc_stream lane_stream(Context *context, Lane lane, Fault *fault) noexcept n
     if failed(cu.stream_create(&created, GC_STREAM_NON_BLOCKING), "cuStreamCreate", fault):
         return NULL
     pthread_mutex_lock(&lock)
-    if context.lanes[<int>lane] == NULL:
-        context.lanes[<int>lane] = created
-    stream = context.lanes[<int>lane]
+    if context.streams[<int>role] == NULL:
+        context.streams[<int>role] = created
+    stream = context.streams[<int>role]
     pthread_mutex_unlock(&lock)
     if stream != created:
         cu.stream_destroy(created)

@@ -24,7 +24,7 @@ cdef struct Memory:
 
 # One driver call, on any thread, with no context and without cuInit. Returns -1 on a fault.
 cdef int query_memory(gc_address address, Memory *memory, Fault *fault) noexcept nogil
-cdef const char *kind_name(MemoryKind kind) noexcept nogil
+cdef const char *memory_kind_name(MemoryKind kind) noexcept nogil
 
 
 cdef inline bint is_on_device(const Memory *memory) noexcept nogil:

@@ -31,7 +31,7 @@ cdef const char *kind_names[6]
 kind_names[:] = [b"host", b"pinned", b"device", b"pool", b"VMM", b"managed"]
 
 
-cdef const char *kind_name(MemoryKind kind) noexcept nogil:
+cdef const char *memory_kind_name(MemoryKind kind) noexcept nogil:
     return kind_names[<int>kind]
 
 

@@ -3,9 +3,8 @@
 cimport cython
 from libc.string cimport memcpy
 
-from gpucomm._driver.checked cimport make_current
 from gpucomm._driver.context cimport Context, enter, is_alive, leave
-from gpucomm._driver.devices cimport choose_context, choose_device
+from gpucomm._driver.devices cimport choose_context, choose_device, make_current
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_STREAM_LEGACY,
     GC_STREAM_NON_BLOCKING, Fault, check, cu, gc_event, gc_ipc_event, gc_result, gc_stream,

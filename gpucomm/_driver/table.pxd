@@ -140,9 +140,11 @@ cdef extern from "gpucomm/driver.h" nogil:
     const gc_driver_entry *gc_driver_entries()
 
 
-# A failed driver call, kept until a thread with the GIL can raise it.
+# Code without the GIL fails in one way: it returns -1, or NULL for a pointer, and leaves the cause
+# in the Fault that it was given, or else in its operation. Only what stands for one call of the
+# driver or of MPI returns that call's own code.
 cdef struct Fault:
-    const char *call
+    const char *call  # NULL if the code is MPI's
     gc_result code
 
 # Filled at import and constant afterwards. All entries are NULL unless `driver_loaded`.

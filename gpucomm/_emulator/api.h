@@ -68,6 +68,7 @@ typedef struct {
     X(, cuStreamEndCapture, , (gc_stream stream, graph_handle *graph)) \
     X(, cuGraphDestroy, , (graph_handle graph)) \
     X(, cuMemGetAddressRange_v2, , (gc_address *base, size_t *size, gc_address address)) \
+    X(, cuMemAllocManaged, , (gc_address *address, size_t size, unsigned flags)) \
     X(, cuMemAllocAsync, , (gc_address *address, size_t size, gc_stream stream)) \
     X(, cuMemFreeAsync, , (gc_address address, gc_stream stream)) \
     X(, cuMemGetAllocationGranularity, , \

@@ -79,7 +79,7 @@ extern struct gauges { GAUGES(DECLARE_COUNTER) long long contexts_on[MAX_DEVICES
 extern gc_result sticky_error;
 /* Whether a sticky error has struck since the work was queued, even one that has been cleared. */
 bool is_dropped(uint64_t operation_id);
-extern bool corrupt_peer_copies, deny_hidden_devices;
+extern bool corrupt_peer_copies, deny_hidden_devices, opens_wait;
 
 gc_result add_faults(const char *text);
 gc_result injected_fault(enum call call);

@@ -1,11 +1,11 @@
-/* Fault injection. A fault is SYMBOL=CODE, SYMBOL=CODE@NTH or one of two names. */
+/* Fault injection. A fault is SYMBOL=CODE, SYMBOL=CODE@NTH or one of three names. */
 #include "emulator.h"
 
 #include <stdio.h>
 
 gc_result sticky_error;
 static uint64_t last_revival;
-bool corrupt_peer_copies, deny_hidden_devices;
+bool corrupt_peer_copies, deny_hidden_devices, opens_wait;
 
 static struct fault {
     enum call call;
@@ -40,11 +40,15 @@ static gc_result add_fault(const char *text)
         deny_hidden_devices = true;
         return GC_SUCCESS;
     }
+    if (strcmp(text, "opens-wait") == 0) {
+        opens_wait = true;
+        return GC_SUCCESS;
+    }
     sscanf(text, "%63[^=]=%7[0-9]%n@%9[0-9]%n", name, code, &end, nth, &end);
     if (end == 0 || text[end] != '\0' || atoi(code) == 0 || (nth[0] && atoi(nth) == 0))
         return refuse(GC_INVALID_VALUE,
-                      "the fault '%s' is not SYMBOL=CODE, SYMBOL=CODE@NTH, corrupt-peer-copies or "
-                      "deny-hidden-devices", text);
+                      "the fault '%s' is not SYMBOL=CODE, SYMBOL=CODE@NTH, corrupt-peer-copies, "
+                      "deny-hidden-devices or opens-wait", text);
     enum call call = find_call(name);
     if (call == CALL_COUNT) return refuse(GC_INVALID_VALUE, "no entry is named %s", name);
     faults = make_room(faults, &fault_capacity, fault_count, sizeof(*faults));
@@ -96,6 +100,6 @@ void gpucomm_emulator_clear_faults(void)
     fault_count = 0;
     if (sticky_error) last_revival = new_id();
     sticky_error = GC_SUCCESS;
-    corrupt_peer_copies = deny_hidden_devices = false;
+    corrupt_peer_copies = deny_hidden_devices = opens_wait = false;
     pthread_mutex_unlock(&lock);
 }

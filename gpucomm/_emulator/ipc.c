@@ -140,6 +140,7 @@ gc_result cuIpcOpenMemHandle_v2(gc_address *base, gc_ipc_memory ipc_handle, unsi
     if (base == NULL || flags > GC_IPC_LAZY_PEER_ACCESS || handle.size == 0 ||
         handle.size > ARENA_SIZE || handle.offset > ARENA_SIZE - handle.size)
         return GC_INVALID_VALUE;
+    if (opens_wait) TRY(drain(NULL));
     TRY(attach_peer(&handle.export, EXPORTED_MEMORY, &peer));
     gc_result result = check_reachable(handle.physical_device, flags);
     if (result == GC_SUCCESS) result = open_mapping(peer, &handle, base);

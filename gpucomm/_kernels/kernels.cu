@@ -92,47 +92,6 @@ HELPER void move_unit(gc_move move, gc_u64 unit, gc_u64 strided)
 MOVE_KERNEL(gc_move_few_axes, gc_few_axes, UNROLLED, GC_FEW_AXES)
 MOVE_KERNEL(gc_move_many_axes, gc_many_axes, ROLLED, GC_MANY_AXES)
 
-typedef union { gc_vector vector; sixteen_bytes whole; } aligned_vector;
-
-/* Each operand goes by its own alignment. Only the thread at the tail parts from its warp. */
-HELPER gc_vector load_vector(gc_u64 address, unsigned nbytes)
-{
-    aligned_vector loaded;
-    gc_u64 misfit = address | nbytes % GC_VECTOR_BYTES;
-    if (misfit % GC_VECTOR_BYTES == 0) {
-        loaded.whole = AT(sixteen_bytes, address);
-    } else if (nbytes == GC_VECTOR_BYTES && address % 4 == 0) {
-        EACH_LANE(loaded.vector.u32) loaded.vector.u32[i] = AT(unsigned, address + 4 * i);
-    } else {
-        /* Shifts, since a lane chosen at run time would put the vector in local memory. */
-        gc_u64 low = 0, high = 0;
-        ROLLED while (nbytes-- > 0) {
-            high = high << 8 | low >> 56;
-            low = low << 8 | AT(unsigned char, address + nbytes);
-        }
-        loaded.vector.u64[0] = low, loaded.vector.u64[1] = high;
-    }
-    return loaded.vector;
-}
-
-HELPER void store_vector(gc_u64 address, unsigned nbytes, gc_vector vector)
-{
-    gc_u64 misfit = address | nbytes % GC_VECTOR_BYTES;
-    if (misfit % GC_VECTOR_BYTES == 0) {
-        aligned_vector stored = {vector};
-        AT(sixteen_bytes, address) = stored.whole;
-    } else if (nbytes == GC_VECTOR_BYTES && address % 4 == 0) {
-        EACH_LANE(vector.u32) AT(unsigned, address + 4 * i) = vector.u32[i];
-    } else {
-        gc_u64 low = vector.u64[0], high = vector.u64[1];
-        ROLLED for (unsigned i = 0; i < nbytes; i++) {
-            AT(unsigned char, address + i) = (unsigned char)low;
-            low = low >> 8 | high << 56;
-            high >>= 8;
-        }
-    }
-}
-
 #define REDUCTION_KERNEL(number, name, type) \
     KERNEL(name, type) \
     { \

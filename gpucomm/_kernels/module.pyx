@@ -9,11 +9,12 @@ from gpucomm._base.threads cimport (
     atomic_load, atomic_store, monotonic_seconds, pthread_atfork, pthread_mutex_lock,
     pthread_mutex_t, pthread_mutex_unlock,
 )
-from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
+from gpucomm._driver.context cimport KERNELS, enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport (
     GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX, GC_OUT_OF_MEMORY, cu, failed,
     gc_function, gc_link, gc_module, result_name,
 )
+from gpucomm._driver.worker cimport assert_may_block, is_inside_pass
 
 from pathlib import Path
 
@@ -24,31 +25,26 @@ cdef enum:
     BLOCK_THREADS = 256
     MAX_BLOCKS = 4096  # fills the largest GPU a few times over
 
-# The outcome of one attempt to load. Constant once listed, and never freed: the module goes with
-# its context.
+# The outcome of one attempt to load. Constant once in its context's slot, and never freed: the
+# module goes with its context.
 cdef struct Attempt:
     Context *context
     gc_function functions[<int>GC_KERNEL_COUNT]
     char reason[<int>REASON_SIZE]  # empty after success
     bint may_retry
-    Attempt *next
 
 # Mutable, so that tests can spoil it in place.
 cdef bytearray ptx_owner = bytearray(Path(__file__).with_name("kernels.ptx").read_bytes())
 cdef char *ptx = ptx_owner
 PTX = memoryview(ptx_owner)
 
-# Held while loading, so that each context loads once. Readers of the list do not take it.
+# Held while loading, so that each context loads once. Readers of the slot do not take it.
 cdef pthread_mutex_t load_lock
-cdef int64_t latest_attempt = 0
 cdef double next_retry = 0
 
 
 cdef Attempt *find(Context *context) noexcept nogil:
-    cdef Attempt *attempt = <Attempt *>atomic_load(&latest_attempt)
-    while attempt != NULL and attempt.context != context:
-        attempt = attempt.next
-    return attempt
+    return <Attempt *>atomic_load(<int64_t *>&context.slots[<int>KERNELS])
 
 
 cdef int link_and_load(gc_module *module, char *link_log, Fault *fault) noexcept nogil:
@@ -134,14 +130,14 @@ cdef Attempt *attempt_if_due(Context *context) noexcept nogil:
         if earlier != NULL:
             free(attempt)
             return earlier
-    attempt.next = <Attempt *>latest_attempt
-    atomic_store(&latest_attempt, <int64_t>attempt)
+    atomic_store(<int64_t *>&context.slots[<int>KERNELS], <int64_t>attempt)
     return attempt
 
 
 cdef const char *why_no_kernels(Context *context) noexcept nogil:
     cdef Attempt *attempt = find(context)
-    if attempt == NULL or attempt.may_retry:
+    if attempt == NULL or attempt.may_retry and not is_inside_pass():
+        assert_may_block("cuModuleLoadData")
         pthread_mutex_lock(&load_lock)
         attempt = attempt_if_due(context)
         pthread_mutex_unlock(&load_lock)

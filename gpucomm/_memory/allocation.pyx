@@ -2,11 +2,12 @@
 
 cimport cython
 
-from gpucomm._driver.checked cimport context_at, make_current, make_current_for
 from gpucomm._driver.context cimport (
     Context, free_memory, leave, order_streams, relax_capture, restore_capture,
 )
-from gpucomm._driver.devices cimport choose_context, choose_device
+from gpucomm._driver.devices cimport (
+    choose_context, choose_device, context_at, make_current, make_current_for,
+)
 from gpucomm._driver.table cimport (
     GC_STREAM_LEGACY, Fault, check, cu, driver_error, gc_address, gc_result, gc_stream,
 )

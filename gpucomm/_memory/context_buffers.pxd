@@ -1,36 +1,43 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._base.threads cimport pthread_mutex_t
-from gpucomm._driver.context cimport Context
+from gpucomm._driver.context cimport Context, ContextSlot
 from gpucomm._driver.table cimport Fault, gc_address
+from gpucomm._driver.worker cimport Job
 
 
-# The first field of a record that lasts as long as the process.
-cdef struct Reserve:
-    gc_address address  # 0 before its first use, and after a trim
+# The first field of a record in one of a context's slots, which lasts as long as the process.
+cdef struct ContextBuffer:
+    Job job  # that allocates it for a progress pass
+    void *kind  # its ContextBuffers
+    gc_address address  # valid for a user
     Context *context
     Fault refusal  # set by `prepare` if trying again is of no use
+    # Under its kind's lock.
+    bint is_ready
+    bint is_allocating
     int users
-    Reserve *next
 
 
-# One kind of reserve. Its owner sets the first three fields, once.
-cdef struct Reserves:
+# One kind of buffer. Its owner sets the first four fields, once.
+cdef struct ContextBuffers:
+    ContextSlot slot
     size_t record_size
     size_t size
-    # Readies new memory, under the lock and in its context. -1 if `fault` is set.
-    int (*prepare)(Reserve *reserve, Fault *fault) noexcept nogil
-    pthread_mutex_t lock
-    Reserve *first
+    # Readies new memory, in its context.
+    int (*prepare)(ContextBuffer *buffer, Fault *fault) noexcept nogil
+    pthread_mutex_t lock  # never held across a driver call
     int64_t held_bytes, growths  # atomic
 
 
 # Safe on any thread without the GIL.
 
-# The first use in a context allocates, and so may wait for the GPU. NULL if `fault` is set.
-cdef Reserve *acquire_reserve(Reserves *reserves, Context *context, Fault *fault) noexcept nogil
-cdef void release_reserve(Reserves *reserves, Reserve *reserve) noexcept nogil
+# 1, with `found` set. The first use in a context allocates, and so may wait for the device; a
+# progress pass then gets 0, and must ask again.
+cdef int acquire_context_buffer(
+    ContextBuffers *kind, Context *context, ContextBuffer **found, Fault *fault) noexcept nogil
+cdef void release_context_buffer(ContextBuffer *buffer) noexcept nogil
 # Frees the memory of those that have no user.
-cdef void trim_reserves(Reserves *reserves) noexcept nogil
-# For the child of a fork.
-cdef void forget_reserves(Reserves *reserves) noexcept nogil
+cdef void trim_context_buffers(ContextBuffers *kind) noexcept nogil
+# For the child of a fork, which cannot wait for the lock.
+cdef void forget_context_buffers(ContextBuffers *kind) noexcept nogil

@@ -17,10 +17,15 @@ cdef struct Slot:
     Slot *next
 
 
+cdef enum Shortage:
+    GROWING  # ask again
+    ALL_OUT  # one will come back
+    CANNOT_GROW
+
+
 # Safe on any thread without the GIL.
 cdef size_t slot_size(PoolName name) noexcept nogil
-# NULL if none is free and the pool cannot grow. Growth pins through `context`.
-cdef Slot *take_slot(PoolName name, Context *context) noexcept nogil
+# Growth pins through `context`, and may wait for the device; in a progress pass it is left to a
+# worker. NULL if there is no slot now, and then `why` is set.
+cdef Slot *take_slot(PoolName name, Context *context, Shortage *why) noexcept nogil
 cdef void return_slot(Slot *slot) noexcept nogil
-# Whether a slot is out, so that waiting for one can end.
-cdef bint slot_will_return(PoolName name) noexcept nogil

@@ -9,13 +9,16 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 
-from gpucomm._base.counters cimport count_fallback
+from gpucomm._base.counters cimport NO_ROUTE, PINNING_FAILED, count_fallback
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock,
+    assert_that, atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock, usleep,
 )
 from gpucomm._driver.context cimport enter, leave, unregister_memory
-from gpucomm._driver.table cimport GC_HOST_REGISTER_PORTABLE, GC_SUCCESS, Fault, cu
+from gpucomm._driver.table cimport GC_HOST_REGISTER_PORTABLE, GC_OUT_OF_MEMORY, Fault, cu, failed
+from gpucomm._driver.worker cimport (
+    JOB_IDLE, Job, assert_may_block, is_inside_pass, is_running, start_job,
+)
 
 import os
 
@@ -37,6 +40,9 @@ cdef struct Block:
 
 
 cdef struct Pool:
+    Job job  # that grows it for a progress pass
+    Context *growing_through  # NULL unless a thread is growing it
+    bint has_failed_to_grow
     size_t slot_size
     size_t block_slots
     size_t max_slots
@@ -47,7 +53,7 @@ cdef struct Pool:
     Block *blocks
 
 
-cdef pthread_mutex_t lock
+cdef pthread_mutex_t lock  # never held across a driver call
 cdef Pool pools[<int>POOL_COUNT]
 cdef int64_t pinned_bytes = 0, bytes_in_use = 0, growths = 0
 
@@ -74,70 +80,103 @@ cdef int configure(size_t limit) except -1:
     return 0
 
 
-cdef bint pin(char *address, size_t size, Context *context) noexcept nogil:
-    cdef Fault fault
-    cdef int entered = enter(context, &fault)
-    cdef bint pinned = (
-        entered >= 0 and cu.host_register(address, size, GC_HOST_REGISTER_PORTABLE) == GC_SUCCESS
+cdef int pin(char *address, size_t size, Context *context, Fault *fault) noexcept nogil:
+    cdef int entered = enter(context, fault)
+    assert_may_block("cuMemHostRegister")
+    cdef bint broken = entered < 0 or failed(
+        cu.host_register(address, size, GC_HOST_REGISTER_PORTABLE), "cuMemHostRegister", fault
     )
     leave(entered)
-    if not pinned:
-        count_fallback("cuMemHostRegister failed, so staging memory is pageable")
-    return pinned
+    return -broken
 
 
-cdef void grow(PoolName name, Context *context) noexcept nogil:
-    cdef Pool *pool = &pools[<int>name]
-    cdef size_t count = min(pool.block_slots, pool.max_slots - pool.slots)
-    cdef size_t size = count * pool.slot_size
-    cdef size_t index
+cdef Block *new_block(const Pool *pool, Fault *fault) noexcept nogil:
     cdef Block *block = <Block *>calloc(1, sizeof(Block))
-    if block == NULL:
-        return
-    cdef char *address = <char *>mmap(
+    cdef size_t count = min(pool.block_slots, pool.max_slots - pool.slots)
+    cdef size_t size = count * pool.slot_size, index
+    cdef char *address = <char *>MAP_FAILED if block == NULL else <char *>mmap(
         NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
     )
     if <void *>address == MAP_FAILED:
+        failed(GC_OUT_OF_MEMORY, "mmap", fault)
         free(block)
-        return
+        return NULL
     # Copy-on-write after a fork would part the CPU's pages from the ones that the GPU uses.
     madvise(address, size, MADV_DONTFORK)
-    if pool.may_pin and pin(address, size, context):
-        block.context = context
+    if pool.may_pin and pin(address, size, pool.growing_through, fault) == 0:
+        block.context = pool.growing_through
         atomic_add(&pinned_bytes, size)
+    elif pool.may_pin:
+        count_fallback(
+            PINNING_FAILED, "cuMemHostRegister failed, so staging memory is pageable", NO_ROUTE,
+            fault.code,
+        )
+    block.slot_count = count
     for index in range(count):
         block.slots[index] = Slot(
-            address + index * pool.slot_size, block.context != NULL, name, pool.idle
+            address + index * pool.slot_size, block.context != NULL, <PoolName>(pool - pools), NULL
         )
-        pool.idle = &block.slots[index]
-    block.slot_count = count
-    block.next = pool.blocks
-    pool.blocks = block
-    pool.slots += count
-    atomic_add(&growths, 1)
+    return block
+
+
+cdef int grow(Job *job, Fault *fault) noexcept nogil:
+    """By one thread at a time, without the lock."""
+    cdef Pool *pool = <Pool *>job
+    cdef Block *block = new_block(pool, fault)
+    cdef size_t index
+    pthread_mutex_lock(&lock)
+    if block != NULL:
+        for index in range(block.slot_count):
+            block.slots[index].next, pool.idle = pool.idle, &block.slots[index]
+        block.next, pool.blocks = pool.blocks, block
+        pool.slots += block.slot_count
+        atomic_add(&growths, 1)
+    pool.growing_through, pool.has_failed_to_grow = NULL, block == NULL
+    pthread_mutex_unlock(&lock)
+    return -1 if block == NULL else 0
 
 
 cdef size_t slot_size(PoolName name) noexcept nogil:
     return pools[<int>name].slot_size
 
 
-cdef Slot *take_slot(PoolName name, Context *context) noexcept nogil:
-    cdef Pool *pool = &pools[<int>name]
+cdef Slot *take_or_grow(Pool *pool, Context *context, Shortage *why) noexcept nogil:
+    cdef Fault fault
+    cdef bint must_grow = False
     pthread_mutex_lock(&lock)
-    if pool.idle == NULL and pool.slots < pool.max_slots:
-        grow(name, context)
     cdef Slot *slot = pool.idle
+    why[0] = GROWING
     if slot != NULL:
         pool.idle = slot.next
         pool.slots_out += 1
         atomic_add(&bytes_in_use, pool.slot_size)
+    elif pool.growing_through != NULL or is_running(&pool.job):
+        pass
+    elif pool.has_failed_to_grow or pool.slots == pool.max_slots:
+        why[0], pool.has_failed_to_grow = ALL_OUT if pool.slots_out else CANNOT_GROW, False
+    else:
+        pool.growing_through, must_grow = context, True
     pthread_mutex_unlock(&lock)
+    if must_grow and is_inside_pass():
+        start_job(&pool.job, grow)
+    elif must_grow:
+        grow(&pool.job, &fault)
+    elif slot == NULL and why[0] == GROWING and not is_inside_pass():
+        usleep(100)
+    return slot
+
+
+cdef Slot *take_slot(PoolName name, Context *context, Shortage *why) noexcept nogil:
+    cdef Slot *slot = take_or_grow(&pools[<int>name], context, why)
+    while slot == NULL and why[0] == GROWING and not is_inside_pass():
+        slot = take_or_grow(&pools[<int>name], context, why)
     return slot
 
 
 cdef void return_slot(Slot *slot) noexcept nogil:
     cdef Pool *pool = &pools[<int>slot.pool]
     pthread_mutex_lock(&lock)
+    assert_that(pool.slots_out > 0, "a slot is returned once")
     slot.next = pool.idle
     pool.idle = slot
     pool.slots_out -= 1
@@ -145,16 +184,9 @@ cdef void return_slot(Slot *slot) noexcept nogil:
     pthread_mutex_unlock(&lock)
 
 
-cdef bint slot_will_return(PoolName name) noexcept nogil:
-    pthread_mutex_lock(&lock)
-    cdef bint any_out = pools[<int>name].slots_out > 0
-    pthread_mutex_unlock(&lock)
-    return any_out
-
-
 cdef void free_block(Block *block, size_t size) noexcept nogil:
     # Unmapped while registered, its addresses would pass for pinned memory when reused.
-    if block.context == NULL or unregister_memory(block.context, block.slots[0].address):
+    if block.context == NULL or unregister_memory(block.context, block.slots[0].address) == 0:
         munmap(block.slots[0].address, size)
         if block.context != NULL:
             atomic_add(&pinned_bytes, -<int64_t>size)
@@ -165,6 +197,10 @@ cdef void trim_pool(Pool *pool) noexcept nogil:
     cdef Block *blocks = NULL
     cdef Block *block
     pthread_mutex_lock(&lock)
+    while pool.growing_through != NULL:
+        pthread_mutex_unlock(&lock)
+        usleep(100)
+        pthread_mutex_lock(&lock)
     if pool.slots_out == 0:
         blocks = pool.blocks
         pool.blocks = NULL
@@ -203,6 +239,7 @@ cdef void after_fork_in_child() noexcept nogil:
     for name in range(<int>POOL_COUNT):
         pool = &pools[name]
         pool.blocks, pool.idle, pool.slots, pool.slots_out = NULL, NULL, 0, 0
+        pool.growing_through, pool.job.state = NULL, JOB_IDLE
     atomic_store(&pinned_bytes, 0)
     atomic_store(&bytes_in_use, 0)
 

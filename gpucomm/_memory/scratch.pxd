@@ -6,7 +6,7 @@ from gpucomm._driver.table cimport gc_address, gc_event, gc_stream
 
 @cython.final
 @cython.no_gc
-cdef class Block:
+cdef class ScratchBlock:
     cdef object allocation
     cdef Context *context
     cdef size_t capacity
@@ -17,7 +17,7 @@ cdef class Block:
 @cython.final
 @cython.no_gc
 cdef class Scratch:
-    cdef Block block
+    cdef ScratchBlock block
     cdef readonly gc_address address
     cdef readonly size_t size
     cdef gc_stream stream

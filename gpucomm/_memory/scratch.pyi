@@ -1,7 +1,7 @@
 from typing import Any, final
 
 @final
-class Block: ...
+class ScratchBlock: ...
 
 @final
 class Scratch:

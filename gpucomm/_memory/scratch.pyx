@@ -6,11 +6,10 @@ block, so each change to it is one step that leaves it whole.
 
 cimport cython
 
-from gpucomm._driver.checked cimport make_current
 from gpucomm._driver.context cimport (
     is_alive, leave, record_event, recycle_event, relax_capture, restore_capture,
 )
-from gpucomm._driver.devices cimport choose_context, choose_device
+from gpucomm._driver.devices cimport choose_context, choose_device, make_current
 from gpucomm._driver.table cimport (
     GC_NOT_READY, GC_OUT_OF_MEMORY, GC_STREAM_LEGACY, Fault, cu, driver_error, gc_result,
 )
@@ -33,7 +32,7 @@ cdef size_t growths = 0
 
 @cython.final
 @cython.no_gc
-cdef class Block:
+cdef class ScratchBlock:
     def __dealloc__(self):
         global held_bytes
         held_bytes -= self.capacity
@@ -51,7 +50,7 @@ cdef size_t capacity_for(size_t size) noexcept:
     return max((size + step - 1) // step * step, step)
 
 
-cdef bint is_quiet(Block block) noexcept:
+cdef bint is_quiet(ScratchBlock block) noexcept:
     if block.last_write == NULL:
         return True
     cdef int mode = relax_capture()
@@ -64,10 +63,10 @@ cdef bint is_quiet(Block block) noexcept:
     return True
 
 
-cdef Block take_idle(tuple key):
+cdef ScratchBlock take_idle(tuple key):
     global idle_bytes
     cdef list blocks = idle.get(key)
-    cdef Block block
+    cdef ScratchBlock block
     cdef Py_ssize_t index
     for index in range(0 if blocks is None else len(blocks)):
         block = blocks[len(blocks) - 1 - index]
@@ -80,7 +79,7 @@ cdef Block take_idle(tuple key):
 
 cdef int shrink_to(size_t limit) except -1:
     global idle_bytes
-    cdef Block block
+    cdef ScratchBlock block
     cdef list blocks
     if idle_bytes <= limit:
         return 0
@@ -91,9 +90,9 @@ cdef int shrink_to(size_t limit) except -1:
     return 0
 
 
-cdef Block grow(Context *context, size_t capacity, tuple key):
+cdef ScratchBlock grow(Context *context, size_t capacity, tuple key):
     global growths, held_bytes
-    cdef Block block = Block.__new__(Block)
+    cdef ScratchBlock block = ScratchBlock.__new__(ScratchBlock)
     cdef int entered = make_current(context)
     try:
         block.allocation = Allocation(capacity, context.device)
@@ -110,7 +109,7 @@ cdef Block grow(Context *context, size_t capacity, tuple key):
     return block
 
 
-cdef int give_back(Block block) except -1:
+cdef int give_back(ScratchBlock block) except -1:
     global idle_bytes
     if block.capacity > idle_limit:
         return 0
@@ -134,7 +133,7 @@ cdef class Scratch:
 
     cdef int mark_written(self, gc_stream stream) except -1:
         cdef Fault fault
-        cdef Block block = self.block
+        cdef ScratchBlock block = self.block
         if block.last_write != NULL:
             recycle_event(block.context, block.last_write)
         block.last_write = record_event(block.context, stream, &fault)
@@ -159,7 +158,7 @@ cdef Scratch borrow(Context *context, size_t size):
     cdef size_t capacity = capacity_for(size)
     cdef tuple key = (<size_t>context, capacity)
     cdef Scratch scratch = Scratch.__new__(Scratch)
-    cdef Block block = take_idle(key)
+    cdef ScratchBlock block = take_idle(key)
     if block is None:
         block = grow(context, capacity, key)
     scratch.block, scratch.address, scratch.size = block, block.allocation.address, size

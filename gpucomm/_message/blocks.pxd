@@ -5,8 +5,8 @@ from gpucomm._arrays.description cimport Description
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport gc_stream
 from gpucomm._kernels.layout cimport LayoutData
+from gpucomm._message.buffer cimport Arrangement
 from gpucomm._message.datatypes cimport Facts
-from gpucomm._message.message cimport Arrangement
 from gpucomm._mpi.collectives cimport Operand
 from gpucomm._mpi.table cimport Handle
 

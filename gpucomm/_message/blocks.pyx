@@ -10,15 +10,14 @@ from libc.string cimport memcpy
 from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.layout cimport Layout
+from gpucomm._message.buffer cimport LAYOUT_BYTES
 from gpucomm._message.datatypes cimport (
     check_unit, facts_of, facts_of_typecode, infer_facts, is_stand_in, reaches_device,
 )
-from gpucomm._message.forms cimport (
-    check_view_form, displaced_bytes, infer_count, lies_within, multiply_overflows, own_copy,
-    read_number, split_list,
+from gpucomm._message.message cimport (
+    Message, check_view_form, displaced_bytes, infer_count, is_view, lay_out_on_device,
+    layout_of_view, lies_within, multiply_overflows, own_copy, read_number, split_list,
 )
-from gpucomm._message.message cimport LAYOUT_BYTES, Message
-from gpucomm._message.scattered cimport is_view, lay_out_on_device, layout_of_view
 from gpucomm._mpi.table cimport mpi
 
 from mpi4py import MPI

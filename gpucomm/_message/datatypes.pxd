@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
 from gpucomm._arrays.description cimport Description
-from gpucomm._message.message cimport Arrangement
+from gpucomm._message.buffer cimport Arrangement
 
 
 # What a message needs to know of an MPI datatype.

@@ -2,11 +2,11 @@
 
 cimport cython
 
-from gpucomm._arrays.elements cimport Element
+from gpucomm._arrays.description cimport Element
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport Fault, driver_error, driver_loaded
-from gpucomm._message.message cimport LAYOUT_BYTES, LAYOUT_MIXED, LAYOUT_UNIFORM
+from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_MIXED, LAYOUT_UNIFORM
 from gpucomm._mpi.table cimport bind
 
 from mpi4py import MPI

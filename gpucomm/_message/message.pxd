@@ -1,28 +1,9 @@
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t
 
-from gpucomm._driver.pointer cimport Memory
-from gpucomm._driver.table cimport gc_stream
-from gpucomm._kernels.layout cimport LayoutData
-
-
-# How MPI sees a buffer.
-cdef enum Arrangement:
-    LAYOUT_BYTES  # `size` contiguous bytes; on a device always, if only once they are packed
-    LAYOUT_UNIFORM  # a derived type whose basic elements all have one size, 32 or a factor of it
-    LAYOUT_MIXED  # any other type: a message of raw bytes could end inside one of its elements
-
-
-# One end of a message, in a form that needs no GIL.
-cdef struct Buffer:
-    char *address  # displacement applied
-    int64_t count
-    uintptr_t datatype  # mpi4py's `Datatype.handle`
-    int64_t size  # bytes on the wire: count times the type's size
-    Arrangement layout
-    Memory memory  # MEMORY_HOST whenever size is 0
-    gc_stream stream  # device only: the work to come after; NULL if there is none
-    # Device only: where the bytes lie, from `address`; NULL if they are contiguous there.
-    const LayoutData *scattered
+from gpucomm._arrays.description cimport Description
+from gpucomm._kernels.layout cimport Layout
+from gpucomm._message.buffer cimport Buffer
+from gpucomm._message.datatypes cimport Facts
 
 
 cdef class Message:
@@ -42,3 +23,37 @@ cdef Message parse_message(object spec, bint writable, bint ordered)
 cdef object lasting_spec(object spec)
 # Gives a host message a datatype of its own, since the program may free the one that it named.
 cdef int hold_datatype(Message message) except -1
+
+
+cdef extern from *:
+    bint multiply_overflows "__builtin_mul_overflow"(int64_t left, int64_t right, int64_t *result)
+
+
+# (source, count, displacement, datatype). With vectors a list is the counts, and not a pair.
+cdef tuple split_list(object spec, bint has_vectors)
+cdef int64_t read_number(object number, str what) except -1
+# `length` is the bytes of buffer that there are.
+cdef int64_t displaced_bytes(object displacement, Facts facts, int64_t length) except -1
+cdef int64_t infer_count(Facts facts, int64_t length) except -1
+cdef bint lies_within(Facts facts, int64_t count, int64_t length) noexcept
+cdef int check_view_form(Description array, Facts facts, object displacement) except -1
+# An equal type that the program cannot free.
+cdef object own_copy(object datatype)
+
+
+cdef Layout layout_of_view(Description array, bint writable)
+# For the two buffers of one call, neither with a derived datatype.
+cdef int refuse_mixed_orders(Description sent, Description received) except -1
+
+# Each finishes a message that has bytes, and whose count and size are set.
+cdef int lay_out_view(Message message, Description array, bint writable) except -1
+# For a type with gaps or a derived one that reaches device memory. `buffer.memory` is what lies
+# at the buffer's address, and becomes what lies under the data.
+cdef int lay_out_on_device(Message message, Facts facts, bint ordered) except -1
+
+
+cdef inline bint is_view(Description array) noexcept:
+    return array is not None and not (array.c_contiguous or array.f_contiguous)
+
+
+cdef Message host_bytes(object owner, char *address, Py_ssize_t size)

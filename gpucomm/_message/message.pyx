@@ -1,23 +1,29 @@
 """Reads mpi4py's message forms, by mpi4py's rules."""
 
 cimport cython
+from cpython.number cimport PyNumber_Index
+from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
-from gpucomm._arrays.description cimport Description
 from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, read_array
-from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._driver.pointer cimport Memory, is_on_device
+from gpucomm._driver.table cimport GC_STREAM_LEGACY
+from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_UNIFORM
 from gpucomm._message.datatypes cimport (
-    Facts, check_unit, facts_of, facts_of_typecode, infer_facts, reaches_device,
+    check_unit, facts_of, facts_of_typecode, infer_facts, reaches_device,
 )
-from gpucomm._message.forms cimport (
-    check_view_form, displaced_bytes, infer_count, lies_within, multiply_overflows, own_copy,
-    read_number, split_list,
-)
-from gpucomm._message.scattered cimport lay_out_on_device, lay_out_view
+from gpucomm._mpi.table cimport mpi
 
 from mpi4py import MPI
 
-from gpucomm._base.errors import BufferValueError
+from gpucomm._base.errors import (
+    BufferAccessError, BufferTypeError, BufferValueError, UnsupportedError,
+)
+from gpucomm._message.allocations import device_allocations
+from gpucomm._message.flattening import layout_of
+from gpucomm._message.views import (
+    OwnedDatatype, may_overlap, view_datatype, view_layout, would_scramble,
+)
 
 cdef type Datatype = MPI.Datatype
 cdef object BOTTOM = MPI.BOTTOM
@@ -151,3 +157,289 @@ def explain(spec, bint writable=False, bint ordered=True) -> dict[str, object]:
         "on_device": is_on_device(&buffer.memory),
         "stream": <uintptr_t>buffer.stream or None,
     }
+
+
+# mpi4py's rules for the items of a message list, which messages and collectives share.
+
+
+cdef tuple split_list(object spec, bint has_vectors):
+    if spec is None:
+        raise BufferTypeError("a message is an array, or a list that starts with one, not None")
+    count = displacement = datatype = None
+    cdef Py_ssize_t items = len(spec)
+    if items == 2:
+        source, count = spec
+        if isinstance(count, Datatype) or isinstance(count, str):
+            count, datatype = None, count
+    elif items == 3:
+        source, count, datatype = spec
+    elif items == 4:
+        source, count, displacement, datatype = spec
+    else:
+        raise BufferValueError(f"a message list has 2 to 4 items, not {items}")
+    if items < 4 and (isinstance(count, tuple) or isinstance(count, list) and not has_vectors):
+        if len(count) != 2:
+            raise BufferValueError(f"expected (count, displacement), not {count!r}")
+        count, displacement = count
+    return source, count, displacement, datatype
+
+
+cdef int64_t read_number(object number, str what) except -1:
+    try:
+        index = PyNumber_Index(number)
+    except TypeError:
+        raise BufferTypeError(f"the {what} must be an integer, not {number!r}") from None
+    cdef int64_t value = index
+    if value < 0:
+        raise BufferValueError(f"the {what} is negative: {value}")
+    return value
+
+
+cdef int require_extent(Facts facts, str purpose) except -1:
+    if facts.extent <= 0:
+        fault = "is null" if facts.is_null else f"has extent {facts.extent}"
+        raise BufferValueError(f"cannot {purpose}: the datatype {fault}")
+    return 0
+
+
+cdef int64_t displaced_bytes(object displacement, Facts facts, int64_t length) except -1:
+    cdef int64_t items = read_number(displacement, "displacement")
+    if items == 0:
+        return 0
+    require_extent(facts, "apply a displacement")
+    if items > length // facts.extent:
+        raise BufferValueError(
+            f"the displacement {items} is past the buffer's {length // facts.extent} items"
+        )
+    return items * facts.extent
+
+
+cdef int64_t infer_count(Facts facts, int64_t length) except -1:
+    if length == 0:
+        return 0
+    require_extent(facts, "infer the count")
+    cdef int64_t count = length // facts.extent
+    if count * facts.extent != length:
+        raise BufferValueError(
+            f"cannot infer the count: the buffer's {length} bytes are not a multiple of the "
+            f"datatype's extent, {facts.extent}"
+        )
+    return count
+
+
+cdef bint lies_within(Facts facts, int64_t count, int64_t length) noexcept:
+    cdef int64_t last = 0
+    if facts.true_low < 0 or facts.extent < 0 or multiply_overflows(count - 1, facts.extent, &last):
+        return False
+    return last <= length - facts.true_high
+
+
+cdef int check_view_form(Description array, Facts facts, object displacement) except -1:
+    if facts.layout != LAYOUT_BYTES:
+        problem, cure = "a derived datatype, or one with gaps,", "use it on the whole array"
+    elif displacement is not None and read_number(displacement, "displacement"):
+        problem, cure = "a displacement", "slice the view"
+    else:
+        return 0
+    raise BufferAccessError(
+        f"{problem} cannot apply to a view that is not contiguous (shape {array.shape}, "
+        f"strides {array.strides}): {cure} instead"
+    )
+
+
+cdef object own_copy(object datatype):
+    # Unlike Dup, this runs none of the program's attribute callbacks.
+    return OwnedDatatype(datatype.Create_contiguous(1).Commit())
+
+
+# Messages that are not one run of bytes: strided views, and datatypes on device memory.
+
+cdef enum:
+    MAX_VIEWS = 1024
+
+cdef object BYTE = MPI.BYTE
+cdef uintptr_t BYTE_HANDLE = BYTE.handle
+
+
+# What all views of one shape, strides and item size have in common.
+@cython.final
+@cython.internal
+cdef class Geometry:
+    cdef Layout layout
+    cdef bint can_receive  # false until it has been checked
+    cdef object datatype  # for the host, the latest one made
+    cdef uintptr_t datatype_handle
+    cdef int64_t datatype_size
+
+
+cdef dict geometries = {}
+
+
+cdef bint is_fortran(Description array) noexcept:
+    """Whether its strides grow from axis to axis. A broadcast axis has no say."""
+    cdef uint64_t step, previous = 0
+    cdef bint grows = False
+    cdef int axis
+    for axis in range(array.ndim):
+        step = array.steps[axis] if array.steps[axis] > 0 else -<uint64_t>array.steps[axis]
+        if array.lengths[axis] > 1 and step:
+            if step < previous:
+                return False
+            grows |= 0 < previous < step
+            previous = step
+    return grows
+
+
+cdef int refuse_mixed_orders(Description sent, Description received) except -1:
+    if not (is_view(sent) or is_view(received)) or sent.nbytes == 0 or received.nbytes == 0:
+        return 0  # as in mpi4py, memory order is then the rule
+    cdef bint sent_is_fortran = is_fortran(sent), received_is_fortran = is_fortran(received)
+    if (sent_is_fortran or received_is_fortran) and would_scramble(
+        (sent.shape, sent_is_fortran), (received.shape, received_is_fortran)
+    ):
+        orders = ["Fortran" if it else "C" for it in (sent_is_fortran, received_is_fortran)]
+        raise BufferAccessError(
+            f"the send buffer (shape {sent.shape}) travels in {orders[0]} order and the receive "
+            f"buffer (shape {received.shape}) in {orders[1]} order, so elements would change "
+            "places: use a copy in C order of each that is in Fortran order"
+        )
+    return 0
+
+
+cdef Geometry geometry_of(Description array):
+    # The steps follow the lengths in memory.
+    key = ((<char *>array.lengths)[:2 * array.ndim * sizeof(int64_t)], array.element.itemsize)
+    cdef Geometry geometry = <Geometry>geometries.get(key)
+    if geometry is None:
+        geometry = Geometry.__new__(Geometry)
+        geometry.layout = view_layout(
+            array.shape, array.strides, array.element.itemsize, is_fortran(array)
+        )
+        if len(geometries) >= MAX_VIEWS:
+            geometries.clear()
+        geometries[key] = geometry
+    return geometry
+
+
+cdef Geometry usable_geometry(Description array, bint writable):
+    cdef Geometry geometry = geometry_of(array)
+    if writable and not geometry.can_receive:
+        if may_overlap(geometry.layout):
+            raise BufferAccessError(
+                f"cannot receive into a view that overlaps itself (shape {array.shape}, strides "
+                f"{array.strides}): receive into a contiguous array, and assign from that"
+            )
+        geometry.can_receive = True
+    return geometry
+
+
+cdef Layout layout_of_view(Description array, bint writable):
+    return usable_geometry(array, writable).layout
+
+
+cdef int lay_out_view(Message message, Description array, bint writable) except -1:
+    cdef Buffer *buffer = &message.buffer
+    cdef Geometry geometry = usable_geometry(array, writable)
+    if is_on_device(&buffer.memory):
+        message.layout = geometry.layout
+        buffer.scattered = &geometry.layout.data
+        return 0
+    if geometry.datatype_size == buffer.size:
+        datatype, buffer.datatype = geometry.datatype, geometry.datatype_handle
+    else:
+        datatype = view_datatype(geometry.layout, buffer.size)
+        buffer.datatype = datatype.handle
+        stale = geometry.datatype  # freeing it lets other threads in, so that comes last
+        geometry.datatype, geometry.datatype_handle = datatype, buffer.datatype
+        geometry.datatype_size = buffer.size
+        del stale
+    message.datatype = datatype
+    message.owns_datatype = True
+    buffer.count = 1
+    buffer.layout = LAYOUT_UNIFORM
+    return 0
+
+
+cdef Layout layout_of_items(object datatype, Facts facts, int64_t count):
+    try:
+        if facts.item_layout is None:
+            facts.item_layout = layout_of(datatype)
+        return (<Layout>facts.item_layout).repeated(count, facts.extent)
+    except OverflowError:
+        raise BufferValueError(f"{count} items of the datatype are too large to exist") from None
+
+
+cdef int check_allocation(const Buffer *buffer, Layout layout) except -1:
+    cdef const Memory *memory = &buffer.memory
+    cdef int64_t before = <uintptr_t>buffer.address - memory.base
+    if memory.size and (
+        layout.data.low < -before or layout.data.high > <int64_t>memory.size - before
+    ):
+        address = <object><uintptr_t>buffer.address
+        raise BufferValueError(
+            f"the datatype reaches [{address + layout.low:#x}, {address + layout.high:#x}), past "
+            f"the buffer's allocation of {memory.size} bytes at {memory.base:#x}; to span several "
+            "allocations, use MPI.BOTTOM"
+        )
+    return 0
+
+
+cdef int find_memory(Buffer *buffer, Layout layout) except -1:
+    """Returns the number of allocations."""
+    cdef Description found
+    allocations = device_allocations(layout, <uintptr_t>buffer.address)
+    buffer.memory = (<Description>allocations[0]).memory
+    for found in allocations:
+        if buffer.memory.context == NULL and found.memory.device == buffer.memory.device:
+            buffer.memory = found.memory
+        if found.memory.device != buffer.memory.device or (
+            found.memory.context != NULL and found.memory.context != buffer.memory.context
+        ):
+            raise UnsupportedError(
+                "the datatype has blocks in the device memory of several GPUs or contexts: "
+                "send one message for each"
+            )
+    return len(allocations)
+
+
+cdef int lay_out_on_device(Message message, Facts facts, bint ordered) except -1:
+    cdef Buffer *buffer = &message.buffer
+    cdef Layout layout = layout_of_items(message.datatype, facts, buffer.count)
+    cdef int allocations = 1
+    if layout.data.size != buffer.size:
+        raise UnsupportedError(
+            f"cannot decode the datatype for device memory: MPI counts {buffer.size} bytes, "
+            f"and its description has {layout.data.size}"
+        )
+    if is_on_device(&buffer.memory):
+        check_allocation(buffer, layout)
+    else:
+        allocations = find_memory(buffer, layout)
+        buffer.stream = GC_STREAM_LEGACY if ordered else NULL
+    if layout.data.is_contiguous and allocations == 1:
+        buffer.address += layout.data.offset
+    else:
+        message.layout = layout
+        buffer.scattered = &layout.data
+    # MPI never sees the type, so the program may free it at any time.
+    message.datatype = BYTE
+    buffer.count, buffer.datatype, buffer.layout = buffer.size, BYTE_HANDLE, LAYOUT_BYTES
+    return 0
+
+
+# Messages in gpucomm's own host memory, which serve even when the driver has failed.
+
+cdef Message host_bytes(object owner, char *address, Py_ssize_t size):
+    cdef Message message = Message.__new__(Message)
+    message.owner = owner
+    message.buffer.address = address
+    message.buffer.count = message.buffer.size = size
+    message.buffer.datatype = mpi.byte
+    message.buffer.layout = LAYOUT_BYTES
+    return message
+
+
+def scrap(Py_ssize_t size) -> object:
+    """A host buffer for bytes that nobody will read."""
+    memory = MPI.buffer.allocate(size)
+    return host_bytes(memory, <char *><size_t>memory.address, size)

@@ -38,7 +38,7 @@ cdef struct Operand:
     Handle datatype
 
 
-cdef struct Arguments:
+cdef struct CollectiveArguments:
     Operand send
     Operand receive  # for Bcast, on the root too; for a reduction, it has the count and datatype
     Handle op
@@ -50,6 +50,6 @@ cdef uintptr_t in_place_address
 cdef const char *kind_name(Kind kind) noexcept nogil
 # These return MPI's error code. With a request they do not block.
 cdef int call_collective(
-    Kind kind, const Arguments *arguments, Handle comm, Handle *request) noexcept nogil
+    Kind kind, const CollectiveArguments *arguments, Handle comm, Handle *request) noexcept nogil
 cdef int find_maxima(int64_t *numbers, int count, Handle comm, Handle *request) noexcept nogil
 cdef int broadcast_number(int64_t *number, int root, Handle comm, Handle *request) noexcept nogil

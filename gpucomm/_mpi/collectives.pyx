@@ -1,6 +1,7 @@
 """MPI's own collectives, behind one signature."""
 
-from gpucomm._mpi.table cimport Status, assert_may_block, bind, mpi
+from gpucomm._driver.worker cimport assert_may_block
+from gpucomm._mpi.table cimport Status, bind, mpi
 
 from mpi4py import MPI
 
@@ -75,7 +76,9 @@ cdef const char *kind_name(Kind kind) noexcept nogil:
     return entries[<int>kind].name
 
 
-cdef int start_and_wait(Kind kind, const Arguments *arguments, Handle comm) noexcept nogil:
+cdef int start_and_wait(
+    Kind kind, const CollectiveArguments *arguments, Handle comm,
+) noexcept nogil:
     cdef Handle request = 0
     cdef Status status
     cdef int code = call_collective(kind, arguments, comm, &request)
@@ -83,7 +86,7 @@ cdef int start_and_wait(Kind kind, const Arguments *arguments, Handle comm) noex
 
 
 cdef int call_collective(
-    Kind kind, const Arguments *arguments, Handle comm, Handle *request,
+    Kind kind, const CollectiveArguments *arguments, Handle comm, Handle *request,
 ) noexcept nogil:
     # The two forms do not match each other, and only the root knows whether it is in place.
     if reduce_in_place_crashes and kind == REDUCE and request == NULL and arguments.root != 0:
@@ -102,14 +105,14 @@ cdef int call_collective(
 
 
 cdef int find_maxima(int64_t *numbers, int count, Handle comm, Handle *request) noexcept nogil:
-    cdef Arguments arguments = Arguments(
+    cdef CollectiveArguments arguments = CollectiveArguments(
         Operand(in_place_address, 0, 0, 0), Operand(<uintptr_t>numbers, count, 0, int64), maximum, 0
     )
     return call_collective(ALLREDUCE, &arguments, comm, request)
 
 
 cdef int broadcast_number(int64_t *number, int root, Handle comm, Handle *request) noexcept nogil:
-    cdef Arguments arguments = Arguments(
+    cdef CollectiveArguments arguments = CollectiveArguments(
         Operand(0, 0, 0, 0), Operand(<uintptr_t>number, 1, 0, int64), 0, root
     )
     return call_collective(BCAST, &arguments, comm, request)

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
-from gpucomm._base.threads cimport atomic_load, pthread_self, pthread_t
+from gpucomm._driver.table cimport Fault
 
 # A handle is an int in MPICH and a pointer in Open MPI. On 64-bit little-endian Linux a
 # pointer-sized integer carries either, as an argument and as an output slot.
@@ -82,6 +82,7 @@ cdef struct Table:
     int any_source
     int any_tag
     int proc_null
+    int largest_tag  # set when the first communicator is wrapped
     int err_arg
     int err_no_memory
     int err_other
@@ -100,11 +101,6 @@ cdef struct Table:
 
 # Filled at import and constant afterwards.
 cdef Table mpi
-
-# Atomic: the thread that is making a progress pass, or 0. A pass may run inside MPI's own progress
-# loop, where a blocking call can never end. So a test build aborts on one.
-cdef int64_t thread_in_pass
-cdef void assert_may_block(const char *call) noexcept nogil
 
 # Where mpi4py's objects keep their C values. These raise TypeError for any other object.
 cdef void *request_slot(object request) except NULL
@@ -138,9 +134,12 @@ cdef int unpack_items(
     const void *packed, int64_t size, void *items, int64_t count, Handle datatype) noexcept nogil
 
 
-cdef inline bint is_inside_pass() noexcept nogil:
-    """Whether one is further up this thread's stack, so that waiting for one would never end."""
-    return <pthread_t>atomic_load(&thread_in_pass) == pthread_self()
+cdef inline int mpi_result(int code, Fault *fault) noexcept nogil:
+    """0, or -1 with MPI's error code in `fault`."""
+    if code == 0:
+        return 0
+    fault[0] = Fault(NULL, code)
+    return -1
 
 
 cdef inline int *source_of(Status *status) noexcept nogil:

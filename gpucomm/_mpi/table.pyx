@@ -2,10 +2,11 @@
 
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.limits cimport INT_MAX
-from libc.stdio cimport fprintf, stderr
-from libc.stdlib cimport abort
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 from posix.unistd cimport usleep
+
+from gpucomm._base.threads cimport GPUCOMM_ASSERTIONS
+from gpucomm._driver.worker cimport assert_may_block
 
 import os
 
@@ -16,14 +17,6 @@ from gpucomm._base.errors import GpucommError
 
 cdef extern from "<dlfcn.h>":
     void *RTLD_DEFAULT
-
-cdef extern from *:
-    """
-    #ifndef GPUCOMM_ASSERTIONS
-    #define GPUCOMM_ASSERTIONS 0
-    #endif
-    """
-    const bint GPUCOMM_ASSERTIONS
 
 IS_TEST_BUILD = GPUCOMM_ASSERTIONS
 
@@ -70,19 +63,13 @@ cdef int bind_counted(void **pair, str symbol) except -1:
     return bind(&pair[0], (symbol,))
 
 
-cdef void assert_may_block(const char *call) noexcept nogil:
-    if GPUCOMM_ASSERTIONS and is_inside_pass():
-        fprintf(stderr, "gpucomm: a progress pass made the blocking call MPI_%s\n", call)
-        abort()
-
-
 cdef int checked_wait(Handle *request, Status *status) noexcept nogil:
-    assert_may_block("Wait")
+    assert_may_block("MPI_Wait")
     return unchecked.wait(request, status)
 
 
 cdef int checked_wait_all(int count, void *requests, void *statuses) noexcept nogil:
-    assert_may_block("Waitall")
+    assert_may_block("MPI_Waitall")
     return unchecked.wait_all(count, requests, statuses)
 
 
@@ -205,7 +192,7 @@ cdef int send_now(
     Handle comm,
 ) noexcept nogil:
     cdef Send send = <Send>sends[<int>mode][count > INT_MAX]
-    assert_may_block("Send")
+    assert_may_block("MPI_Send")
     return mpi.err_arg if send == NULL else send(address, count, datatype, dest, tag, comm)
 
 

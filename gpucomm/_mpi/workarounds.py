@@ -16,9 +16,13 @@ REDUCE_IN_PLACE_CRASHES = _is_mpich_before(4, 1)
 LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
 OVERRUNS_SHORT_RECEIVES = _VENDOR == "Open MPI"
 IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
-FREE_BREAKS_POSTED_RECEIVES = _VENDOR == "Intel MPI"  # for a synchronous send, as of an envelope
+FREE_BREAKS_POSTED_RECEIVES = _VENDOR == "Intel MPI"  # for a synchronous send, as of an RTS
 # A user's operation then waits for the GIL under MPI's lock, and mpi4py for that lock with the GIL.
 MAY_LOCK_AROUND_OPERATIONS = _VENDOR not in ("MPICH", "Open MPI") or _is_mpich_before(4)
+# With threads, MPICH 4.0 aborts on an MPI call from a request's cancel callback.
+CANCEL_CALLBACK_MAY_NOT_CALL_MPI = _VENDOR not in ("MPICH", "Open MPI") or _is_mpich_before(5)
+# Started again, a large persistent one delivers stale bytes.
+RESTART_BREAKS_BUFFERED_SENDS = _VENDOR == "Open MPI" and _VERSION < (5,)
 WAITALL_HANGS_AFTER_FAILURE = _VENDOR == "Open MPI" and _VERSION < (5,)
 # No fault: in a reduction, mpi4py then takes a send buffer at the receive buffer's address so.
 ALIAS_IS_IN_PLACE = tuple(map(int, mpi4py.__version__.split(".")[:2])) >= (4, 2)

@@ -1,18 +1,18 @@
 """Sends and receives objects as mpi4py does: one message that holds a pickle."""
 
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AsString, PyBytes_Size
 from cpython.number cimport PyIndex_Check
 
-from gpucomm._comm.request cimport link_pending, new_request, set_pending
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
-from gpucomm._message.message cimport Message, parse_message
-from gpucomm._message.own_memory cimport host_bytes
+from gpucomm._message.message cimport host_bytes, parse_message
 from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
-from gpucomm._objects.pickle_buffer cimport PickleBuffer, new_pickle_buffer
-from gpucomm._p2p.calls cimport Leg
-from gpucomm._p2p.comm_view cimport Endpoint, Match
-from gpucomm._p2p.failed_send cimport announce_error
+from gpucomm._p2p.calls cimport Call
+from gpucomm._p2p.comm_view cimport Match, discard_message
+from gpucomm._p2p.eager_send cimport announce_error
+from gpucomm._progress.request cimport link_pending, new_request, set_pending
 
 import contextlib
 import threading
@@ -25,7 +25,6 @@ from mpi4py import MPI
 from gpucomm._base.errors import GpucommError, UnsupportedError
 from gpucomm._mpi import originals
 from gpucomm._objects import pickled_objects, pickling
-from gpucomm._p2p.discarding import discard_message
 
 cdef object dumps = MPI.pickle.dumps
 cdef object loads = MPI.pickle.loads
@@ -84,44 +83,46 @@ cdef int discard_object(Message pickled) except -1:
 
 
 cdef Message prepare_send(
-    Endpoint endpoint, object obj, int dest, int tag, SendMode *mode, tuple receive=None,
+    CommView comm_view, object obj, int dest, int tag, SendMode *mode, tuple receive=None,
 ):
     """Pickles the object, and starts sending the device arrays in it. `receive` is the source and
     tag of an exchange's other half."""
-    cdef Leg leg
+    cdef Call call
     if dest == mpi.proc_null:
         return None
     data, arrays = serialise(obj)
     if arrays:
         # Arrays cannot be called back, so whatever MPI would refuse must be found first.
-        endpoint.plan_send(&leg, host_bytes(None, NULL, 0), dest, tag, mode[0])
+        comm_view.plan_send(&call, host_bytes(None, NULL, 0), dest, tag, mode[0])
         try:
             data, must_wait = pickled_objects.dispatch(
-                endpoint.identity, dest, data, arrays, <size_t>endpoint.stream
+                comm_view.state, dest, data, arrays, <size_t>comm_view.stream
             )
         except GpucommError as error:
-            if announce_error(&leg.call, error) and receive is not None:
-                discard_object(discard_message(endpoint, *receive))
+            if announce_error(&call.args, error) and receive is not None:
+                discard_object(discard_message(comm_view, receive[0], receive[1]))
             raise
         if must_wait and mode[0] == STANDARD:
             mode[0] = SYNCHRONOUS
     return host_bytes(data, PyBytes_AsString(data), PyBytes_Size(data))
 
 
-def send(Endpoint endpoint not None, obj, int dest, int tag, SendMode mode) -> None:
-    message = prepare_send(endpoint, obj, dest, tag, &mode)
-    endpoint.send(message, dest, tag, mode)
+def send(CommView comm_view not None, obj, int dest, int tag, SendMode mode) -> None:
+    message = prepare_send(comm_view, obj, dest, tag, &mode)
+    comm_view.send(message, dest, tag, mode)
 
 
-cdef inline object start_send(Endpoint endpoint, Message message, int dest, int tag, SendMode mode):
+cdef inline object start_send(
+    CommView comm_view, Message message, int dest, int tag, SendMode mode,
+):
     request = new_request()
-    set_pending(request, endpoint.isend(request, message, dest, tag, mode))
+    set_pending(request, comm_view.isend(request, message, dest, tag, mode))
     return request
 
 
-cpdef object isend(Endpoint endpoint, object obj, int dest, int tag, SendMode mode):
-    message = prepare_send(endpoint, obj, dest, tag, &mode)
-    return start_send(endpoint, message, dest, tag, mode)
+cpdef object isend(CommView comm_view, object obj, int dest, int tag, SendMode mode):
+    message = prepare_send(comm_view, obj, dest, tag, &mode)
+    return start_send(comm_view, message, dest, tag, mode)
 
 
 cdef Message new_room(object size):
@@ -149,20 +150,20 @@ cdef Message room_for_blocking(object buf, int source):
     return new_room(0) if source == mpi.proc_null else room_in(buf)
 
 
-cdef object take_matched(Endpoint endpoint, Match match, object status):
+cdef object take_matched(CommView comm_view, Match match, object status):
     cdef Message room = new_room(match.size)
-    endpoint.receive(room, mpi.any_source, mpi.any_tag, status, match)
+    comm_view.receive(room, mpi.any_source, mpi.any_tag, status, match)
     return room.owner
 
 
-cdef object take(Endpoint endpoint, Message room, int source, int tag, object status):
+cdef object take(CommView comm_view, Message room, int source, int tag, object status):
     """The next pickle. Without `room`, it may have any size."""
     if room is None:
-        return take_matched(endpoint, endpoint.probe(source, tag, status, True, True), status)
+        return take_matched(comm_view, comm_view.probe(source, tag, status, True, True), status)
     if status is None:
         status = MPI.Status()
-    buffer = new_pickle_buffer(endpoint, room)
-    endpoint.receive(room, source, tag, status)
+    buffer = new_pickle_buffer(comm_view, room)
+    comm_view.receive(room, source, tag, status)
     return buffer_of(buffer)[:status.Get_count()]
 
 
@@ -170,26 +171,26 @@ cdef object unpickle(object data):
     return loads(data) if len(data) else None
 
 
-def receive(Endpoint endpoint not None, buf, int source, int tag, status) -> object:
-    return unpickle(take(endpoint, room_for_blocking(buf, source), source, tag, status))
+def receive(CommView comm_view not None, buf, int source, int tag, status) -> object:
+    return unpickle(take(comm_view, room_for_blocking(buf, source), source, tag, status))
 
 
-def receive_matched(Endpoint endpoint not None, Match match not None, status=None) -> object:
-    return unpickle(take_matched(endpoint, match, status))
+def receive_matched(CommView comm_view not None, Match match not None, status=None) -> object:
+    return unpickle(take_matched(comm_view, match, status))
 
 
 def exchange(
-    Endpoint endpoint not None, obj, int dest, int send_tag, buf, int source, int tag, status
+    CommView comm_view not None, obj, int dest, int send_tag, buf, int source, int tag, status
 ) -> object:
     room = room_for_blocking(buf, source)
     if status is not None and not isinstance(status, MPI.Status):
         raise TypeError(f"expected an MPI.Status, got {type(status).__name__}")
-    endpoint.probe(source, tag, None, False, False)  # refuses a bad receive before any send
+    comm_view.probe(source, tag, None, False, False)  # refuses a bad receive before any send
     cdef SendMode mode = STANDARD
-    message = prepare_send(endpoint, obj, dest, send_tag, &mode, (source, tag))
-    request = start_send(endpoint, message, dest, send_tag, mode)
+    message = prepare_send(comm_view, obj, dest, send_tag, &mode, (source, tag))
+    request = start_send(comm_view, message, dest, send_tag, mode)
     try:
-        data = take(endpoint, room, source, tag, status)
+        data = take(comm_view, room, source, tag, status)
     finally:
         request.Wait()
     return unpickle(data)
@@ -213,21 +214,82 @@ cdef object request_that_unpickles(PickleBuffer buffer):
     return request
 
 
-cdef object start_receive(Endpoint endpoint, Message room, int source, int tag, Match match):
+cdef object start_receive(CommView comm_view, Message room, int source, int tag, Match match):
     if match is None:
-        endpoint.check_open()
-    cdef PickleBuffer buffer = new_pickle_buffer(endpoint, room)
+        comm_view.check_open()
+    cdef PickleBuffer buffer = new_pickle_buffer(comm_view, room)
     request = request_that_unpickles(buffer)
-    pending = endpoint.ireceive(request, room, source, tag, match)
+    pending = comm_view.ireceive(request, room, source, tag, match)
     buffer.pending = link_pending(request, pending)
     return request
 
 
-def ireceive(Endpoint endpoint not None, buf, int source, int tag) -> MPI.Request:
+def ireceive(CommView comm_view not None, buf, int source, int tag) -> MPI.Request:
     if buf is None or source == mpi.proc_null:
         buf = default_size
-    return start_receive(endpoint, room_in(buf), source, tag, None)
+    return start_receive(comm_view, room_in(buf), source, tag, None)
 
 
-def ireceive_matched(Endpoint endpoint not None, Match match not None) -> MPI.Request:
-    return start_receive(endpoint, new_room(match.size), mpi.any_source, mpi.any_tag, match)
+def ireceive_matched(CommView comm_view not None, Match match not None) -> MPI.Request:
+    return start_receive(comm_view, new_room(match.size), mpi.any_source, mpi.any_tag, match)
+
+
+# The buffer that a received object is unpickled from. mpi4py lets go of it as the receive ends.
+#
+# If that was without unpickling, as by `Wait` or by truncation, the object's arrays are given up.
+
+cdef extern from "<string.h>":
+    void *memmem(const void *text, size_t text_size, const void *word, size_t word_size)
+
+cdef enum:
+    IDENTITY_SIZE = 16
+    HEAD_SIZE = 256  # of a pickled object's pickle, which has its label
+
+cdef Py_ssize_t label_size = pickled_objects.LABEL_SIZE
+cdef object abandon = pickled_objects.abandon
+# By the room's address, with no reference: each removes itself.
+cdef dict unsettled = {}
+
+
+cdef bytes label_in(Message room, const char *identity):
+    cdef const char *head = room.buffer.address
+    cdef Py_ssize_t size = min(room.buffer.size, <Py_ssize_t>HEAD_SIZE)
+    cdef const char *label = <const char *>memmem(head, size, identity, IDENTITY_SIZE)
+    return None if label == NULL or label + label_size > head + size else label[:label_size]
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class PickleBuffer:
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.room.buffer.address, self.room.buffer.size, 0, flags)
+
+    cdef int settle(self) except -1:
+        if self.identity == NULL:
+            return 0
+        label, self.identity = label_in(self.room, self.identity), NULL
+        unsettled.pop(<size_t>self.room.buffer.address, None)
+        if label is not None and label != self.label_before:
+            abandon(self.state, label)
+        return 0
+
+    def __dealloc__(self):
+        self.settle()
+
+
+cdef PickleBuffer new_pickle_buffer(CommView comm_view, Message room):
+    cdef PickleBuffer buffer = PickleBuffer.__new__(PickleBuffer)
+    buffer.room = room
+    if not comm_view.comm.has_devices:
+        return buffer
+    buffer.state, buffer.hold = comm_view.state, comm_view.state.hold()
+    if room.buffer.size < label_size:
+        return buffer
+    # A request may outlive its receive, and must not then answer for the next message in its room.
+    earlier = unsettled.get(<size_t>room.buffer.address)
+    if earlier is not None:
+        (<PickleBuffer><void *><size_t>earlier).settle()
+    buffer.identity = comm_view.comm.secret
+    buffer.label_before = label_in(room, buffer.identity)
+    unsettled[<size_t>room.buffer.address] = <size_t><void *>buffer
+    return buffer

@@ -1,9 +1,10 @@
 """Copies of device arrays, queued in a stream, for sends that must not see later changes."""
 
-from gpucomm._arrays.consumers cimport consumer_stream
-from gpucomm._driver.checked cimport context_at, context_of, make_current, make_current_for
+from gpucomm._arrays.dlpack cimport consumer_stream
 from gpucomm._driver.context cimport context_from_handle, leave, order_streams
-from gpucomm._driver.devices cimport choose_context, choose_device
+from gpucomm._driver.devices cimport (
+    choose_context, choose_device, context_at, context_of, make_current, make_current_for,
+)
 from gpucomm._driver.pointer cimport MEMORY_HOST, Memory, query_memory
 from gpucomm._driver.table cimport (
     GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, Fault, check, cu, driver_error, failed, gc_context,

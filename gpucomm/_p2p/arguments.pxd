@@ -2,14 +2,14 @@
 from gpucomm._base.threads cimport atomic_add
 from gpucomm._driver.pointer cimport follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
-from gpucomm._message.message cimport Buffer
+from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport Handle, SendMode, mpi
-from gpucomm._progress.communicator cimport Channel, Peer
+from gpucomm._progress.communicator cimport Communicator, Peer
 
 
-cdef struct Call:
-    Channel *channel
-    Handle comm  # the channel's own or its private one
+cdef struct Arguments:
+    Communicator *comm
+    Handle mpi_comm  # the communicator's own or its private one
     Buffer buffer
     int peer
     int tag
@@ -19,46 +19,46 @@ cdef struct Call:
     # For a scattered buffer; both last as long as its owner.
     gc_address scratch
     bint *awaits_pack
-    const bint *may_post  # for an attachment, else NULL; lasts until the send is over
+    const bint *may_post  # for an out-of-band buffer, else NULL; lasts until the send is over
 
 
-cdef inline bint involves_gpu(const Call *call) noexcept nogil:
-    return follows_a_stream(&call.buffer.memory, call.view_stream)
+cdef inline bint involves_gpu(const Arguments *args) noexcept nogil:
+    return follows_a_stream(&args.buffer.memory, args.view_stream)
 
 
 # MPI matches sends in the order of posting, so one that waits for its stream holds back later
-# sends to the same rank. These functions need the engine's lock.
-cdef struct Ticket:
+# sends to the same rank. These functions need the progress lock.
+cdef struct SendSequence:
     bint is_issued
     unsigned number
 
 
-cdef inline bint is_my_turn(const Call *call, Ticket *ticket) noexcept nogil:
-    cdef Peer *peer = &call.channel.peers[call.peer]
-    if call.comm != call.channel.comm:
-        return call.may_post == NULL or call.may_post[0]  # each has a tag of its own
-    if not ticket.is_issued:
-        ticket[0] = Ticket(True, peer.tickets_issued)
-        peer.tickets_issued += 1
-        atomic_add(&call.channel.held_sends, 1)
-    return ticket.number == peer.tickets_served
+cdef inline bint is_next_send(const Arguments *args, SendSequence *sequence) noexcept nogil:
+    cdef Peer *peer = &args.comm.peers[args.peer]
+    if args.mpi_comm != args.comm.mpi_comm:
+        return args.may_post == NULL or args.may_post[0]  # each has a tag of its own
+    if not sequence.is_issued:
+        sequence[0] = SendSequence(True, peer.sends_called)
+        peer.sends_called += 1
+        atomic_add(&args.comm.held_sends, 1)
+    return sequence.number == peer.sends_posted
 
 
-cdef inline void anchor_comm(const Call *call) noexcept nogil:
+cdef inline void anchor_comm(const Arguments *args) noexcept nogil:
     """For a send that stays held after its call returns. MPICH tells us of a `Free` through the
     plain handle only once the communicator is gone, which a request on it puts off."""
-    cdef Channel *channel = call.channel
-    if call.comm == channel.comm and not channel.is_anchored:
-        channel.is_anchored = 0 == mpi.receive_init(
-            NULL, 0, mpi.byte, channel.rank, 0, channel.comm, &channel.anchor
+    cdef Communicator *comm = args.comm
+    if args.mpi_comm == comm.mpi_comm and not comm.is_anchored:
+        comm.is_anchored = 0 == mpi.receive_init(
+            NULL, 0, mpi.byte, comm.rank, 0, comm.mpi_comm, &comm.anchor
         )
 
 
-cdef inline void pass_turn(const Call *call) noexcept nogil:
-    cdef Channel *channel = call.channel
-    if call.comm != channel.comm:
+cdef inline void advance_send_sequence(const Arguments *args) noexcept nogil:
+    cdef Communicator *comm = args.comm
+    if args.mpi_comm != comm.mpi_comm:
         return
-    channel.peers[call.peer].tickets_served += 1
-    if atomic_add(&channel.held_sends, -1) == 0 and channel.is_anchored:
-        channel.is_anchored = False
-        mpi.request_free(&channel.anchor)
+    comm.peers[args.peer].sends_posted += 1
+    if atomic_add(&comm.held_sends, -1) == 0 and comm.is_anchored:
+        comm.is_anchored = False
+        mpi.request_free(&comm.anchor)

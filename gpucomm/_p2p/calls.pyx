@@ -1,7 +1,10 @@
 """Runs a send, a receive or both, by the cheapest means that keeps MPI's rules."""
 
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
+from gpucomm._arrays.description cimport Description
 from gpucomm._base.counters cimport ROUTE_HOST
 from gpucomm._base.threads cimport (
     acquire, atomic_add, atomic_load, atomic_store, monotonic_seconds, release,
@@ -9,36 +12,43 @@ from gpucomm._base.threads cimport (
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu
-from gpucomm._message.message cimport LAYOUT_MIXED
+from gpucomm._memory.scratch cimport is_overdrawn
+from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_MIXED
+from gpucomm._message.message cimport hold_datatype
 from gpucomm._mpi.table cimport (
-    BUFFERED, bytes_in, mend_null_status, mpi, post_receive, post_send, send_now, source_of,
+    BUFFERED, bytes_in, copy_status, mend_null_status, mpi, post_receive, post_send, request_slot,
+    send_now, source_of,
 )
 from gpucomm._p2p.arguments cimport involves_gpu
-from gpucomm._p2p.eager_send cimport prepare_plain_send
-from gpucomm._p2p.host_receive cimport watch_host_receive
-from gpucomm._p2p.matching cimport find_stashed, unstash
+from gpucomm._p2p.eager_send cimport prepare_eager_send
+from gpucomm._p2p.matching cimport find_unexpected, remove_unexpected
 from gpucomm._p2p.native_receives cimport (
-    is_short_receive, list_receive, note_truncation, unlist_receive,
+    is_short_receive, list_receive, record_truncation, unlist_receive, watch_short_receive,
 )
-from gpucomm._p2p.receive cimport adopt_received, post_prepared_receive, prepare_receive
-from gpucomm._p2p.rendezvous_send cimport prepare_large_send
-from gpucomm._progress.communicator cimport Channel
+from gpucomm._p2p.receive cimport (
+    adopt_received, post_prepared_receive, prepare_receive, watch_host_receive,
+)
+from gpucomm._p2p.rendezvous_send cimport prepare_rendezvous_send
+from gpucomm._progress.communicator cimport Communicator
 from gpucomm._progress.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, engine_lock, leave_unobserved, spin,
-    submit, submit_idle, wait_for, wait_native, wake_helper,
+    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, leave_unobserved, progress_lock, spin,
+    submit, submit_idle, submit_later, wait_for, wait_native, wake_progress_thread,
 )
 from gpucomm._progress.operation cimport (
-    FINISHED, WAITING, Progress, fail_mpi, has_failed, new_operation, record_transfer,
-    release_operation,
+    FINISHED, WAITING, Progress, fail_mpi, failure_error, has_failed, lacks_memory, new_operation,
+    record_transfer, release_operation, run_deferred_releases, take_over_release,
 )
-from gpucomm._progress.request cimport attach_grequest
+from gpucomm._progress.request cimport Pending, attach_grequest
 from gpucomm._progress.trace cimport describe, is_tracing, label_of
-from gpucomm._progress.wire cimport ENVELOPE_SIZE
+from gpucomm._progress.wire cimport RTS_SIZE
+
+from mpi4py import MPI
 
 from gpucomm._base import settings
+from gpucomm._base.errors import TransferError
 
-cdef int64_t largest_plain_send = (
-    settings.INLINE_LIMIT if "inline" in settings.ROUTES else ENVELOPE_SIZE
+cdef int64_t largest_eager_send = (
+    settings.INLINE_LIMIT if "inline" in settings.ROUTES else RTS_SIZE
 )
 cdef double answer_timeout = settings.ANSWER_TIMEOUT
 
@@ -52,196 +62,201 @@ cdef struct Pair:
     double deadline
 
 
-cdef bint may_hold_envelope(const Call *call) noexcept nogil:
-    return call.channel.has_devices and call.buffer.size >= ENVELOPE_SIZE
+cdef bint may_hold_rts(const Arguments *args) noexcept nogil:
+    return args.comm.has_devices and args.buffer.size >= RTS_SIZE
 
 
-cdef bint needs_envelope(const Call *call) noexcept nogil:
+cdef bint needs_rts(const Arguments *args) noexcept nogil:
     return (
-        is_on_device(&call.buffer.memory) and call.buffer.size > largest_plain_send
-        and call.mode != BUFFERED
+        is_on_device(&args.buffer.memory) and args.buffer.size > largest_eager_send
+        and args.mode != BUFFERED
     )
 
 
-cdef inline bint would_overtake(const Call *call) noexcept nogil:
-    return call.peer != mpi.proc_null and atomic_load(&call.channel.held_sends) > 0
+cdef inline bint would_overtake(const Arguments *args) noexcept nogil:
+    return args.peer != mpi.proc_null and atomic_load(&args.comm.held_sends) > 0
 
 
-cdef inline bint is_sound(const Leg *leg) noexcept nogil:
-    if leg == NULL:
+cdef inline bint is_sound(const Call *call) noexcept nogil:
+    if call == NULL:
         return True
-    return leg.code == 0 and (leg.operation == NULL or not has_failed(leg.operation))
+    return call.code == 0 and (call.operation == NULL or not has_failed(call.operation))
 
 
-cdef inline void adopt(Leg *leg, Operation *operation) noexcept nogil:
-    leg.operation = operation
+cdef inline void adopt(Call *call, Operation *operation) noexcept nogil:
+    call.operation = operation
     if operation == NULL:
-        leg.code = mpi.err_other
+        call.code = mpi.err_other
     else:
-        operation.owner, leg.owner = leg.owner, NULL
+        operation.keep_alive, call.keep_alive = call.keep_alive, NULL
 
 
-cdef void prepare_send(Leg *leg, bint needs_operation) noexcept nogil:
-    cdef Call *call = &leg.call
-    if needs_envelope(call):
-        adopt(leg, prepare_large_send(call))
-    elif call.peer == mpi.proc_null:
+cdef void prepare_send(Call *call, bint needs_operation) noexcept nogil:
+    cdef Arguments *args = &call.args
+    if needs_rts(args):
+        adopt(call, prepare_rendezvous_send(args))
+    elif args.peer == mpi.proc_null:
         pass
-    elif needs_operation or involves_gpu(call) or would_overtake(call):
-        adopt(leg, prepare_plain_send(call))
+    elif needs_operation or involves_gpu(args) or would_overtake(args):
+        adopt(call, prepare_eager_send(args))
 
 
-cdef void post(Leg *leg) noexcept nogil:
-    cdef Call *call = &leg.call
-    cdef Channel *channel = call.channel
-    cdef Probed *probed = leg.probed
-    acquire(&channel.match_lock)
-    if probed == NULL and channel.stash != NULL and call.comm == channel.comm:
-        probed = find_stashed(channel, call.peer, call.tag)
-        if probed != NULL and leg.operation == NULL:
-            adopt(leg, prepare_receive(call))
-        if probed != NULL and leg.operation != NULL:
-            unstash(channel, probed)
-    if leg.operation != NULL:
-        list_receive(channel, &leg.listing, NULL)
-    elif may_hold_envelope(call):
-        list_receive(channel, &leg.listing, &call.buffer)
-    if leg.operation != NULL:
-        leg.probed = NULL
-        post_prepared_receive(leg.operation, probed)
-    elif leg.code == 0:
-        leg.code = post_receive(
-            call.buffer.address, call.buffer.count, call.buffer.datatype, call.peer, call.tag,
-            call.comm, &leg.request,
+cdef void post(Call *call) noexcept nogil:
+    cdef Arguments *args = &call.args
+    cdef Communicator *comm = args.comm
+    cdef Probed *probed = call.probed
+    acquire(&comm.match_lock)
+    if probed == NULL and comm.unexpected != NULL and args.mpi_comm == comm.mpi_comm:
+        probed = find_unexpected(comm, args.peer, args.tag)
+        if probed != NULL and call.operation == NULL:
+            adopt(call, prepare_receive(args))
+        if probed != NULL and call.operation != NULL:
+            remove_unexpected(comm, probed)
+    if call.operation != NULL:
+        list_receive(comm, &call.listing, NULL)
+    elif may_hold_rts(args):
+        list_receive(comm, &call.listing, &args.buffer)
+    if call.operation != NULL:
+        call.probed = NULL
+        post_prepared_receive(call.operation, probed)
+    elif call.code == 0:
+        call.code = post_receive(
+            args.buffer.address, args.buffer.count, args.buffer.datatype, args.peer, args.tag,
+            args.mpi_comm, &call.request,
         )
-    release(&channel.match_lock)
+    release(&comm.match_lock)
 
 
-cdef inline void unlist(Leg *receive) noexcept nogil:
+cdef inline void unlist(Call *receive) noexcept nogil:
     if receive != NULL and receive.listing.is_listed:
-        unlist_receive(receive.call.channel, &receive.listing)
+        unlist_receive(receive.args.comm, &receive.listing)
 
 
-cdef void abandon(Leg *leg) noexcept nogil:
-    if leg != NULL and leg.operation != NULL:
-        leg.operation.is_abandoned = leg.operation.is_repeatable = True
-        atomic_store(&leg.operation.cancel_wanted, 1)
-        submit(leg.operation)
-        wait_for(leg.operation, FROM_CALL)
-        leg.is_announced = leg.operation.was_sent
+cdef void abandon(Call *call) noexcept nogil:
+    if call != NULL and call.operation != NULL:
+        call.operation.is_abandoned = call.operation.is_repeatable = True
+        atomic_store(&call.operation.cancel_wanted, 1)
+        submit(call.operation)
+        wait_for(call.operation, FROM_CALL)
+        call.is_announced = call.operation.was_sent
 
 
-cdef void describe_leg(Leg *leg, const char *kind, const char *relation) noexcept nogil:
-    if leg == NULL or leg.operation == NULL or leg.call.peer == mpi.proc_null:
+cdef void describe_call(Call *call, const char *kind, const char *relation) noexcept nogil:
+    if call == NULL or call.operation == NULL or call.args.peer == mpi.proc_null:
         return
-    cdef Call *call = &leg.call
+    cdef Arguments *args = &call.args
     # A private tag would mean nothing to the user.
-    cdef int tag = call.tag if call.comm == call.channel.comm else -1
+    cdef int tag = args.tag if args.mpi_comm == args.comm.mpi_comm else -1
     describe(
-        &leg.operation.activity, label_of(call.channel), kind, relation, call.peer, tag,
-        call.buffer.size,
+        &call.operation.activity, label_of(args.comm), kind, relation, args.peer, tag,
+        args.buffer.size,
     )
 
 
-cdef bint prepare(Leg *send, Leg *receive, bint needs_operations) noexcept nogil:
-    """Makes the operations that are needed and posts the receive. False if it cannot be done."""
+cdef int prepare(Call *send, Call *receive, bint needs_operations) noexcept nogil:
+    """Makes the operations that are needed and posts the receive."""
     if send != NULL:
         prepare_send(send, needs_operations)
     if receive != NULL and is_sound(send):
         if (
-            needs_operations or receive.probed != NULL or involves_gpu(&receive.call)
-            or receive.call.buffer.layout == LAYOUT_MIXED and may_hold_envelope(&receive.call)
+            needs_operations or receive.probed != NULL or involves_gpu(&receive.args)
+            or receive.args.buffer.layout == LAYOUT_MIXED and may_hold_rts(&receive.args)
         ):
-            adopt(receive, prepare_receive(&receive.call))
+            adopt(receive, prepare_receive(&receive.args))
         if is_sound(receive):
             post(receive)
     if is_sound(send) and is_sound(receive):
         if is_tracing:
-            describe_leg(send, "send", "to")
-            describe_leg(receive, "receive", "from")
-        return True
+            describe_call(send, "send", "to")
+            describe_call(receive, "receive", "from")
+        return 0
     abandon(send)
     abandon(receive)
-    return False
+    return -1
 
 
-cdef void post_native_send(Leg *leg, bint may_block) noexcept nogil:
-    cdef Call *call = &leg.call
+cdef void post_native_send(Call *call, bint may_block) noexcept nogil:
+    cdef Arguments *args = &call.args
     if may_block:
-        leg.code = send_now(
-            call.mode, call.buffer.address, call.buffer.count, call.buffer.datatype, call.peer,
-            call.tag, call.comm,
+        call.code = send_now(
+            args.mode, args.buffer.address, args.buffer.count, args.buffer.datatype, args.peer,
+            args.tag, args.mpi_comm,
         )
     else:
-        leg.code = post_send(
-            call.mode, call.buffer.address, call.buffer.count, call.buffer.datatype, call.peer,
-            call.tag, call.comm, &leg.request,
+        call.code = post_send(
+            args.mode, args.buffer.address, args.buffer.count, args.buffer.datatype, args.peer,
+            args.tag, args.mpi_comm, &call.request,
         )
-    if leg.code == 0:
-        record_transfer(NULL, "sent", "to", call.peer, ROUTE_HOST, call.buffer.size)
+    if call.code == 0:
+        record_transfer(NULL, "sent", "to", args.peer, ROUTE_HOST, args.buffer.size)
 
 
-cdef bint leave_to_stream(Operation *operation, const Call *call) noexcept nogil:
+cdef bint leave_to_stream(Operation *operation, const Arguments *args) noexcept nogil:
     """Makes the caller's stream wait for the rest of the operation. False if it cannot."""
     cdef Fault fault
     cdef bint is_ordered = False
     cdef int entered
-    acquire(&engine_lock)
-    atomic_store(&operation.has_tail, 0)
-    if operation.tail != NULL and not (has_failed(operation) or atomic_load(&operation.finished)):
+    acquire(&progress_lock)
+    atomic_store(&operation.has_done_event, 0)
+    if (
+        operation.done_event != NULL
+        and not (has_failed(operation) or atomic_load(&operation.finished))
+    ):
         entered = enter(operation.context, &fault)
         if entered >= 0:
-            is_ordered = cu.stream_wait_event(call.view_stream, operation.tail, 0) == GC_SUCCESS
+            is_ordered = cu.stream_wait_event(
+                args.view_stream, operation.done_event, 0
+            ) == GC_SUCCESS
         leave(entered)
-    operation.tail = NULL
+    operation.done_event = NULL
     if is_ordered:
         leave_unobserved(operation)
-    release(&engine_lock)
+    release(&progress_lock)
     return is_ordered
 
 
-cdef void await_leg(Leg *leg, Caller caller) noexcept nogil:
-    cdef Operation *operation = leg.operation
-    cdef int idle_turns = 0
+cdef void await_call(Call *call, Caller caller) noexcept nogil:
+    cdef Operation *operation = call.operation
+    cdef int idle_passes = 0
     while not atomic_load(&operation.finished):
-        if atomic_load(&operation.has_tail) and leave_to_stream(operation, &leg.call):
+        if atomic_load(&operation.has_done_event) and leave_to_stream(operation, &call.args):
             # Its outcome so far is all that the caller gets; the engine owns it from here.
-            leg.status = operation.status
-            leg.operation = NULL
+            call.status = operation.status
+            call.operation = NULL
             release_operation(operation)
             return
-        spin(caller, &idle_turns)
-    leg.status = operation.status
+        spin(caller, &idle_passes)
+    call.status = operation.status
 
 
-cdef void await_receive(Leg *leg, Caller caller) noexcept nogil:
+cdef void await_receive(Call *call, Caller caller) noexcept nogil:
     cdef int64_t size = 0
-    if leg.operation == NULL:
-        leg.code = wait_native(&leg.request, &leg.status)
-        if leg.code == 0:
-            mend_null_status(leg.call.peer, &leg.status)
-            size = bytes_in(&leg.status)
-            if size > leg.call.buffer.size:  # which MPICH may not report, from ANY_SOURCE
-                leg.code = mpi.err_truncate
-        if leg.code != 0:
-            if is_short_receive(&leg.call):
-                note_truncation(leg.call.channel, leg.call.peer, leg.call.tag)
+    if call.operation == NULL:
+        call.code = wait_native(&call.request, &call.status)
+        if call.code == 0:
+            mend_null_status(call.args.peer, &call.status)
+            size = bytes_in(&call.status)
+            if size > call.args.buffer.size:  # which MPICH may not report, from ANY_SOURCE
+                call.code = mpi.err_truncate
+        if call.code != 0:
+            if is_short_receive(&call.args):
+                record_truncation(call.args.comm, call.args.peer, call.args.tag)
             return
-        if size != ENVELOPE_SIZE or not may_hold_envelope(&leg.call):
-            if leg.call.peer != mpi.proc_null:
+        if size != RTS_SIZE or not may_hold_rts(&call.args):
+            if call.args.peer != mpi.proc_null:
                 record_transfer(
-                    NULL, "received", "from", source_of(&leg.status)[0], ROUTE_HOST, size
+                    NULL, "received", "from", source_of(&call.status)[0], ROUTE_HOST, size
                 )
             return
-        adopt(leg, prepare_receive(&leg.call))
-        if leg.operation == NULL:
+        adopt(call, prepare_receive(&call.args))
+        if call.operation == NULL:
             return
-        adopt_received(leg.operation, &leg.status)
-        submit(leg.operation)
-    await_leg(leg, caller)
+        adopt_received(call.operation, &call.status)
+        submit(call.operation)
+    await_call(call, caller)
 
 
-cdef bint is_past_hope(const Operation *failed_send, double *deadline) noexcept nogil:
+cdef bint should_cancel_receive(const Operation *failed_send, double *deadline) noexcept nogil:
     """Whether to cancel the receive of its exchange. `deadline` starts at zero.
 
     If the peer has had a message or an error from it, the exchange counts as made, and a message
@@ -252,27 +267,27 @@ cdef bint is_past_hope(const Operation *failed_send, double *deadline) noexcept 
     return not failed_send.was_sent or monotonic_seconds() > deadline[0]
 
 
-cdef bint receive_is_in_vain(Leg *send, Leg *receive, Caller caller) noexcept nogil:
+cdef bint must_cancel_receive(Call *send, Call *receive, Caller caller) noexcept nogil:
     cdef Operation *receiving = receive.operation
     cdef Status status
-    cdef int idle_turns = 0, done = 0
+    cdef int idle_passes = 0, done = 0
     cdef double deadline = 0
     if send.operation == NULL:
         return send.code != 0
     while True:
         if atomic_load(&send.operation.finished):
-            if not has_failed(send.operation) or is_past_hope(send.operation, &deadline):
+            if not has_failed(send.operation) or should_cancel_receive(send.operation, &deadline):
                 return has_failed(send.operation)
         if receiving != NULL:
-            done = atomic_load(&receiving.finished) or atomic_load(&receiving.has_tail)
+            done = atomic_load(&receiving.finished) or atomic_load(&receiving.has_done_event)
         elif mpi.request_status(receive.request, &done, &status) != 0:
             done = True
         if done:
             return False
-        spin(caller, &idle_turns)
+        spin(caller, &idle_passes)
 
 
-cdef void transfer_and_wait(Leg *send, Leg *receive, Caller caller) noexcept nogil:
+cdef void transfer_and_wait(Call *send, Call *receive, Caller caller) noexcept nogil:
     cdef bint send_is_posted = False
     if send != NULL:
         if send.operation != NULL:
@@ -287,7 +302,7 @@ cdef void transfer_and_wait(Leg *send, Leg *receive, Caller caller) noexcept nog
         if receive.operation != NULL:
             submit(receive.operation)
             unlist(receive)
-        if send != NULL and receive_is_in_vain(send, receive, caller):
+        if send != NULL and must_cancel_receive(send, receive, caller):
             if receive.operation == NULL:
                 mpi.cancel(&receive.request)
             else:
@@ -296,23 +311,23 @@ cdef void transfer_and_wait(Leg *send, Leg *receive, Caller caller) noexcept nog
     if send_is_posted:
         send.code = wait_native(&send.request, &send.status)
     elif send != NULL and send.operation != NULL:
-        await_leg(send, caller)
+        await_call(send, caller)
 
 
-cdef inline bint uses_gpu(const Leg *leg) noexcept nogil:
-    return leg != NULL and involves_gpu(&leg.call)
+cdef inline bint uses_gpu(const Call *call) noexcept nogil:
+    return call != NULL and involves_gpu(&call.args)
 
 
-cdef void run_blocking(Leg *send, Leg *receive) noexcept nogil:
+cdef void run_blocking(Call *send, Call *receive) noexcept nogil:
     cdef bint relaxed = uses_gpu(send) or uses_gpu(receive)
     cdef int capture_mode = relax_capture() if relaxed else 0
     # Only an operation can be traced.
-    if prepare(send, receive, is_tracing):
+    if prepare(send, receive, is_tracing) == 0:
         transfer_and_wait(send, receive, FROM_RELAXED_CALL if relaxed else FROM_CALL)
     unlist(receive)
     if relaxed:
         restore_capture(capture_mode)
-    wake_helper()
+    wake_progress_thread()
 
 
 cdef Progress await_both(Operation *operation) noexcept nogil:
@@ -321,7 +336,7 @@ cdef Progress await_both(Operation *operation) noexcept nogil:
     cdef bint send_has_failed = pair.send != NULL and is_sent and has_failed(pair.send)
     if not pair.is_cancelled and (
         atomic_load(&operation.cancel_wanted)
-        or send_has_failed and is_past_hope(pair.send, &pair.deadline)
+        or send_has_failed and should_cancel_receive(pair.send, &pair.deadline)
     ):
         pair.is_cancelled = True
         atomic_store(&pair.receive.cancel_wanted, 1)
@@ -337,106 +352,250 @@ cdef Progress await_both(Operation *operation) noexcept nogil:
     return FINISHED
 
 
-cdef bint start_host_receive(Leg *leg, Handle *request, Operation **whole) noexcept nogil:
-    """For one that is posted, and large enough for an envelope."""
-    adopt(leg, watch_host_receive(&leg.call, leg.request))
-    cdef Operation *operation = leg.operation
+cdef int start_host_receive(Call *call, Handle *request, Operation **whole) noexcept nogil:
+    """For one that is posted, and large enough for an RTS."""
+    adopt(call, watch_host_receive(&call.args, call.request))
+    cdef Operation *operation = call.operation
     if operation == NULL:
-        return False
+        return -1
     cdef int code = attach_grequest(operation)
     if code != 0:
         fail_mpi(operation, code)
-        abandon(leg)
-        return False
+        abandon(call)
+        return -1
     request[0] = operation.grequest
-    whole[0], leg.operation = operation, NULL
-    operation.is_patient = True
+    whole[0], call.operation = operation, NULL
+    operation.polls_lazily = True
     submit_idle(operation)
-    return True
+    return 0
 
 
-cdef bint start_operations(
-    Leg *send, Leg *receive, Handle *request, Operation **whole,
+cdef int start_operations(
+    Call *send, Call *receive, Handle *request, Operation **whole,
 ) noexcept nogil:
-    cdef Leg *leg = send if receive == NULL else receive
+    cdef Call *call = send if receive == NULL else receive
     cdef Pair *pair = NULL
-    cdef Operation *operation = leg.operation
+    cdef Operation *operation = call.operation
     cdef int code = 0
     if send != NULL and receive != NULL:
-        operation = new_operation(sizeof(Pair), await_both, leg.call.channel)
+        operation = new_operation(sizeof(Pair), await_both, call.args.comm)
         pair = <Pair *>operation
     else:
         atomic_add(&operation.references, 1)
     if request != NULL:
         code = mpi.err_other if operation == NULL else attach_grequest(operation)
     if code != 0:
-        fail_mpi(leg.operation, code)
+        fail_mpi(call.operation, code)
         abandon(send)
         abandon(receive)
         if operation != NULL:
             release_operation(operation)
-        return False
+        return -1
     if request != NULL:
         request[0] = operation.grequest
     whole[0] = operation
-    operation.is_patient = True
+    operation.polls_lazily = True
     if send != NULL and send.operation != NULL:
-        send.operation.is_patient = True
+        send.operation.polls_lazily = True
         submit(send.operation)
     if receive != NULL:
-        receive.operation.is_patient = True
+        receive.operation.polls_lazily = True
         submit(receive.operation)
     if pair != NULL:
         pair.send, send.operation = send.operation, NULL
         pair.receive, receive.operation = receive.operation, NULL
         operation.parts[0], operation.parts[1] = pair.receive, pair.send
         submit(operation)
-    return True
+    return 0
 
 
-cdef bint start(Leg *send, Leg *receive, Handle *request, Operation **whole) noexcept nogil:
-    cdef Leg *leg = send if receive == NULL else receive
+cdef int start(Call *send, Call *receive, Handle *request, Operation **whole) noexcept nogil:
+    cdef Call *call = send if receive == NULL else receive
     cdef bint is_pair = send != NULL and receive != NULL
-    # Without a driver there may be no helper thread, and so a plain request stays plain.
-    cdef bint is_traced = is_tracing and leg.call.channel.has_devices
+    # Without a driver there may be no progress thread, and so a plain request stays plain.
+    cdef bint is_traced = is_tracing and call.args.comm.has_devices
     cdef bint needs_operation = is_pair or request == NULL or is_traced
-    if not prepare(send, receive, needs_operation):
-        return False
-    if leg.operation != NULL:
+    if prepare(send, receive, needs_operation) < 0:
+        return -1
+    if call.operation != NULL:
         return start_operations(send, receive, request, whole)
-    if leg == receive and may_hold_envelope(&leg.call):
-        return start_host_receive(leg, request, whole)
-    if leg == send:
+    if call == receive and may_hold_rts(&call.args):
+        return start_host_receive(call, request, whole)
+    if call == send:
         post_native_send(send, request == NULL)
     else:
-        record_transfer(NULL, "expected", "from", leg.call.peer, ROUTE_HOST, leg.call.buffer.size)
+        record_transfer(NULL, "expected", "from", call.args.peer, ROUTE_HOST, call.args.buffer.size)
     if request != NULL:
-        request[0] = leg.request
-    return leg.code == 0
+        request[0] = call.request
+    return 0 if call.code == 0 else -1
 
 
-cdef bint start_nonblocking(
-    Leg *send, Leg *receive, Handle *request, Operation **whole,
+cdef int start_nonblocking(
+    Call *send, Call *receive, Handle *request, Operation **whole,
 ) noexcept nogil:
+    """`request` gets what the user waits for, and `whole` the operation behind it, if there is one,
+    with a reference. With no `request` it runs unobserved. A failure's cause is in its call."""
     cdef bint relaxed = uses_gpu(send) or uses_gpu(receive)
     cdef int capture_mode = relax_capture() if relaxed else 0
-    cdef bint started = start(send, receive, request, whole)
+    cdef int result = start(send, receive, request, whole)
     unlist(receive)
     if relaxed:
         restore_capture(capture_mode)
-    wake_helper()
-    return started
+    wake_progress_thread()
+    return result
 
 
 cdef bint start_persistent(
-    const Call *call, bint is_send, Handle *request, int *code,
+    const Arguments *args, bint is_send, Handle *request, int *code,
 ) noexcept nogil:
-    cdef Channel *channel = call.channel
-    acquire(&channel.match_lock)
+    cdef Communicator *comm = args.comm
+    acquire(&comm.match_lock)
     cdef bint is_in_order = (
-        not would_overtake(call) if is_send else find_stashed(channel, call.peer, call.tag) == NULL
+        not would_overtake(args) if is_send else find_unexpected(comm, args.peer, args.tag) == NULL
     )
     if is_in_order:
         code[0] = mpi.start(request)
-    release(&channel.match_lock)
+    release(&comm.match_lock)
     return is_in_order
+
+
+cdef Operation *start_in_pass(const Arguments *args, bint is_send) noexcept nogil:
+    cdef Operation *operation
+    if not is_send:
+        operation = prepare_receive(args)
+    elif needs_rts(args):
+        operation = prepare_rendezvous_send(args)
+    else:
+        operation = prepare_eager_send(args)
+    if operation == NULL:
+        return NULL
+    if has_failed(operation):
+        operation.is_abandoned = True
+        atomic_store(&operation.cancel_wanted, 1)
+    elif not is_send:
+        post_prepared_receive(operation, NULL)
+    submit_later(operation)
+    return operation
+
+
+# Runs a call's send and receive from Python: lends out their arrays, and raises their errors.
+
+cdef inline bint is_plain_host_array(Message message) noexcept:
+    """Then a reference to the array is all it takes to keep the message valid."""
+    if message is None or type(message.owner) is not Description:
+        return False
+    cdef Description array = <Description>message.owner
+    if array.has_view or array.managed != NULL or is_on_device(&array.memory):
+        return False
+    return message.buffer.layout == LAYOUT_BYTES and (array.c_contiguous or array.f_contiguous)
+
+
+cdef inline object keep_alive_of(Message message):
+    # With thousands of requests open, each object less is a cache miss less.
+    return (<Description>message.owner).owner if is_plain_host_array(message) else message
+
+
+cdef int keep_alive_for(Call *call, Message message) except -1:
+    """For a transfer that may outlive the call."""
+    if message is not None:
+        hold_datatype(message)
+        call.args.buffer.datatype = message.buffer.datatype
+        kept = keep_alive_of(message)
+        Py_INCREF(kept)
+        call.keep_alive = <PyObject *>kept
+    return 0
+
+
+cdef object error_of_call(const Call *call):
+    cdef const Operation *operation = call.operation
+    error = failure_error(&operation.failure)
+    if not lacks_memory(operation) or call.args.mpi_comm != call.args.comm.mpi_comm:
+        return error
+    if operation.is_repeatable and not operation.was_sent:
+        return error
+    # Programs answer that error by calling again, which would put them out of step with the peer.
+    lost = TransferError(f"the message is lost: {error}")
+    lost.__cause__ = error
+    return lost
+
+
+cdef object close_call(Call *call, bint is_over):
+    """Lets go of what the leg holds. Returns its error, or None."""
+    error = None
+    if call == NULL:
+        return None
+    Py_XDECREF(call.keep_alive)
+    if call.code != 0:
+        error = MPI.Exception(call.code)
+    elif is_over and call.operation != NULL and has_failed(call.operation):
+        error = error_of_call(call)
+    if call.operation != NULL:
+        release_operation(call.operation)
+    return error
+
+
+cdef inline bint holds_nothing(const Call *call) noexcept:
+    return call == NULL or call.code == 0 and call.operation == NULL and call.keep_alive == NULL
+
+
+cdef int close_calls(Call *send, Call *receive, bint is_over) except -1:
+    if holds_nothing(send) and holds_nothing(receive):
+        run_deferred_releases()
+        return 0
+    send_error, receive_error = close_call(send, is_over), close_call(receive, is_over)
+    run_deferred_releases()
+    if send_error is not None:
+        raise send_error
+    if receive_error is not None:
+        raise receive_error
+    return 0
+
+
+cdef inline bint may_leave_to_stream(const Call *call) noexcept:
+    if call == NULL or call.args.view_stream == NULL or not involves_gpu(&call.args):
+        return False
+    return call.args.scratch == 0 or not is_overdrawn()
+
+
+cdef int run_call(
+    Call *send, Message sent, Call *receive, Message received, Status *status,
+) except -1:
+    if may_leave_to_stream(send):
+        send.args.in_stream = True
+        keep_alive_for(send, sent)
+    if may_leave_to_stream(receive):
+        receive.args.in_stream = True
+        keep_alive_for(receive, received)
+    with nogil:
+        run_blocking(send, receive)
+    if receive != NULL:
+        copy_status(status, &receive.status)
+    return close_calls(send, receive, True)
+
+
+cdef object start_call(object request, Call *send, Message sent, Call *receive, Message received):
+    cdef void *slot = NULL if request is None else request_slot(request)
+    cdef Handle handle = 0
+    cdef Operation *whole = NULL
+    cdef bint started
+    cdef Pending pending = None
+    if send != NULL:
+        keep_alive_for(send, sent)
+    if receive != NULL:
+        keep_alive_for(receive, received)
+    with nogil:
+        started = start_nonblocking(send, receive, NULL if slot == NULL else &handle, &whole) == 0
+    if whole != NULL:
+        pending = Pending.__new__(Pending)
+        pending.operation = whole
+        # It holds neither device memory nor an export, so it may last as long as the request.
+        if send == NULL and is_plain_host_array(received):
+            take_over_release(whole)
+    if started and slot != NULL:
+        memcpy(slot, &handle, mpi.request_size)
+    close_calls(send, receive, not started)
+    if pending is not None:
+        return pending
+    if send == NULL and is_short_receive(&receive.args):
+        return watch_short_receive(&receive.args, keep_alive_of(received))
+    return keep_alive_of(received if send == NULL else sent)

@@ -1,35 +1,36 @@
-"""The transport's face to Python: views of a channel, which check calls and make legs of them."""
+"""Views of a communicator, which check the arguments of its point-to-point calls."""
 
 cimport cython
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
-from gpucomm._base.threads cimport atomic_add, atomic_load
+from gpucomm._base.threads cimport atomic_load
 from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._driver.table cimport Fault
 from gpucomm._message.message cimport hold_datatype, lasting_spec, parse_message
 from gpucomm._mpi.table cimport (
     BUFFERED, STANDARD, SYNCHRONOUS, Handle, Status, bytes_in, copy_status, message_slot, mpi,
     request_slot, status_slot,
 )
 from gpucomm._p2p.arguments cimport involves_gpu
-from gpucomm._p2p.calls cimport may_hold_envelope, start_persistent
-from gpucomm._p2p.failed_send cimport announce_error
-from gpucomm._p2p.late_failures cimport raise_late_failure
-from gpucomm._p2p.legs cimport run, start
+from gpucomm._p2p.calls cimport may_hold_rts, run_call, start_call, start_persistent
+from gpucomm._p2p.eager_send cimport announce_error
 from gpucomm._p2p.matching cimport ProbeResult, probe
 from gpucomm._p2p.native_receives cimport is_short_receive, watch_short_receive
+from gpucomm._p2p.out_of_band cimport start_out_of_band
 from gpucomm._p2p.packing cimport add_scratch
-from gpucomm._p2p.state cimport attach_channel, close_channel, flush_held_sends, new_channel
-from gpucomm._p2p.unfetched cimport discard_later
-from gpucomm._progress.communicator cimport (
-    attachment_tag, attachment_tags, largest_tag, release_channel,
-)
+from gpucomm._progress.communicator cimport out_of_band_tag, out_of_band_tags
+from gpucomm._progress.request cimport Pending, new_request, set_pending
+
+import contextlib
+import time
 
 from mpi4py import MPI
 
+from gpucomm._base import settings
 from gpucomm._base.errors import DriverError, GpucommError
-from gpucomm._p2p.discarding import discard_message
+from gpucomm._message.message import scrap
 
 STANDARD_MODE = <int>STANDARD
 SYNCHRONOUS_MODE = <int>SYNCHRONOUS
@@ -38,7 +39,8 @@ BUFFERED_MODE = <int>BUFFERED
 
 @cython.final
 cdef class Match:
-    """A message that a matched probe has taken. Its channel stays usable until it is received."""
+    """A message that a matched probe has taken. Its communicator stays usable until it is
+    received."""
 
     def __dealloc__(self):
         free(self.probed)
@@ -59,230 +61,112 @@ cdef class Match:
         memcpy(message_slot(message), &handle, mpi.message_size)
 
 
-@cython.final
-@cython.internal
-cdef class Hold:
-    cdef Channel *channel
-
-    def __dealloc__(self):
-        if self.channel != NULL:
-            atomic_add(&self.channel.holds, -1)
-            atomic_add(&self.channel.operations, -1)
-            release_channel(self.channel)
-
-
 cdef inline Status *optional_status(object status) except? NULL:
     return NULL if status is None else status_slot(status)
 
 
-def new_endpoint(
-    rank: int, has_devices: bool, secret: bytes, routes: bytes, processes: list[int], family
-) -> Endpoint:
-    """One on a new channel, still to be attached. `family` is what its views share."""
-    cdef Endpoint endpoint = Endpoint.__new__(Endpoint)
-    endpoint.channel = new_channel(rank, has_devices, secret, routes, processes)
-    endpoint.is_ordered, endpoint.family = True, family
-    return endpoint
-
-
 @cython.final
-cdef class Endpoint:
-    """One view of a channel. Nothing in it changes, so threads may share it."""
+@cython.no_gc_clear
+cdef class CommView:
+    """A communicator's state, and how calls on it are ordered. Threads may share it."""
 
-    def __dealloc__(self):
-        if self.channel != NULL:
-            release_channel(self.channel)
+    def __cinit__(self, CommState state not None):
+        self.state, self.comm, self.is_ordered = state, state.comm, True
 
-    @property
-    def identity(self) -> bytes:
-        """The same on every rank of the communicator, and on no other communicator."""
-        return self.channel.secret[:sizeof(self.channel.secret)]
-
-    @property
-    def rank(self) -> int:
-        return self.channel.rank
-
-    @property
-    def is_closed(self) -> bool:
-        return atomic_load(&self.channel.closed) > 0
-
-    @property
-    def is_opening(self) -> bool:
-        """Not attached yet, as during Idup."""
-        return atomic_load(&self.channel.closed) < 0
-
-    @property
-    def has_devices(self) -> bool:
-        return self.channel.has_devices
-
-    @property
-    def routes(self) -> bytes:
-        """For each rank, a bit mask of the routes that may still be tried."""
-        return bytes([atomic_load(&self.channel.peers[i].routes) for i in range(self.channel.size)])
-
-    @property
-    def processes(self) -> list[int]:
-        return [self.channel.peers[i].process for i in range(self.channel.size)]
-
-    @property
-    def private_handle(self) -> int:
-        return self.channel.private_comm
-
-    def count_duplicate(self) -> int:
-        return atomic_add(&self.channel.duplicates, 1)
-
-    def attach(self, comm: MPI.Comm, private_comm: MPI.Comm) -> None:
-        cdef int code = attach_channel(self.channel, comm.handle, private_comm.handle)
-        if code != 0:
-            raise MPI.Exception(code)
-
-    def raise_late_failure(self) -> None:
-        raise_late_failure(self.channel)
-
-    def flush(self) -> None:
-        """Wait until every send so far has been handed to MPI."""
-        with nogil:
-            flush_held_sends(self.channel)
-
-    def anchor_receives(self) -> None:
-        """Keep MPI's communicator until the transfers on it are over. Only just before `Free`."""
-        cdef Channel *channel = self.channel
-        if channel.has_devices and atomic_load(&channel.operations):
-            with nogil:
-                channel.has_receives_anchor = 0 == mpi.receive_init(
-                    NULL, 0, mpi.byte, channel.rank, 0, channel.comm, &channel.receives_anchor
-                )
-
-    def close(self) -> None:
-        with nogil:
-            close_channel(self.channel)
-
-    @property
-    def can_fetch(self) -> bool:
-        """False once it is freed with no `hold`: what has not been fetched is then dropped."""
-        return not atomic_load(&self.channel.closed) or atomic_load(&self.channel.holds) > 0
-
-    def hold(self) -> object:
-        """While the result lives, a private view can receive though the communicator is freed."""
-        cdef Hold hold = Hold.__new__(Hold)
-        atomic_add(&self.channel.references, 1)
-        atomic_add(&self.channel.operations, 1)
-        atomic_add(&self.channel.holds, 1)
-        hold.channel = self.channel
-        return hold
-
-    cdef Endpoint copy(self):
-        cdef Endpoint view = Endpoint.__new__(Endpoint)
-        atomic_add(&self.channel.references, 1)
-        view.channel, view.family = self.channel, self.family
+    cdef CommView copy(self):
+        cdef CommView view = CommView(self.state)
         view.is_private, view.is_ordered = self.is_private, self.is_ordered
         view.stream, view.stream_owner = self.stream, self.stream_owner
         return view
 
-    def nosync(self) -> Endpoint:
-        cdef Endpoint view = self.copy()
+    def nosync(self) -> CommView:
+        cdef CommView view = self.copy()
         view.is_ordered = False
         return view
 
-    def on_stream(self, handle: int, owner: object) -> Endpoint:
-        cdef Endpoint view = self.copy()
+    def on_stream(self, handle: int, owner: object) -> CommView:
+        cdef CommView view = self.copy()
         view.stream, view.stream_owner = <gc_stream><uintptr_t>handle, owner
         return view
 
-    def private(self) -> Endpoint:
-        """A view whose messages are apart from the program's. Tags up to `ticket_limit` are free;
-        each must name one message at a time, since these sends may overtake each other."""
-        cdef Endpoint view = self.copy()
-        view.is_private = True
-        return view
-
-    def discard(self, int source, int tag) -> None:
-        """Take and drop a private view's message, now or when it comes. Safe in a destructor."""
-        with nogil:
-            discard_later(self.channel, source, tag)
-
-    @property
-    def ticket_limit(self) -> int:
-        return attachment_tags()
-
     cdef int check_open(self) except -1:
-        if atomic_load(&self.channel.closed):
+        if atomic_load(&self.comm.closed):
             raise MPI.Exception(MPI.ERR_COMM)
         return 0
 
-    cdef Message plan(self, Leg *leg, object spec, int peer, int tag, bint is_send):
+    cdef Message plan(self, Call *call, object spec, int peer, int tag, bint is_send):
         cdef Message message = None
-        memset(leg, 0, sizeof(Leg))
-        leg.status = mpi.empty_status
-        leg.call.channel = self.channel
-        leg.call.comm = self.channel.private_comm if self.is_private else self.channel.comm
-        leg.call.peer = peer
-        leg.call.tag = attachment_tag(tag) if self.is_private else tag
-        leg.call.view_stream = self.stream
-        leg.call.buffer.datatype = mpi.byte
+        memset(call, 0, sizeof(Call))
+        call.status = mpi.empty_status
+        call.args.comm = self.comm
+        call.args.mpi_comm = self.comm.private_comm if self.is_private else self.comm.mpi_comm
+        call.args.peer = peer
+        call.args.tag = out_of_band_tag(tag) if self.is_private else tag
+        call.args.view_stream = self.stream
+        call.args.buffer.datatype = mpi.byte
         if peer != mpi.proc_null:  # for which mpi4py does not look at the buffer either
             if type(spec) is Message:
                 message = <Message>spec
             else:
                 message = parse_message(spec, not is_send, self.is_ordered)
-            leg.call.buffer = message.buffer
+            call.args.buffer = message.buffer
             if message.buffer.scattered != NULL:
-                message = add_scratch(&leg.call, message)
+                message = add_scratch(&call.args, message)
         return message
 
-    cdef Message plan_send(self, Leg *leg, object spec, int dest, int tag, SendMode mode):
+    cdef Message plan_send(self, Call *call, object spec, int dest, int tag, SendMode mode):
         self.check_open()
         # Checked here because MPI may see this send only later.
-        if dest != mpi.proc_null and not 0 <= dest < self.channel.size:
+        if dest != mpi.proc_null and not 0 <= dest < self.comm.size:
             raise MPI.Exception(MPI.ERR_RANK)
-        if not 0 <= tag <= largest_tag:
+        if not 0 <= tag <= mpi.largest_tag:
             raise MPI.Exception(MPI.ERR_TAG)
-        message = self.plan(leg, spec, dest, tag, True)
-        leg.call.mode = mode
+        message = self.plan(call, spec, dest, tag, True)
+        call.args.mode = mode
         return message
 
     cpdef send(self, object spec, int dest, int tag, SendMode mode):
-        cdef Leg leg
-        run(&leg, plan_or_announce(self, &leg, spec, dest, tag, mode), NULL, None, NULL)
+        cdef Call call
+        run_call(&call, plan_or_announce(self, &call, spec, dest, tag, mode), NULL, None, NULL)
 
     cpdef isend(self, object request, object spec, int dest, int tag, SendMode mode):
-        cdef Leg leg
-        message = plan_or_announce(self, &leg, spec, dest, tag, mode)
-        return start(request, &leg, message, NULL, None)
+        cdef Call call
+        message = plan_or_announce(self, &call, spec, dest, tag, mode)
+        return start_call(request, &call, message, NULL, None)
 
     cpdef receive(self, object spec, int source, int tag, object status, Match match=None):
-        cdef Leg leg
+        cdef Call call
         cdef Status *slot = optional_status(status)
-        message = plan_receive(self, &leg, spec, source, tag, match)
+        message = plan_receive(self, &call, spec, source, tag, match)
         try:
-            run(NULL, None, &leg, message, slot)
+            run_call(NULL, None, &call, message, slot)
         finally:
             if match is not None:
-                match.probed = leg.probed
+                match.probed = call.probed
 
     cpdef ireceive(self, object request, object spec, int source, int tag, Match match=None):
-        cdef Leg leg
-        message = plan_receive(self, &leg, spec, source, tag, match)
+        cdef Call call
+        message = plan_receive(self, &call, spec, source, tag, match)
         try:
-            return start(request, NULL, None, &leg, message)
+            return start_call(request, NULL, None, &call, message)
         finally:
             if match is not None:
-                match.probed = leg.probed
+                match.probed = call.probed
 
     cpdef exchange(
         self, object request, object send_spec, int dest, int send_tag, object receive_spec,
         int source, int receive_tag, object status,
     ):
         """Sendrecv, or with a request Isendrecv."""
-        cdef Leg send, receive
+        cdef Call send, receive
         cdef Status *slot = optional_status(status)
         send.is_announced = False
         try:
             sent = plan_or_announce(self, &send, send_spec, dest, send_tag, STANDARD)
             received = plan_receive(self, &receive, receive_spec, source, receive_tag, None)
             if request is not None:
-                return start(request, &send, sent, &receive, received)
-            run(&send, sent, &receive, received, slot)
+                return start_call(request, &send, sent, &receive, received)
+            run_call(&send, sent, &receive, received, slot)
         except GpucommError:
             if send.is_announced:
                 discard_message(self, source, receive_tag)
@@ -290,9 +174,9 @@ cdef class Endpoint:
 
     def fail_exchange(self, error, int dest, int send_tag, int source, int receive_tag) -> None:
         """For one whose send the driver has failed before `exchange` could be called."""
-        cdef Leg leg
-        self.plan_send(&leg, [None, 0, MPI.BYTE], dest, send_tag, STANDARD)
-        if dest != mpi.proc_null and announce_error(&leg.call, error):
+        cdef Call call
+        self.plan_send(&call, [None, 0, MPI.BYTE], dest, send_tag, STANDARD)
+        if dest != mpi.proc_null and announce_error(&call.args, error):
             discard_message(self, source, receive_tag)
 
     def probe(
@@ -302,73 +186,122 @@ cdef class Endpoint:
         cdef Status *slot = optional_status(status)
         cdef ProbeResult result
         cdef Match match
-        cdef int code
+        cdef Fault fault
+        cdef int outcome
         self.check_open()
         with nogil:
-            code = probe(self.channel, source, tag, blocking, take, &result)
-        if code != 0:
-            raise MPI.Exception(code)
+            outcome = probe(self.comm, source, tag, blocking, take, &result, &fault)
+        if outcome < 0:
+            raise MPI.Exception(fault.code)
         if result.found:
             copy_status(slot, &result.status)
         if result.taken == NULL:
             return result.found
         match = Match.__new__(Match)
-        match.hold, match.probed, match.source = self.hold(), result.taken, source
+        match.hold, match.probed, match.source = self.state.hold(), result.taken, source
         return match
 
     def retain(self, spec: object, int peer, int tag, bint is_send) -> tuple[object, ...]:
         """For a persistent request: what to pass as `spec` at each start; if MPI can carry it
         alone, the same buffer in a form for mpi4py; and what else to keep until it is freed."""
-        cdef Leg leg
+        cdef Call call
         cdef Message message
         if is_send:
-            message = self.plan_send(&leg, spec, peer, tag, STANDARD)
+            message = self.plan_send(&call, spec, peer, tag, STANDARD)
         else:
-            message = plan_receive(self, &leg, spec, peer, tag, None)
+            message = plan_receive(self, &call, spec, peer, tag, None)
         if message is None:
             return None, [None, 0, MPI.BYTE], None
         if is_on_device(&message.buffer.memory):
             # Parsed anew each time, because the array's current stream may change.
             return lasting_spec(spec), None, None
         hold_datatype(message)
-        if involves_gpu(&leg.call) or not is_send and may_hold_envelope(&leg.call):
+        if involves_gpu(&call.args) or not is_send and may_hold_rts(&call.args):
             return message, None, None
         memory = MPI.buffer.fromaddress(<uintptr_t>message.buffer.address, 0)
         watch = None
-        if not is_send and is_short_receive(&leg.call):
-            watch = watch_short_receive(&leg.call, None)
+        if not is_send and is_short_receive(&call.args):
+            watch = watch_short_receive(&call.args, None)
         return message, [memory, message.buffer.count, message.datatype], watch
 
     def start_native(self, request: MPI.Prequest, int peer, int tag, bint is_send) -> bool:
         """Start MPI's own persistent request, unless it would overtake another message."""
-        cdef Leg leg
+        cdef Call call
         cdef Handle *slot = <Handle *>request_slot(request)
         cdef int code = 0
         cdef bint started
-        self.plan(&leg, None, mpi.proc_null, tag, is_send)
-        leg.call.peer = peer
+        self.plan(&call, None, mpi.proc_null, tag, is_send)
+        call.args.peer = peer
         with nogil:
-            started = start_persistent(&leg.call, is_send, slot, &code)
+            started = start_persistent(&call.args, is_send, slot, &code)
         if code != 0:
             raise MPI.Exception(code)
         return started
 
 
-cdef Message plan_or_announce(Endpoint endpoint, Leg *leg, spec, int dest, int tag, SendMode mode):
+cdef Message plan_or_announce(
+    CommView comm_view, Call *call, spec, int dest, int tag, SendMode mode,
+):
     try:
-        return endpoint.plan_send(leg, spec, dest, tag, mode)
+        return comm_view.plan_send(call, spec, dest, tag, mode)
     except DriverError as error:
-        leg.is_announced = announce_error(&leg.call, error)
+        call.is_announced = announce_error(&call.args, error)
         raise
 
 
-cdef Message plan_receive(Endpoint endpoint, Leg *leg, spec, int source, int tag, Match match):
+cdef Message plan_receive(CommView comm_view, Call *call, spec, int source, int tag, Match match):
     if match is None:
-        if not endpoint.is_private:
-            endpoint.check_open()
-        return endpoint.plan(leg, spec, source, tag, False)
+        if not comm_view.is_private:
+            comm_view.check_open()
+        return comm_view.plan(call, spec, source, tag, False)
     if match.probed == NULL:
         raise MPI.Exception(MPI.ERR_REQUEST)
-    message = endpoint.plan(leg, spec, match.source, tag, False)
-    leg.probed, match.probed = match.probed, NULL
+    message = comm_view.plan(call, spec, match.source, tag, False)
+    call.probed, match.probed = match.probed, NULL
     return message
+
+
+cdef CommView private_view(CommState state):
+    """Its tag names one message at a time, since its sends may overtake each other."""
+    cdef CommView view = CommView(state)
+    view.is_private = True
+    return view
+
+
+def send_out_of_band(
+    CommState state not None, spec, size_t size, int dest, sequence_number,
+) -> Pending:
+    """If this raises, nothing is sent. Nobody need wait for the result.
+
+    Synchronous, so that an array which is never fetched keeps the private communicator from being
+    freed: the next communicator with its context id would receive it.
+    """
+    cdef Call call
+    tag = sequence_number % out_of_band_tags()
+    message = private_view(state).plan_send(&call, spec, dest, tag, SYNCHRONOUS)
+    return start_out_of_band(&call, message, size)
+
+
+def receive_out_of_band(CommState state not None, spec, int source, sequence_number) -> MPI.Request:
+    request, tag = new_request(), sequence_number % out_of_band_tags()
+    set_pending(request, private_view(state).ireceive(request, spec, source, tag))
+    return request
+
+
+cdef object discard_message(CommView comm_view, int source, int tag):
+    """The receive of an exchange that counts as made, though its send could not start.
+
+    Left behind, it would hang its sender or meet a later receive. But it may be an answer that
+    never comes, so the wait is limited. It lands on the host, since the driver may be broken.
+    Returns the message that holds it, or None.
+    """
+    deadline = time.monotonic() + settings.ANSWER_TIMEOUT
+    with contextlib.suppress(GpucommError, MPI.Exception, MemoryError):
+        while source != MPI.PROC_NULL and time.monotonic() < deadline:
+            match = comm_view.probe(source, tag, None, False, True)
+            if not isinstance(match, bool):
+                room = scrap(match.size)
+                comm_view.receive(room, source, tag, None, match)
+                return room
+            time.sleep(0.001)
+    return None

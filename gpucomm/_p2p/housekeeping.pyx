@@ -1,6 +1,8 @@
-"""What the helper thread does for the open channels a few times a second, even in an idle process.
+"""What the progress thread does for the open communicators a few times a second, even in an idle
+process.
 
-It reads the notes that no transfer is listening for, and has mappings closed that are of no use.
+It reads the control messages that no transfer is listening for, and has mappings closed that are of
+no use.
 """
 
 from libc.stdint cimport int64_t, uint64_t
@@ -11,13 +13,17 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
-from gpucomm._memory.importers cimport check_exports
-from gpucomm._memory.ipc_cache cimport forget_unreachable
-from gpucomm._p2p.sizes cimport read_record
-from gpucomm._progress.communicator cimport CallSize, release_channel
-from gpucomm._progress.control cimport notify, read_notes
-from gpucomm._progress.engine cimport run_as_turn, start_housekeeping
-from gpucomm._progress.wire cimport NOTE_AGREEING, NoteKind
+from gpucomm._memory.ipc_cache cimport forget_freed, forget_unreachable, make_room_for
+from gpucomm._memory.ipc_handle cimport check_exports
+from gpucomm._progress.communicator cimport CallSize, read_record, release_communicator
+from gpucomm._progress.control cimport notify, read_controls, set_control_handler
+from gpucomm._progress.engine cimport (
+    keep_ticking, run_as_pass, set_tick_callback, start_housekeeping,
+)
+from gpucomm._progress.trace cimport check_activity
+from gpucomm._progress.wire cimport (
+    CONTROL_AGREEING, CONTROL_FREED, CONTROL_SHORT_OF_MEMORY, Control, ControlKind,
+)
 
 cdef enum:
     ROUNDS_BETWEEN_CHECKS = 4
@@ -25,132 +31,140 @@ cdef enum:
 
 
 cdef struct Notification:
-    Channel *channel
+    Communicator *comm
     int rank
-    NoteKind kind
+    ControlKind kind
     int64_t number
     bint was_sent
 
 
 # Guards the list. Nothing that can block is called while it is held.
-cdef pthread_mutex_t lock
-cdef Channel *open_channels = NULL
-cdef int channel_count = 0
-cdef int rounds = 0  # the helper's
+cdef pthread_mutex_t list_lock
+cdef Communicator *open_communicators = NULL
+cdef int communicator_count = 0
+cdef int rounds = 0  # the progress thread's
 cdef int64_t is_off = 0  # atomic
 
 
-cdef void list_channel(Channel *channel) noexcept nogil:
-    global channel_count, open_channels
-    pthread_mutex_lock(&lock)
-    channel.next, open_channels = open_channels, channel
-    channel_count += 1
-    pthread_mutex_unlock(&lock)
-    if channel.has_devices:
+cdef void list_communicator(Communicator *comm) noexcept nogil:
+    global communicator_count, open_communicators
+    pthread_mutex_lock(&list_lock)
+    comm.next, open_communicators = open_communicators, comm
+    communicator_count += 1
+    pthread_mutex_unlock(&list_lock)
+    if comm.has_devices:
         start_housekeeping(keep_house)
 
 
-cdef void unlist_channel(Channel *channel) noexcept nogil:
-    global channel_count
-    cdef Channel **link = &open_channels
-    pthread_mutex_lock(&lock)
-    while link[0] != channel:
+cdef void unlist_communicator(Communicator *comm) noexcept nogil:
+    global communicator_count
+    cdef Communicator **link = &open_communicators
+    pthread_mutex_lock(&list_lock)
+    while link[0] != comm:
         link = &link[0].next
-    link[0] = channel.next
-    channel_count -= 1
-    pthread_mutex_unlock(&lock)
+    link[0] = comm.next
+    communicator_count -= 1
+    pthread_mutex_unlock(&list_lock)
 
 
-cdef int count_open_channels() noexcept nogil:
-    pthread_mutex_lock(&lock)
-    cdef int count = channel_count
-    pthread_mutex_unlock(&lock)
+cdef int count_open_communicators() noexcept nogil:
+    pthread_mutex_lock(&list_lock)
+    cdef int count = communicator_count
+    pthread_mutex_unlock(&list_lock)
     return count
 
 
-cdef Channel *any_open_channel() noexcept nogil:
-    pthread_mutex_lock(&lock)
-    cdef Channel *channel = open_channels
-    if channel != NULL:
-        atomic_add(&channel.references, 1)
-    pthread_mutex_unlock(&lock)
-    return channel
+cdef Communicator *any_open_communicator() noexcept nogil:
+    pthread_mutex_lock(&list_lock)
+    cdef Communicator *comm = open_communicators
+    if comm != NULL:
+        atomic_add(&comm.references, 1)
+    pthread_mutex_unlock(&list_lock)
+    return comm
 
 
-cdef Channel *channel_to(uint64_t process, int *rank) noexcept nogil:
+cdef Communicator *communicator_to(uint64_t process, int *rank) noexcept nogil:
     """With a new reference: the oldest, which the other end is the least likely to have freed."""
-    cdef Channel *found = NULL
+    cdef Communicator *found = NULL
     cdef int peer
-    pthread_mutex_lock(&lock)
-    cdef Channel *channel = open_channels
-    while channel != NULL:
-        for peer in range(channel.size if channel.has_devices else 0):
-            if channel.peers[peer].process == process:
-                found, rank[0] = channel, peer
-        channel = channel.next
+    pthread_mutex_lock(&list_lock)
+    cdef Communicator *comm = open_communicators
+    while comm != NULL:
+        for peer in range(comm.size if comm.has_devices else 0):
+            if comm.peers[peer].process == process:
+                found, rank[0] = comm, peer
+        comm = comm.next
     if found != NULL:
         atomic_add(&found.references, 1)
-    pthread_mutex_unlock(&lock)
+    pthread_mutex_unlock(&list_lock)
     return found
 
 
 cdef bint is_reachable(uint64_t process) noexcept nogil:
     cdef int rank = 0
-    cdef Channel *channel = channel_to(process, &rank)
-    if channel != NULL:
-        release_channel(channel)
-    return channel != NULL
+    cdef Communicator *comm = communicator_to(process, &rank)
+    if comm != NULL:
+        release_communicator(comm)
+    return comm != NULL
 
 
 cdef void notify_if_open(void *argument) noexcept nogil:
     cdef Notification *it = <Notification *>argument
-    it.was_sent = not atomic_load(&it.channel.closed) and not atomic_load(&is_off)
+    it.was_sent = not atomic_load(&it.comm.closed) and not atomic_load(&is_off)
     if it.was_sent:
-        notify(it.channel, it.rank, it.kind, 0, it.number)
+        notify(it.comm, it.rank, it.kind, 0, it.number)
 
 
-cdef bint notify_process(uint64_t process, NoteKind kind, int64_t number) noexcept nogil:
-    cdef Notification notification = Notification(NULL, 0, kind, number, False)
-    notification.channel = channel_to(process, &notification.rank)
-    if notification.channel != NULL:
-        run_as_turn(notify_if_open, &notification)
-        release_channel(notification.channel)
-    return notification.was_sent
+cdef int ask_to_close(uint64_t process, uint64_t buffer_id) noexcept nogil:
+    cdef ControlKind kind = CONTROL_FREED if buffer_id else CONTROL_SHORT_OF_MEMORY
+    cdef Notification notification = Notification(NULL, 0, kind, buffer_id, False)
+    notification.comm = communicator_to(process, &notification.rank)
+    if notification.comm != NULL:
+        run_as_pass(notify_if_open, &notification)
+        release_communicator(notification.comm)
+    return 0 if notification.was_sent else -1
+
+
+cdef void close_as_asked(Communicator *comm, int rank, const Control *control) noexcept nogil:
+    if control.kind == CONTROL_FREED:
+        forget_freed(comm.peers[rank].process, control.number)
+    else:
+        make_room_for(comm.peers[rank].process)
 
 
 cdef void look_after(void *argument) noexcept nogil:
-    cdef Channel *channel = <Channel *>argument
-    cdef CallSize agreeing = read_record(&channel.agreeing)
+    cdef Communicator *comm = <Communicator *>argument
+    cdef CallSize agreeing = read_record(&comm.agreeing)
     cdef int empty_reads = 0
-    if atomic_load(&channel.closed) or atomic_load(&is_off):
+    if atomic_load(&comm.closed) or atomic_load(&is_off):
         return
     while empty_reads < EMPTY_READS:
-        empty_reads = 0 if read_notes(channel) else empty_reads + 1
+        empty_reads = 0 if read_controls(comm) else empty_reads + 1
     if rounds == 0:
-        if agreeing.number and agreeing.number == channel.last_seen_agreeing:
+        if agreeing.number and agreeing.number == comm.last_seen_agreeing:
             notify(
-                channel, (channel.rank + 1) % channel.size, NOTE_AGREEING, 0, agreeing.number,
+                comm, (comm.rank + 1) % comm.size, CONTROL_AGREEING, 0, agreeing.number,
                 agreeing.size,
             )
-        channel.last_seen_agreeing = agreeing.number
+        comm.last_seen_agreeing = agreeing.number
 
 
-cdef void look_after_channels() noexcept nogil:
+cdef void look_after_communicators() noexcept nogil:
     cdef int index, count = 0
-    pthread_mutex_lock(&lock)
-    cdef Channel **channels = <Channel **>malloc(channel_count * sizeof(Channel *))
-    cdef Channel *channel = NULL if channels == NULL else open_channels
-    while channel != NULL:
-        if channel.has_devices:
-            atomic_add(&channel.references, 1)
-            channels[count] = channel
+    pthread_mutex_lock(&list_lock)
+    cdef Communicator **comms = <Communicator **>malloc(communicator_count * sizeof(Communicator *))
+    cdef Communicator *comm = NULL if comms == NULL else open_communicators
+    while comm != NULL:
+        if comm.has_devices:
+            atomic_add(&comm.references, 1)
+            comms[count] = comm
             count += 1
-        channel = channel.next
-    pthread_mutex_unlock(&lock)
+        comm = comm.next
+    pthread_mutex_unlock(&list_lock)
     for index in range(count):
-        run_as_turn(look_after, channels[index])
-        release_channel(channels[index])
-    free(channels)
+        run_as_pass(look_after, comms[index])
+        release_communicator(comms[index])
+    free(comms)
 
 
 cdef void keep_house() noexcept nogil:
@@ -158,9 +172,9 @@ cdef void keep_house() noexcept nogil:
     if atomic_load(&is_off):
         return
     rounds = (rounds + 1) % ROUNDS_BETWEEN_CHECKS
-    look_after_channels()
+    look_after_communicators()
     if rounds == 0:
-        check_exports(notify_process)
+        check_exports(ask_to_close)
         forget_unreachable(is_reachable)
 
 
@@ -169,17 +183,70 @@ cdef void set_off(void *_unused) noexcept nogil:
 
 
 cdef void stop_housekeeping() noexcept nogil:
-    run_as_turn(set_off, NULL)
+    run_as_pass(set_off, NULL)
 
 
 def switch_off() -> None:
-    """For a process that reads a private communicator's notes by hand."""
+    """For a process that reads a private communicator's control messages by hand."""
     with nogil:
         stop_housekeeping()
 
 
 cdef void after_fork_in_child() noexcept nogil:
-    memset(&lock, 0, sizeof(lock))
+    memset(&list_lock, 0, sizeof(list_lock))
 
 
 pthread_atfork(NULL, NULL, after_fork_in_child)
+set_control_handler(CONTROL_FREED, close_as_asked)
+set_control_handler(CONTROL_SHORT_OF_MEMORY, close_as_asked)
+
+
+# Stands in for threads that are blocked in one of MPI's own calls, at no cost to quick ones.
+
+cdef enum:
+    TICKS_BETWEEN_READS = 8
+
+cdef pthread_mutex_t lock  # taken before the engine's
+cdef BlockedCall *blocked_calls = NULL
+
+
+cdef void begin_blocked_call(
+    BlockedCall *blocked_call, Communicator *comm, Activity *activity,
+) noexcept nogil:
+    global blocked_calls
+    pthread_mutex_lock(&lock)
+    blocked_call[0] = BlockedCall(comm, activity, 0, blocked_calls)
+    blocked_calls = blocked_call
+    pthread_mutex_unlock(&lock)
+    keep_ticking()
+
+
+cdef void end_blocked_call(BlockedCall *blocked_call) noexcept nogil:
+    cdef BlockedCall **link = &blocked_calls
+    pthread_mutex_lock(&lock)
+    while link[0] != blocked_call:
+        link = &link[0].next
+    link[0] = blocked_call.next
+    pthread_mutex_unlock(&lock)
+
+
+cdef void read_controls_of(void *comm) noexcept nogil:
+    read_controls(<Communicator *>comm)
+
+
+cdef bint on_tick() noexcept nogil:
+    pthread_mutex_lock(&lock)
+    cdef BlockedCall *blocked_call = blocked_calls
+    cdef bint is_watching = blocked_call != NULL
+    while blocked_call != NULL:
+        blocked_call.ticks = (blocked_call.ticks + 1) % TICKS_BETWEEN_READS
+        if blocked_call.activity != NULL:
+            check_activity(blocked_call.activity, False)
+        if blocked_call.ticks == 0 and blocked_call.comm != NULL:
+            run_as_pass(read_controls_of, blocked_call.comm)
+        blocked_call = blocked_call.next
+    pthread_mutex_unlock(&lock)
+    return is_watching
+
+
+set_tick_callback(on_tick)

@@ -1,5 +1,6 @@
+from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Status
-from gpucomm._progress.communicator cimport Channel, Probed
+from gpucomm._progress.communicator cimport Communicator, Probed
 
 
 cdef struct ProbeResult:
@@ -8,11 +9,12 @@ cdef struct ProbeResult:
     Probed *taken  # the caller's to receive or free, if it asked to take the message
 
 
-# The first stashed message that matches, or NULL. Needs the channel's match lock.
-cdef Probed *find_stashed(Channel *channel, int source, int tag) noexcept nogil
-cdef void unstash(Channel *channel, Probed *probed) noexcept nogil
+# The first unexpected message that matches, or NULL. Needs the communicator's match lock.
+cdef Probed *find_unexpected(Communicator *comm, int source, int tag) noexcept nogil
+cdef void remove_unexpected(Communicator *comm, Probed *probed) noexcept nogil
 
-# Every form of probe. Returns MPI's error code.
+# Every form of probe.
 cdef int probe(
-    Channel *channel, int source, int tag, bint blocking, bint take, ProbeResult *result
+    Communicator *comm, int source, int tag, bint blocking, bint take, ProbeResult *result,
+    Fault *fault
 ) noexcept nogil

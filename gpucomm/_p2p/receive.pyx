@@ -1,35 +1,42 @@
-"""Receives that MPI cannot complete alone: into device memory, or large enough for an envelope."""
+"""Receives that MPI cannot complete alone: into device memory, or large enough for an RTS."""
 
 from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
-from gpucomm._base.counters cimport ROUTE_HOST, ROUTE_INLINE, ROUTE_STAGED
+from gpucomm._base.counters cimport ROUTE_HOST, ROUTE_INLINE
+from gpucomm._driver.context cimport UPLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._memory.host_buffers cimport Landing, take_landing
-from gpucomm._message.message cimport LAYOUT_MIXED, Buffer
+from gpucomm._driver.table cimport Fault
+from gpucomm._memory.host_buffers cimport HostRecvBuffer, take_recv_buffer
+from gpucomm._memory.pinned cimport ALL_OUT, GROWING, POOL_SMALL, POOL_UPLOAD, Shortage, slot_size
+from gpucomm._message.buffer cimport LAYOUT_MIXED, Buffer
 from gpucomm._mpi.table cimport (
-    Handle, bytes_in, mend_null_status, mpi, post_matched_receive, post_receive, source_of,
+    bytes_in, mend_null_status, mpi, post_matched_receive, post_receive, source_of,
 )
 from gpucomm._p2p.arguments cimport involves_gpu
-from gpucomm._p2p.native_receives cimport is_short_receive, note_truncation
-from gpucomm._p2p.packing cimport prepare_unpack
-from gpucomm._p2p.receive_state cimport (
-    Reception, end_reception, expect_message, is_delivered, is_envelope,
+from gpucomm._p2p.native_receives cimport is_short_receive, record_truncation
+from gpucomm._p2p.packing cimport (
+    has_moved, mebibyte_type, peek_on_host, prepare_unpack, unpack_on_host,
 )
-from gpucomm._p2p.rendezvous_recv cimport open_envelope
-from gpucomm._p2p.repack cimport mebibyte_type, peek, unpack
-from gpucomm._progress.events cimport bind_to_stream, has_passed, mark_stream
+from gpucomm._p2p.receive_state cimport Receive, end_receive, expect_message, unpack_once_queued
+from gpucomm._p2p.rendezvous_recv cimport accept_rts
+from gpucomm._progress.communicator cimport is_rts
+from gpucomm._progress.events cimport (
+    bind_to_stream, is_complete, place_in_stream, record_ready_event,
+)
 from gpucomm._progress.operation cimport (
-    MOVED, TRANSFER_FAILURE, WAITING, Progress, cancellable_is_over, fail, fail_mpi, has_failed,
-    new_operation, was_cancelled,
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, cancellable_is_over, check_mpi, fail,
+    fail_with, has_failed, new_operation, record_transfer, release_operation, was_cancelled,
 )
-from gpucomm._progress.wire cimport ENVELOPE_SIZE, Envelope
-from gpucomm._routes.ipc cimport place_in_stream
-from gpucomm._routes.pipeline cimport pull
+from gpucomm._progress.wire cimport RTS_SIZE, Rts
+from gpucomm._routes.pipeline cimport (
+    Chunk, Pipeline, Stages, bytes_left, end_upload, pull, start_in_slot, upload_chunk, usual_depth,
+)
+from gpucomm._routes.route cimport Transfer
 
-from gpucomm._base import settings
+from gpucomm._base import route_table, settings
 from gpucomm._mpi import workarounds
 
 cdef enum:
@@ -37,103 +44,107 @@ cdef enum:
 
 cdef bint overruns_short_receives = workarounds.OVERRUNS_SHORT_RECEIVES
 cdef int64_t inline_limit = settings.INLINE_LIMIT
+# A larger host message for a device buffer goes the way of that route's chunks, and counts as it.
+cdef int staged_route = route_table.NAMES.index("staged")
 
 
-cdef int64_t room_needed(const Reception *reception) noexcept nogil:
+cdef int64_t room_needed(const Receive *receive) noexcept nogil:
     """No more is posted, since some networks pin a receive buffer as it is posted."""
-    cdef int64_t size = inline_limit if reception.is_discarding else reception.call.buffer.size
+    cdef int64_t size = inline_limit if receive.is_discarding else receive.args.buffer.size
     if size > INT_MAX:
         return (size + MEBIBYTE - 1) // MEBIBYTE * MEBIBYTE
-    return max(size, <int64_t>ENVELOPE_SIZE)
+    return max(size, <int64_t>RTS_SIZE)
 
 
-cdef int reserve_landing(Reception *reception) noexcept nogil:
-    if reception.landing == NULL:
-        reception.landing = take_landing(room_needed(reception))
-    if reception.landing == NULL:
-        return fail(&reception.operation, TRANSFER_FAILURE, "out of host address space")
+cdef int reserve_recv_buffer(Receive *receive) noexcept nogil:
+    if receive.recv_buffer == NULL:
+        receive.recv_buffer = take_recv_buffer(room_needed(receive))
+    if receive.recv_buffer == NULL:
+        return fail(&receive.operation, TRANSFER_FAILURE, "out of host address space")
     return 0
 
 
-cdef Operation *prepare_receive(const Call *call) noexcept nogil:
-    cdef Operation *operation = new_operation(sizeof(Reception), await_message, call.channel)
-    cdef Reception *reception = <Reception *>operation
+cdef Operation *prepare_receive(const Arguments *args) noexcept nogil:
+    cdef Operation *operation = new_operation(sizeof(Receive), await_message, args.comm)
+    cdef Receive *receive = <Receive *>operation
     if operation == NULL:
         return NULL
-    reception.call = call[0]
-    cdef Buffer *buffer = &reception.call.buffer
-    if involves_gpu(call):
+    receive.args, receive.transfer.operation = args[0], operation
+    cdef Buffer *buffer = &receive.args.buffer
+    if involves_gpu(args):
         if (
-            bind_to_stream(operation, buffer, call.view_stream) == 0
-            and mark_stream(operation, buffer.stream, &reception.gate) == 0
-            and prepare_unpack(operation, &reception.packing, &reception.call) == 0
+            bind_to_stream(operation, buffer, args.view_stream) == 0
+            and record_ready_event(operation, buffer.stream, &receive.transfer.ready_event) == 0
+            and prepare_unpack(operation, &receive.packing, &receive.args) == 0
         ):
-            if call.in_stream:
-                reception.order = place_in_stream(buffer.stream, operation.context)
-            reserve_landing(reception)
-    elif buffer.layout == LAYOUT_MIXED and buffer.size >= ENVELOPE_SIZE:
-        if call.channel.has_devices:
-            reserve_landing(reception)
+            if args.in_stream:
+                receive.transfer.order = place_in_stream(buffer.stream, operation.context)
+            reserve_recv_buffer(receive)
+    elif buffer.layout == LAYOUT_MIXED and buffer.size >= RTS_SIZE:
+        if args.comm.has_devices:
+            reserve_recv_buffer(receive)
     return operation
 
 
-cdef Operation *prepare_discarding_receive(const Call *call) noexcept nogil:
-    cdef Operation *operation = prepare_receive(call)
+cdef Operation *prepare_discarding_receive(const Arguments *args) noexcept nogil:
+    cdef Operation *operation = prepare_receive(args)
     if operation != NULL:
-        (<Reception *>operation).is_discarding = True
-        reserve_landing(<Reception *>operation)
+        (<Receive *>operation).is_discarding = True
+        reserve_recv_buffer(<Receive *>operation)
     return operation
 
 
 cdef int post_into(
-    Reception *reception, Probed *probed, char *address, int64_t count, Handle datatype,
+    Receive *receive, Probed *probed, char *address, int64_t count, Handle datatype,
 ) noexcept nogil:
-    cdef Call *call = &reception.call
+    cdef Arguments *args = &receive.args
+    cdef int code
     if probed != NULL:
-        return post_matched_receive(address, count, datatype, &probed.message, &reception.request)
-    return post_receive(
-        address, count, datatype, call.peer, call.tag, call.comm, &reception.request
-    )
+        code = post_matched_receive(address, count, datatype, &probed.message, &receive.request)
+    else:
+        code = post_receive(
+            address, count, datatype, args.peer, args.tag, args.mpi_comm, &receive.request
+        )
+    return check_mpi(&receive.operation, code)
 
 
-cdef int post_with_gap(Reception *reception, Probed *probed, int size) noexcept nogil:
+cdef int post_with_gap(Receive *receive, Probed *probed, int size) noexcept nogil:
     """Open MPI overruns only a receive buffer that is contiguous."""
     cdef int[2] lengths = [size, 1]
     cdef int64_t[2] offsets = [0, size + 1]
     cdef Handle datatype = 0
-    cdef int code = mpi.type_hindexed(2, lengths, offsets, mpi.byte, &datatype)
-    if code == 0:
-        code = mpi.type_commit(&datatype)
-        code = code or post_into(reception, probed, reception.landing.address, 1, datatype)
-        mpi.type_free(&datatype)
-    return code
+    if check_mpi(
+        &receive.operation, mpi.type_hindexed(2, lengths, offsets, mpi.byte, &datatype)
+    ) < 0:
+        return -1
+    cdef int result = check_mpi(&receive.operation, mpi.type_commit(&datatype)) or post_into(
+        receive, probed, receive.recv_buffer.address, 1, datatype
+    )
+    mpi.type_free(&datatype)
+    return result
 
 
-cdef int post(Reception *reception, Probed *probed) noexcept nogil:
-    cdef Buffer *buffer = &reception.call.buffer
-    cdef Landing *landing = reception.landing
-    if landing == NULL:
-        return post_into(reception, probed, buffer.address, buffer.count, buffer.datatype)
-    cdef int64_t size = room_needed(reception)
+cdef int post(Receive *receive, Probed *probed) noexcept nogil:
+    cdef Buffer *buffer = &receive.args.buffer
+    cdef HostRecvBuffer *recv_buffer = receive.recv_buffer
+    if recv_buffer == NULL:
+        return post_into(receive, probed, buffer.address, buffer.count, buffer.datatype)
+    cdef int64_t size = room_needed(receive)
     if size > INT_MAX:
-        return post_into(reception, probed, landing.address, size // MEBIBYTE, mebibyte_type)
-    if overruns_short_receives and not landing.is_guarded:
-        return post_with_gap(reception, probed, size)
-    return post_into(reception, probed, landing.address, size, mpi.byte)
+        return post_into(receive, probed, recv_buffer.address, size // MEBIBYTE, mebibyte_type)
+    if overruns_short_receives and not recv_buffer.is_guarded:
+        return post_with_gap(receive, probed, size)
+    return post_into(receive, probed, recv_buffer.address, size, mpi.byte)
 
 
 cdef void post_prepared_receive(Operation *operation, Probed *probed) noexcept nogil:
-    cdef Reception *reception = <Reception *>operation
-    cdef int code
+    cdef Receive *receive = <Receive *>operation
     if probed == NULL or probed.content == NULL:
-        code = post(reception, probed)
-        reception.is_posted = code == 0
-        if code != 0:
-            fail_mpi(operation, code)
-    elif reserve_landing(reception) == 0:
-        memcpy(reception.landing.address, probed.content, ENVELOPE_SIZE)
+        receive.is_posted = post(receive, probed) == 0
+    elif reserve_recv_buffer(receive) == 0:
+        memcpy(receive.recv_buffer.address, probed.content, RTS_SIZE)
         operation.status = probed.status
-        mpi.set_elements(&operation.status, mpi.byte, ENVELOPE_SIZE)
+        mpi.set_elements(&operation.status, mpi.byte, RTS_SIZE)
     free(probed)
 
 
@@ -141,61 +152,132 @@ cdef void adopt_received(Operation *operation, const Status *status) noexcept no
     operation.status = status[0]
 
 
-cdef bint holds_envelope(Reception *reception) noexcept nogil:
-    cdef int code = 0
-    if reception.landing != NULL:
-        memcpy(&reception.envelope, reception.landing.address, sizeof(Envelope))
-    else:
-        code = peek(&reception.call.buffer, <char *>&reception.envelope, sizeof(Envelope))
-    if code != 0:
-        fail_mpi(&reception.operation, code)
-    return code == 0 and is_envelope(reception.call.channel, reception.envelope.secret)
+cdef bint holds_rts(Receive *receive, Rts *rts) noexcept nogil:
+    cdef Fault fault
+    if receive.recv_buffer != NULL:
+        memcpy(rts, receive.recv_buffer.address, sizeof(Rts))
+    elif peek_on_host(&receive.args.buffer, <char *>rts, sizeof(Rts), &fault) < 0:
+        fail_with(&receive.operation, &fault)
+        return False
+    return is_rts(receive.args.comm, rts.secret)
 
 
 cdef Progress await_message(Operation *operation) noexcept nogil:
-    cdef Reception *reception = <Reception *>operation
-    if reception.is_posted and not cancellable_is_over(operation, &reception.request):
+    cdef Receive *receive = <Receive *>operation
+    cdef Rts rts
+    if receive.is_posted and not cancellable_is_over(operation, &receive.request):
         return WAITING
-    if has_failed(operation) and reception.landing == NULL and is_short_receive(&reception.call):
-        note_truncation(operation.channel, reception.call.peer, reception.call.tag)
+    if has_failed(operation) and receive.recv_buffer == NULL and is_short_receive(&receive.args):
+        record_truncation(operation.comm, receive.args.peer, receive.args.tag)
     if has_failed(operation) or operation.is_abandoned or was_cancelled(operation):
-        return end_reception(reception)
-    mend_null_status(reception.call.peer, &operation.status)
+        return end_receive(receive)
+    mend_null_status(receive.args.peer, &operation.status)
     cdef int64_t size = bytes_in(&operation.status)
-    reception.sender.rank = source_of(&operation.status)[0]
-    reception.route = ROUTE_HOST
-    if size == ENVELOPE_SIZE and operation.channel.has_devices and holds_envelope(reception):
-        return open_envelope(reception)
-    if reception.landing == NULL:
-        reception.size = size
-        return end_reception(reception)
+    receive.transfer.peer.rank = source_of(&operation.status)[0]
+    receive.route_id = ROUTE_HOST
+    if size == RTS_SIZE and operation.comm.has_devices and holds_rts(receive, &rts):
+        return accept_rts(receive, &rts)
+    if receive.recv_buffer == NULL:
+        receive.size = size
+        return end_receive(receive)
 
-    expect_message(reception, size)
+    expect_message(receive, size)
     operation.advance = unload_to_host
-    if is_on_device(&reception.call.buffer.memory):
-        reception.route = ROUTE_INLINE if size <= inline_limit else ROUTE_STAGED
-        reception.pipeline.buffer = reception.call.buffer.address
-        reception.pipeline.landed = reception.landing.address
-        reception.pipeline.size = reception.size
+    if is_on_device(&receive.args.buffer.memory):
+        receive.route_id = ROUTE_INLINE if size <= inline_limit else staged_route
         operation.advance = unload_to_device
     return MOVED
 
 
 cdef Progress unload_to_host(Operation *operation) noexcept nogil:
-    cdef Reception *reception = <Reception *>operation
-    if not has_passed(operation, &reception.gate):
+    cdef Receive *receive = <Receive *>operation
+    cdef Fault fault
+    if not is_complete(operation, &receive.transfer.ready_event):
         return WAITING
-    cdef int code = unpack(&reception.call.buffer, reception.landing.address, reception.size)
-    if code != 0:
-        fail_mpi(operation, code)
-    return end_reception(reception)
+    if unpack_on_host(&receive.args.buffer, receive.recv_buffer.address, receive.size, &fault) < 0:
+        fail_with(operation, &fault)
+    return end_receive(receive)
+
+
+cdef bint copy_into_slot(Transfer *transfer, Pipeline *pipeline) noexcept nogil:
+    cdef int64_t size = bytes_left(transfer, pipeline)
+    cdef Chunk *chunk = NULL
+    cdef Shortage why = ALL_OUT
+    if has_failed(transfer.operation):
+        transfer.size = pipeline.bytes_started
+        return False
+    if size <= <int64_t>slot_size(POOL_SMALL):
+        chunk = start_in_slot(transfer, pipeline, POOL_SMALL, size, &why)
+    if chunk == NULL and why != GROWING:
+        size = min(size, <int64_t>slot_size(POOL_UPLOAD))
+        chunk = start_in_slot(transfer, pipeline, POOL_UPLOAD, size, &why)
+    if chunk != NULL:
+        memcpy(
+            chunk.address, (<Receive *>transfer.operation).recv_buffer.address + chunk.offset, size
+        )
+    return chunk != NULL
+
+
+cdef Stages uploading = Stages(usual_depth, copy_into_slot, upload_chunk, end_upload)
 
 
 cdef Progress unload_to_device(Operation *operation) noexcept nogil:
-    cdef Reception *reception = <Reception *>operation
-    if not has_passed(operation, &reception.gate):
+    cdef Receive *receive = <Receive *>operation
+    cdef Transfer *transfer = &receive.transfer
+    if not is_complete(operation, &transfer.ready_event):
         return WAITING
-    cdef bint moved = pull(operation, &reception.sender, &reception.pipeline)
-    if not is_delivered(reception):
-        return MOVED if moved else WAITING
-    return end_reception(reception)
+    cdef Progress progress = pull(transfer, <Pipeline *>transfer.state, &uploading, UPLOAD_STREAM)
+    unpack_once_queued(receive)
+    if progress != FINISHED:
+        return progress
+    return end_receive(receive) if has_moved(operation, &receive.packing, receive.size) else WAITING
+
+
+# A nonblocking host receive. It seldom gets an RTS, so it stays small until it does.
+
+cdef struct HostReceive:
+    Operation operation
+    Arguments args
+    Handle request
+    Operation *inner  # never submitted: this operation advances it
+
+
+cdef Operation *watch_host_receive(const Arguments *args, Handle request) noexcept nogil:
+    cdef Operation *operation = new_operation(sizeof(HostReceive), await_host_message, args.comm)
+    cdef Status status
+    if operation == NULL:
+        mpi.cancel(&request)
+        mpi.wait(&request, &status)
+    else:
+        (<HostReceive *>operation).args = args[0]
+        (<HostReceive *>operation).request = request
+    return operation
+
+
+cdef Progress await_host_message(Operation *operation) noexcept nogil:
+    cdef HostReceive *watch = <HostReceive *>operation
+    if not cancellable_is_over(operation, &watch.request):
+        return WAITING
+    if has_failed(operation) or was_cancelled(operation):
+        return FINISHED
+    cdef int64_t size = bytes_in(&operation.status)
+    if size != RTS_SIZE:
+        record_transfer(NULL, "received", "from", source_of(&operation.status)[0], ROUTE_HOST, size)
+        return FINISHED
+    watch.inner = prepare_receive(&watch.args)
+    if watch.inner == NULL:
+        fail(operation, TRANSFER_FAILURE, "out of host memory")
+        return FINISHED
+    watch.inner.carrier = operation
+    adopt_received(watch.inner, &operation.status)
+    operation.advance = await_inner
+    return MOVED
+
+
+cdef Progress await_inner(Operation *operation) noexcept nogil:
+    cdef Operation *inner = (<HostReceive *>operation).inner
+    cdef Progress progress = inner.advance(inner)
+    if progress == FINISHED:
+        operation.status, operation.failure = inner.status, inner.failure
+        release_operation(inner)
+    return progress

@@ -1,6 +1,6 @@
-from gpucomm._p2p.arguments cimport Call
+from gpucomm._p2p.arguments cimport Arguments
 from gpucomm._progress.operation cimport Operation
 
 
 # On the user's thread; nothing reaches MPI yet. NULL if memory ran out.
-cdef Operation *prepare_large_send(const Call *call) noexcept nogil
+cdef Operation *prepare_rendezvous_send(const Arguments *args) noexcept nogil

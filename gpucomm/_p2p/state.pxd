@@ -1,19 +1,38 @@
+cimport cython
 from libc.stdint cimport int64_t
 
+from gpucomm._base.threads cimport atomic_load
+from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.communicator cimport Channel
+from gpucomm._p2p.rendezvous_recv cimport unconfirmed_receives
+from gpucomm._progress.communicator cimport Communicator
+from gpucomm._progress.operation cimport late_failures
 
 
-cdef int64_t unattached  # atomic; channels that an operation is about to attach
+@cython.final
+cdef class CommState:
+    cdef Communicator *comm
+    cdef readonly object members  # the objects that stand for it, so that `Free` can null them all
+    cdef readonly object sequence_numbers  # of the arrays inside objects
+    cdef readonly dict collective_locks  # as in mpi4py, one for each collective on objects
+    # The scratch of its collectives in flight, from the least recently taken on.
+    cdef readonly object scratch_in_use
+    cdef object edges  # of its topology, once a neighbour collective has needed them
+    cdef object __weakref__
+
+
+cdef int64_t unattached  # atomic; communicators that an operation is about to attach
 
 # Starts the engine, once. MPI must be running.
 cdef int start_transport() except -1
-# With one reference, for the caller. Each rank has a bit mask of routes, and a process identity.
-cdef Channel *new_channel(
-    int rank, bint has_devices, bytes secret, bytes routes, list processes) except NULL
-# From here on the channel belongs to `comm`, and closes when that is freed.
-cdef int attach_channel(Channel *channel, Handle comm, Handle private_comm) noexcept nogil
-# Safe anywhere, any number of times. Transfers under way carry on.
-cdef void close_channel(Channel *channel) noexcept nogil
-# Blocks until every send so far has been handed to MPI.
-cdef void flush_held_sends(Channel *channel) noexcept nogil
+# From here on it belongs to `mpi_comm`, and closes when that is freed.
+cdef int attach_communicator(
+    Communicator *comm, Handle mpi_comm, Handle private_comm, Fault *fault) noexcept nogil
+
+# A failure that comes after its call has returned, inside a stream or of a freed request, is raised
+# once by this. If nothing calls it, the process's exit status tells.
+cdef int raise_late_failure(Communicator *comm) except -1
+
+
+cdef inline bint may_have_late_failures() noexcept nogil:
+    return atomic_load(&unconfirmed_receives) or atomic_load(&late_failures)

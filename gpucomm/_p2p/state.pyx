@@ -1,43 +1,53 @@
-"""Opens and closes channels, and shuts the transport down when MPI finalises.
+"""A wrapped communicator's state, from `wrap` until it closes, at the latest as MPI finalises.
 
-A channel closes with a barrier on its private communicator. So a rank keeps serving its sends
+A communicator closes with a barrier on its private communicator. So a rank keeps serving its sends
 until every peer has finished receiving, though `Free` returns at once. The barrier is made of
 messages, since MPI's own could match a collective that a leaving rank has left out.
 """
 
 cimport cython
-from libc.stdlib cimport calloc, free
+from libc.stdio cimport fflush
+from libc.stdlib cimport calloc
 from libc.string cimport memcpy
-from posix.unistd cimport getpid
+from posix.unistd cimport _exit, getpid
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds, usleep,
+    atomic_add, atomic_exchange, atomic_store, monotonic_seconds, usleep,
 )
-from gpucomm._mpi.table cimport STANDARD, is_inside_pass, mpi, post_receive, post_send
+from gpucomm._driver.worker cimport is_inside_pass
+from gpucomm._mpi.table cimport STANDARD, mpi, mpi_result, post_receive, post_send
 from gpucomm._p2p.housekeeping cimport (
-    any_open_channel, count_open_channels, list_channel, stop_housekeeping, unlist_channel,
+    any_open_communicator, count_open_communicators, list_communicator, stop_housekeeping,
+    unlist_communicator,
 )
-from gpucomm._p2p.late_failures cimport fail_exit_if_unraised
-from gpucomm._p2p.repack cimport end_repacking, prepare_repacking
-from gpucomm._p2p.unfetched cimport discard_attachments_from
-from gpucomm._progress.communicator cimport Peer, largest_tag, release_channel, set_largest_tag
-from gpucomm._progress.control cimport read_notes
+from gpucomm._p2p.out_of_band cimport ask_for_out_of_band, discard_later, discard_out_of_band_from
+from gpucomm._p2p.packing cimport end_repacking, prepare_repacking
+from gpucomm._p2p.rendezvous_recv cimport confirm_receives
+from gpucomm._progress.communicator cimport (
+    CollectiveState, Nodes, Peer, out_of_band_tags, release_communicator,
+)
+from gpucomm._progress.control cimport read_controls
 from gpucomm._progress.engine cimport (
     FROM_CALL, FROM_INSIDE_MPI, advance_now, current_caller, operations_needing_python, poll, spin,
-    start_engine, stop_engine, stop_helper, submit_later, wake_helper,
+    start_engine, stop_engine, stop_progress_thread, submit_later, wake_progress_thread,
 )
 from gpucomm._progress.operation cimport (
     FINISHED, MOVED, WAITING, Operation, Progress, new_operation, release_operation,
     request_is_over,
 )
+from gpucomm._routes.table cimport load_routes
 
 import atexit
+import hashlib
 import threading
+import weakref
 
 from mpi4py import MPI
 
 from gpucomm._base import resources
+from gpucomm._base.errors import TransferError
+from gpucomm._p2p.sequence_numbers import SequenceNumbers
 
 cdef extern from "Python.h" nogil:
     ctypedef struct PyThreadState
@@ -55,12 +65,16 @@ cdef struct Closing:
     bint is_posted[2]
 
 
+cdef extern from "<stdlib.h>" nogil:
+    int on_exit(void (*handler)(int status, void *argument) noexcept nogil, void *argument)
+
 cdef double SECONDS_TO_ATTACH = 5
 cdef double SECONDS_TO_REDUCE = 5
 
 cdef object start_lock = threading.Lock()
+cdef object by_identity = weakref.WeakValueDictionary()
 cdef int starting_process = 0
-cdef int channel_key, shutdown_key
+cdef int communicator_key, shutdown_key
 
 cdef int64_t unclosed = 0
 cdef int64_t is_finalising = 0
@@ -68,27 +82,27 @@ cdef int64_t is_finalising = 0
 
 cdef void tidy_up(Closing *closing) noexcept nogil:
     """A peer cannot close until this rank has taken all that it has sent."""
-    cdef Channel *channel = closing.operation.channel
-    read_notes(channel)
+    cdef Communicator *comm = closing.operation.comm
+    read_controls(comm)
     # No object can be unpickled now, unless a receive of one is still pending.
-    if atomic_load(&channel.holds) == 0 and atomic_load(&channel.queued_discards) == 0:
-        discard_attachments_from(channel, closing.next_source)
-        closing.next_source = (closing.next_source + 1) % channel.size
+    if atomic_load(&comm.holds) == 0 and atomic_load(&comm.queued_discards) == 0:
+        discard_out_of_band_from(comm, closing.next_source)
+        closing.next_source = (closing.next_source + 1) % comm.size
 
 
 cdef Progress await_own_traffic(Operation *operation) noexcept nogil:
-    cdef Channel *channel = operation.channel
+    cdef Communicator *comm = operation.comm
     # Open MPI calls its hook from the middle of other calls: no place to change communicators.
     if current_caller == FROM_INSIDE_MPI:
         return WAITING
     tidy_up(<Closing *>operation)
-    if atomic_load(&channel.operations) > 1:
+    if atomic_load(&comm.operations) > 1:
         # At exit, what is unmatched never will be. But a copy that a call inside a stream left
         # queued still needs its sender alive.
-        if not atomic_load(&is_finalising) or channel.open_envelopes:
+        if not atomic_load(&is_finalising) or comm.open_rendezvous:
             return WAITING
-    if channel.has_receives_anchor:
-        mpi.request_free(&channel.receives_anchor)
+    if comm.has_receives_anchor:
+        mpi.request_free(&comm.receives_anchor)
     (<Closing *>operation).distance = 1
     operation.advance = await_peers
     return MOVED
@@ -96,21 +110,21 @@ cdef Progress await_own_traffic(Operation *operation) noexcept nogil:
 
 cdef void post_round(Closing *closing) noexcept nogil:
     """Each round reaches twice as far, so every rank hears of every other."""
-    cdef Channel *channel = closing.operation.channel
-    cdef int behind = (channel.rank - closing.distance + channel.size) % channel.size
-    cdef int ahead = (channel.rank + closing.distance) % channel.size
-    cdef int closing_tag = largest_tag & ~1
+    cdef Communicator *comm = closing.operation.comm
+    cdef int behind = (comm.rank - closing.distance + comm.size) % comm.size
+    cdef int ahead = (comm.rank + closing.distance) % comm.size
+    cdef int closing_tag = mpi.largest_tag & ~1
     closing.is_posted[0] = 0 == post_receive(
-        NULL, 0, mpi.byte, behind, closing_tag, channel.private_comm, &closing.requests[0]
+        NULL, 0, mpi.byte, behind, closing_tag, comm.private_comm, &closing.requests[0]
     )
     closing.is_posted[1] = 0 == post_send(
-        STANDARD, NULL, 0, mpi.byte, ahead, closing_tag, channel.private_comm, &closing.requests[1]
+        STANDARD, NULL, 0, mpi.byte, ahead, closing_tag, comm.private_comm, &closing.requests[1]
     )
     closing.distance *= 2
 
 
 cdef Progress await_peers(Operation *operation) noexcept nogil:
-    cdef Channel *channel = operation.channel
+    cdef Communicator *comm = operation.comm
     cdef Closing *closing = <Closing *>operation
     cdef int index
     tidy_up(closing)
@@ -119,7 +133,7 @@ cdef Progress await_peers(Operation *operation) noexcept nogil:
             if not request_is_over(operation, &closing.requests[index], &operation.status):
                 return WAITING
             closing.is_posted[index] = False
-    if closing.distance < channel.size:
+    if closing.distance < comm.size:
         post_round(closing)
         return MOVED
     atomic_add(&unclosed, -1)
@@ -128,39 +142,39 @@ cdef Progress await_peers(Operation *operation) noexcept nogil:
 
 
 cdef Progress free_private_comm(Operation *operation) noexcept nogil:
-    cdef Channel *channel = operation.channel
+    cdef Communicator *comm = operation.comm
     if current_caller == FROM_INSIDE_MPI:
         return WAITING
-    read_notes(channel)  # stale ones, which must not meet the next user of this context id
-    if atomic_load(&channel.operations) > 1:
+    read_controls(comm)  # stale ones, which must not meet the next user of this context id
+    if atomic_load(&comm.operations) > 1:
         # At exit, requests that the program left open may still be using the communicator.
         return FINISHED if atomic_load(&is_finalising) else WAITING
-    cdef Handle comm = channel.private_comm
-    mpi.comm_free(&comm)
+    cdef Handle mpi_comm = comm.private_comm
+    mpi.comm_free(&mpi_comm)
     return FINISHED
 
 
-cdef void close_channel(Channel *channel) noexcept nogil:
+cdef void close_communicator(Communicator *comm) noexcept nogil:
     cdef Operation *closing
-    if atomic_exchange(&channel.closed, 1):
+    if atomic_exchange(&comm.closed, 1):
         return
-    unlist_channel(channel)
-    if not channel.has_devices:
+    unlist_communicator(comm)
+    if not comm.has_devices:
         return
-    closing = new_operation(sizeof(Closing), await_own_traffic, channel)
+    closing = new_operation(sizeof(Closing), await_own_traffic, comm)
     if closing == NULL:
         log(LOG_ERROR, "out of host memory: a private communicator is not freed")
         return
     atomic_add(&unclosed, 1)
     submit_later(closing)
     release_operation(closing)
-    wake_helper()
+    wake_progress_thread()
 
 
-cdef void flush_held_sends(Channel *channel) noexcept nogil:
-    cdef int idle_turns = 0
-    while atomic_load(&channel.held_sends):
-        spin(FROM_CALL, &idle_turns)
+cdef void flush_held_sends(Communicator *comm) noexcept nogil:
+    cdef int idle_passes = 0
+    while atomic_load(&comm.held_sends):
+        spin(FROM_CALL, &idle_passes)
 
 
 cdef int not_copied(
@@ -172,25 +186,51 @@ cdef int not_copied(
 
 cdef int on_comm_freed(Handle _comm, int _key, void *value, void *_state) noexcept nogil:
     # MPICH may put this off until a request completes, and so call it from inside the engine.
-    cdef Channel *channel = <Channel *>value
+    cdef Communicator *comm = <Communicator *>value
     if getpid() == starting_process:
         if not is_inside_pass() and not atomic_load(&is_finalising):
-            flush_held_sends(channel)
-        close_channel(channel)
-        release_channel(channel)
+            flush_held_sends(comm)
+        close_communicator(comm)
+        release_communicator(comm)
     return 0
 
 
+cdef int raise_late_failure(Communicator *comm) except -1:
+    if atomic_load(&unconfirmed_receives) and not is_inside_pass():
+        with nogil:
+            confirm_receives(comm)
+    if not atomic_load(&comm.has_late_failure):
+        return 0
+    text = (<const char *>comm.late_failure).decode("utf-8", "replace")
+    atomic_exchange(&comm.has_late_failure, 0)  # the GIL keeps other callers out
+    atomic_add(&late_failures, -1)
+    raise TransferError(
+        f"an earlier call on this communicator failed after it had returned: {text}"
+    )
+
+
+cdef void fail_exit(int status, void *process) noexcept nogil:
+    if status == 0 and <size_t>process == <size_t>getpid():
+        log(LOG_ERROR, "the exit status is 1, because a transfer failed and no call raised that")
+        fflush(NULL)
+        _exit(1)
+
+
+cdef void fail_exit_if_unraised() noexcept nogil:
+    if atomic_load(&late_failures):
+        on_exit(fail_exit, <void *><size_t>getpid())
+
+
 cdef void shut_down() noexcept nogil:
-    cdef Channel *channel
+    cdef Communicator *comm
     cdef int pause = 1
     cdef double deadline = 0
-    stop_helper()
+    stop_progress_thread()
     atomic_store(&is_finalising, 1)
     while True:
-        while (channel := any_open_channel()) != NULL:
-            close_channel(channel)
-            release_channel(channel)
+        while (comm := any_open_communicator()) != NULL:
+            close_communicator(comm)
+            release_communicator(comm)
         # A peer that has finished an Idup waits for us to close the result. Once the parent has
         # closed, every peer is here too, so an Idup that stays open was not called by all.
         if atomic_load(&unclosed):
@@ -208,7 +248,8 @@ cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcep
     """COMM_SELF's attributes are deleted first thing in Finalize, however that is reached."""
     if getpid() != starting_process:
         return 0
-    # A manual Finalize holds the GIL, which the helper may need for an attribute's callback.
+    # A manual Finalize holds the GIL, which the progress thread may need for an attribute's
+    # callback.
     cdef PyThreadState *thread = NULL
     if Py_IsInitialized() and PyGILState_Check():
         thread = PyEval_SaveThread()
@@ -220,8 +261,9 @@ cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcep
 
 cdef void stop_using_python() noexcept nogil:
     """Any MPI call may run a user's reduction. With the interpreter going, that would end the
-    helper with its locks held, and with the interpreter gone it aborts the job. If none is pending
-    the helper goes on, since the program may yet wait in MPI for a peer that needs a transfer."""
+    progress thread with its locks held, and with the interpreter gone it aborts the job. If none is
+    pending the progress thread goes on, since the program may yet wait in MPI for a peer that needs
+    a transfer."""
     stop_housekeeping()
     cdef double deadline = monotonic_seconds() + SECONDS_TO_REDUCE
     while atomic_load(&operations_needing_python) and monotonic_seconds() < deadline:
@@ -230,12 +272,13 @@ cdef void stop_using_python() noexcept nogil:
         else:
             usleep(100)
     if atomic_load(&operations_needing_python):
-        stop_helper()
+        stop_progress_thread()
 
 
 @cython.internal
 cdef class LastExitHandler:
-    """`atexit` drops its handlers once all have run, and the program's own need the helper."""
+    """`atexit` drops its handlers once all have run, and the program's own need the progress
+    thread."""
 
     cdef bint was_called
 
@@ -255,9 +298,10 @@ cdef int start_transport() except -1:
         if starting_process:
             return 0
         prepare_repacking()
-        set_largest_tag(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB))
+        mpi.largest_tag = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+        load_routes()
         code = (
-            mpi.create_keyval(<void *>not_copied, on_comm_freed, &channel_key, NULL)
+            mpi.create_keyval(<void *>not_copied, on_comm_freed, &communicator_key, NULL)
             or mpi.create_keyval(<void *>not_copied, on_finalize, &shutdown_key, NULL)
         )
         if code != 0:
@@ -269,47 +313,197 @@ cdef int start_transport() except -1:
     return 0
 
 
-cdef Channel *new_channel(
-    int rank, bint has_devices, bytes secret, bytes routes, list processes,
-) except NULL:
-    start_transport()
-    cdef Channel *channel = <Channel *>calloc(1, sizeof(Channel))
-    cdef Peer *peers = <Peer *>calloc(len(routes), sizeof(Peer))
-    if channel == NULL or peers == NULL:
-        free(channel)
-        free(peers)
-        raise MemoryError
-    for index, mask in enumerate(routes):
-        peers[<int>index].routes, peers[<int>index].process = mask, processes[index]
-    channel.peers = peers
-    channel.rank = rank
-    channel.size = len(routes)
-    channel.has_devices = has_devices
-    channel.references = 1
-    channel.closed = -1  # unusable until it is attached, but not closed for good
-    memcpy(channel.secret, <char *>secret, sizeof(channel.secret))
-    # Closed channels give their context ids back. A poll would pass whenever the helper has the
-    # lock, and a helper that has lost its core would let them pile up.
-    if atomic_load(&unclosed) and not is_inside_pass():
-        with nogil:
-            advance_now(NULL)
-    return channel
+cdef int *arrange(Nodes *nodes, list labels, int *space) except NULL:
+    """Takes 3 * len(labels) + 1 ints from `space`, and returns what is left of it."""
+    cdef int size = len(labels), placed = 0, rank
+    groups = {}
+    for rank in range(size):
+        groups.setdefault(labels[rank], []).append(rank)
+    nodes[0] = Nodes(0, space, space + size, space + 2 * size)
+    for group in groups.values():
+        for rank in group:
+            nodes.node_of[rank], nodes.members[placed] = nodes.count, rank
+            placed += 1
+        nodes.count += 1
+        nodes.starts[nodes.count] = placed
+    return space + 3 * size + 1
 
 
-cdef int attach_channel(Channel *channel, Handle comm, Handle private_comm) noexcept nogil:
-    channel.comm = comm
-    channel.private_comm = private_comm
-    cdef int code = mpi.set_attribute(comm, channel_key, channel)
-    if code != 0:
-        return code
-    atomic_add(&channel.references, 1)
-    list_channel(channel)
-    atomic_store(&channel.closed, 0)
+cdef int attach_communicator(
+    Communicator *comm, Handle mpi_comm, Handle private_comm, Fault *fault,
+) noexcept nogil:
+    comm.mpi_comm = mpi_comm
+    comm.private_comm = private_comm
+    cdef int result = mpi_result(mpi.set_attribute(mpi_comm, communicator_key, comm), fault)
+    if result != 0:
+        return result
+    atomic_add(&comm.references, 1)
+    list_communicator(comm)
+    atomic_store(&comm.closed, 0)
     return 0
 
 
+@cython.final
+@cython.internal
+@cython.no_gc_clear
+cdef class Hold:
+    cdef CommState state
+
+    def __dealloc__(self):
+        if self.state is not None:
+            atomic_add(&self.state.comm.holds, -1)
+            atomic_add(&self.state.comm.operations, -1)
+
+
+@cython.final
+cdef class CommState:
+    """All that gpucomm keeps for one communicator. Its views share it."""
+
+    def __cinit__(
+        self, int rank, bint has_devices, bytes secret, list routes, list processes, list nodes,
+    ):
+        """Still to be attached. For each rank: a mask of routes, its process identity, and a label
+        that is equal among the ranks of a node."""
+        cdef int size = len(routes), index
+        start_transport()
+        cdef Communicator *comm = <Communicator *>calloc(1, sizeof(Communicator))
+        if comm == NULL:
+            raise MemoryError
+        self.comm, comm.references = comm, 1
+        comm.closed = -1  # unusable until it is attached, but not closed for good
+        comm.peers = <Peer *>calloc(size, sizeof(Peer))
+        cdef CollectiveState *collectives = &comm.collectives
+        collectives.nodes.node_of = <int *>calloc(2 * (3 * size + 1), sizeof(int))
+        if comm.peers == NULL or collectives.nodes.node_of == NULL:
+            raise MemoryError
+        comm.rank, comm.size, comm.has_devices = rank, size, has_devices
+        memcpy(comm.secret, <char *>secret, sizeof(comm.secret))
+        arrange(
+            &collectives.one_node, [0] * size,
+            arrange(&collectives.nodes, nodes, collectives.nodes.node_of),
+        )
+        collectives.nodes_keep_order = True
+        for index in range(size):
+            comm.peers[index].routes, comm.peers[index].process = routes[index], processes[index]
+            collectives.nodes_keep_order &= collectives.nodes.members[index] == index
+        self.members, self.scratch_in_use = weakref.WeakValueDictionary(
+            
+        ), weakref.WeakValueDictionary()
+        self.sequence_numbers, self.collective_locks = SequenceNumbers(), {}
+        by_identity[secret] = self
+        # Closed communicators give their context ids back. A poll would pass whenever the progress
+        # thread has the lock, and one that has lost its core would let them pile up.
+        if atomic_load(&unclosed) and not is_inside_pass():
+            with nogil:
+                advance_now(NULL)
+
+    def __dealloc__(self):
+        if self.comm != NULL:
+            release_communicator(self.comm)
+
+    @property
+    def identity(self) -> bytes:
+        """The same on every rank of the communicator, and on no other communicator."""
+        return self.comm.secret[:sizeof(self.comm.secret)]
+
+    @property
+    def rank(self) -> int:
+        return self.comm.rank
+
+    @property
+    def is_closed(self) -> bool:
+        return atomic_load(&self.comm.closed) > 0
+
+    @property
+    def is_opening(self) -> bool:
+        """Not attached yet, as during Idup."""
+        return atomic_load(&self.comm.closed) < 0
+
+    @property
+    def has_devices(self) -> bool:
+        return self.comm.has_devices
+
+    @property
+    def private_handle(self) -> int:
+        return self.comm.private_comm
+
+    @property
+    def can_fetch(self) -> bool:
+        """False once it is freed with no `hold`: what has not been fetched is then dropped."""
+        return not atomic_load(&self.comm.closed) or atomic_load(&self.comm.holds) > 0
+
+    def duplicate(self) -> CommState:
+        """Ranks duplicate a communicator in the same order, so they need not talk to agree."""
+        cdef Communicator *comm = self.comm
+        number = atomic_add(&comm.duplicates, 1)
+        return CommState(
+            comm.rank, comm.has_devices,
+            hashlib.sha256(b"%b%d" % (self.identity, number)).digest()[:sizeof(comm.secret)],
+            [atomic_load(&comm.peers[rank].routes) for rank in range(comm.size)],
+            [comm.peers[rank].process for rank in range(comm.size)],
+            [comm.collectives.nodes.node_of[rank] for rank in range(comm.size)],
+        )
+
+    def attach(self, mpi_comm: MPI.Comm, private_comm: MPI.Comm) -> None:
+        cdef Fault fault
+        if attach_communicator(self.comm, mpi_comm.handle, private_comm.handle, &fault) < 0:
+            raise MPI.Exception(fault.code)
+
+    def add_member(self, member: MPI.Comm) -> None:
+        self.members[id(member)] = member
+
+    def raise_late_failure(self) -> None:
+        raise_late_failure(self.comm)
+
+    def flush(self) -> None:
+        """Wait until every send so far has been handed to MPI."""
+        with nogil:
+            flush_held_sends(self.comm)
+
+    def anchor_receives(self) -> None:
+        """Keep MPI's communicator until the transfers on it are over. Only just before `Free`."""
+        cdef Communicator *comm = self.comm
+        if comm.has_devices and atomic_load(&comm.operations):
+            with nogil:
+                comm.has_receives_anchor = 0 == mpi.receive_init(
+                    NULL, 0, mpi.byte, comm.rank, 0, comm.mpi_comm, &comm.receives_anchor
+                )
+
+    def close(self) -> None:
+        with nogil:
+            close_communicator(self.comm)
+
+    def hold(self) -> object:
+        """While the result lives, out-of-band buffers can be fetched though it is freed."""
+        cdef Hold hold = Hold.__new__(Hold)
+        atomic_add(&self.comm.operations, 1)
+        atomic_add(&self.comm.holds, 1)
+        hold.state = self
+        return hold
+
+    def ask_for_out_of_band(self, int source, sequence_number: int, int count) -> None:
+        """Once the receives of those from that one on are posted."""
+        ask_for_out_of_band(self.comm, source, sequence_number % out_of_band_tags(), count)
+
+    def discard_out_of_band(self, int source, sequence_number: int) -> None:
+        """Take and drop one, now or when it comes. Safe in a destructor."""
+        cdef int number = sequence_number % out_of_band_tags()
+        with nogil:
+            discard_later(self.comm, source, number)
+
+
+def state_by_identity(identity: bytes) -> CommState | None:
+    return by_identity.get(identity)
+
+
+def open_states() -> list[CommState]:
+    """Whether or not the program still has an object for each."""
+    states = [reference() for reference in by_identity.valuerefs()]
+    return [state for state in states if state is not None and not state.is_closed]
+
+
 def _report() -> dict[str, int]:
-    return {"open": count_open_channels(), "closing": atomic_load(&unclosed)}
+    return {"open": count_open_communicators(), "closing": atomic_load(&unclosed)}
 
 
 resources.register("communicators", report=_report, reset=lambda: None, trim=lambda: None)

@@ -1,9 +1,11 @@
+# What the engine knows of a communicator. There is no module behind this file.
 from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcmp
 
-from gpucomm._base.counters cimport Route
-from gpucomm._base.threads cimport PolledLock, atomic_load, atomic_store
-from gpucomm._mpi.table cimport Handle, Status
-from gpucomm._progress.wire cimport TEXT_SIZE, Note
+from gpucomm._base.threads cimport PolledLock, atomic_add, atomic_load, atomic_publish, atomic_store
+from gpucomm._mpi.table cimport Handle, Status, mpi
+from gpucomm._progress.wire cimport TEXT_SIZE, Control
 
 
 cdef enum:
@@ -13,22 +15,24 @@ cdef enum:
 
 cdef struct Peer:
     uint64_t process  # its `process_identity`; constant
-    int64_t routes  # atomic; one bit per Route that may still be tried
-    unsigned tickets_issued  # sends are posted in ticket order
-    unsigned tickets_served
+    int64_t routes  # atomic; one bit per route that may still be tried
+    unsigned sends_called  # they are posted in that order
+    unsigned sends_posted
     bint is_being_pinged  # by one send at a time
-    int eager_attachments  # see flow_control.pyx
-    int64_t late_in_read  # the latest of the channel's `reads` that found a note of its unfinished
+    int eager_out_of_band  # see out_of_band.pyx
+    # The latest of the communicator's `reads` that found a control message of its unfinished.
+    int64_t late_in_read
 
 
-# A note whose receive is posted. On a network it may take any number of passes to arrive.
-cdef struct IncomingNote:
-    int64_t number  # among the channel's
+# A control message whose receive is posted. On a network it may take any number of passes to
+# arrive.
+cdef struct IncomingControl:
+    int64_t number  # among the communicator's
     int peer
     Handle request
     bint is_malformed
-    IncomingNote *next
-    Note note  # last, since a malformed one may be longer
+    IncomingControl *next
+    Control control  # last, since a malformed one may be longer
 
 
 cdef struct Withdrawal:
@@ -38,14 +42,14 @@ cdef struct Withdrawal:
 
 
 # A peer's word that its part of a collective has failed.
-cdef struct Alarm:
-    int64_t collective  # its number on the channel
+cdef struct ErrorNotification:
+    int64_t collective  # its number on the communicator
     int peer
     char text[TEXT_SIZE]
-    Alarm *next
+    ErrorNotification *next
 
 
-# One of the channel's collectives; see sizes.pyx. Both are atomic.
+# One of the communicator's collectives; see agreeing.pyx. Both are atomic.
 cdef struct CallSize:
     int64_t number
     int64_t size
@@ -55,7 +59,7 @@ cdef struct CallSize:
 cdef struct Probed:
     Status status  # with the message's true size
     Handle message  # unless `content` is set
-    char *content  # all ENVELOPE_SIZE bytes, if it had that length
+    char *content  # all RTS_SIZE bytes, if it had that length
     Probed *next
 
 
@@ -66,7 +70,7 @@ cdef struct PostedReceive:
     PostedReceive *next
 
 
-# Short host receives that have failed, perhaps on envelopes whose senders have yet to ask.
+# Short host receives that have failed, perhaps on RTSs whose senders have yet to ask.
 cdef struct Truncation:
     int source  # or MPI's wildcard, as may the tag be
     int tag
@@ -74,17 +78,43 @@ cdef struct Truncation:
     Truncation *next
 
 
-# The state of one wrapped communicator, which all its views share.
-cdef struct Channel:
-    # Constant once the channel is open.
-    Handle comm
+# Ranks by node. Nodes are in the order of their first ranks.
+cdef struct Nodes:
+    int count
+    int *node_of  # by rank
+    int *members  # every rank, node after node
+    int *starts  # each node's place in `members`, and then the end
+
+
+# What a communicator keeps for its collectives. Constant but for the counters, which are atomic.
+cdef struct CollectiveState:
+    Nodes nodes
+    Nodes one_node  # as if all ranks shared one
+    bint nodes_keep_order  # `nodes.members` is in rank order
+
+    # Every rank makes the same calls in the same order, so these count alike everywhere.
+    int64_t calls
+    int64_t persistent_requests
+    # MPI matches its own collectives in the order of posting. So whatever has yet to post one on
+    # the private communicator holds a sequence number, and holds back all that were called after
+    # it.
+    int64_t next_sequence
+    int64_t current_sequence
+    # On Open MPI: open Idups, and calls on the program's communicator that one holds back.
+    int64_t idups
+
+
+# The part of a CommState that needs no GIL. Operations hold references, so it may outlive that.
+cdef struct Communicator:
+    # Constant once the communicator is open.
+    Handle mpi_comm
     Handle private_comm
     bint has_devices  # if no rank has a driver, there is no private communicator
     char secret[16]
     int rank
     int size
     char label[LABEL_SIZE]  # for reports; see trace.pyx
-    void *team  # what the collectives keep, in one block that is freed with the channel
+    CollectiveState collectives
 
     # Atomic.
     int64_t references
@@ -92,7 +122,7 @@ cdef struct Channel:
     int64_t operations  # that exist and may still need the private communicator
     int64_t duplicates  # made of it so far
     int64_t held_sends  # accepted but not yet posted
-    int64_t has_alarms
+    int64_t has_notifications
     CallSize agreeing  # with the number 0 if there is none
     CallSize small_calls[<int>RECENT_CALLS]
     int64_t holds  # of the `operations`, those that may yet fetch an object's arrays
@@ -100,62 +130,98 @@ cdef struct Channel:
     int64_t has_late_failure
     char late_failure[TEXT_SIZE]  # written only while that is clear
 
-    # Under the engine's lock.
+    # Under the progress lock.
     Peer *peers
     bint listening
     int listeners
-    IncomingNote *incoming  # oldest first; the channel is listening while there are any
-    IncomingNote *newest_incoming
-    int64_t notes_posted
+    IncomingControl *incoming  # oldest first; the communicator is listening while there are any
+    IncomingControl *newest_incoming
+    int64_t controls_posted
     int64_t reads
-    int open_envelopes
-    Handle anchor  # a request that keeps `comm` valid for held sends, should it be freed
+    int open_rendezvous
+    Handle anchor  # a request that keeps `mpi_comm` valid for held sends, should it be freed
     bint is_anchored
     Handle receives_anchor  # the same for posted receives, from `Free` until they are over
     bint has_receives_anchor
     Withdrawal *withdrawals
-    Alarm *alarms
+    ErrorNotification *notifications
     int64_t last_seen_agreeing
-    void *oldest_unconfirmed  # see late_failures.pyx
+    void *oldest_unconfirmed  # see rendezvous_recv.pyx
     void *newest_unconfirmed
 
-    # Held from looking in the stash until the receive is posted. Taken before the engine's.
+    # Held from looking in the unexpected queue until the receive is posted. Taken before the
+    # progress lock.
     PolledLock match_lock
-    Probed *stash
+    Probed *unexpected
     PostedReceive *posted_receives
 
     Truncation *truncations  # under the lock in native_receives.pyx
 
-    Channel *next
+    Communicator *next
 
 
-cdef int largest_tag  # MPI's; constant once the transport has started
-cdef void set_largest_tag(int tag) noexcept
-# Atomic: over all channels, freed ones too.
-cdef int64_t late_failures
+cdef inline void release_communicator(Communicator *comm) noexcept nogil:
+    cdef Withdrawal *withdrawal
+    cdef Truncation *truncation
+    cdef Probed *probed
+    cdef ErrorNotification *notification
+    if atomic_add(&comm.references, -1) > 0:
+        return
+    while comm.withdrawals != NULL:
+        withdrawal, comm.withdrawals = comm.withdrawals, comm.withdrawals.next
+        free(withdrawal)
+    while comm.truncations != NULL:
+        truncation, comm.truncations = comm.truncations, comm.truncations.next
+        free(truncation)
+    while comm.unexpected != NULL:
+        probed, comm.unexpected = comm.unexpected, comm.unexpected.next
+        free(probed)
+    while comm.notifications != NULL:
+        notification, comm.notifications = comm.notifications, comm.notifications.next
+        free(notification)
+    free(comm.collectives.nodes.node_of)
+    free(comm.peers)
+    free(comm)
 
-cdef void release_channel(Channel *channel) noexcept nogil
-# For a failure that no call is there to raise. Needs the engine's lock.
-cdef void keep_late_failure(Channel *channel, const char *text) noexcept nogil
+
+cdef inline bint is_rts(const Communicator *comm, const char *content) noexcept nogil:
+    """For a message of RTS_SIZE bytes."""
+    return memcmp(content, comm.secret, sizeof(comm.secret)) == 0
 
 
-cdef inline int64_t route_bit(Route route) noexcept nogil:
-    return 1 << <int>route
+cdef inline void drop_routes(Communicator *comm, int rank, int64_t routes) noexcept nogil:
+    """Under the progress lock."""
+    atomic_store(&comm.peers[rank].routes, atomic_load(&comm.peers[rank].routes) & ~routes)
 
 
-cdef inline void drop_routes(Channel *channel, int rank, int64_t routes) noexcept nogil:
-    """Under the engine's lock."""
-    atomic_store(&channel.peers[rank].routes, atomic_load(&channel.peers[rank].routes) & ~routes)
-
-
-cdef inline int attachment_tags() noexcept nogil:
+cdef inline int out_of_band_tags() noexcept nogil:
     """How many there are; see wire.pxd."""
-    return largest_tag // 4 - 1
+    return mpi.largest_tag // 4 - 1
 
 
-cdef inline int attachment_tag(int64_t ticket) noexcept nogil:
-    return 2 + 2 * <int>(ticket % attachment_tags())
+cdef inline int out_of_band_tag(int64_t sequence_number) noexcept nogil:
+    return 2 + 2 * <int>(sequence_number % out_of_band_tags())
 
 
-cdef inline bint is_attachment_tag(int tag) noexcept nogil:
-    return tag % 2 == 0 and 0 < tag <= 2 * attachment_tags()
+cdef inline bint is_out_of_band_tag(int tag) noexcept nogil:
+    return tag % 2 == 0 and 0 < tag <= 2 * out_of_band_tags()
+
+
+cdef inline void write_record(CallSize *call, int64_t number, int64_t size) noexcept nogil:
+    atomic_publish(&call.number, 0)
+    atomic_publish(&call.size, size)
+    atomic_publish(&call.number, number)
+
+
+cdef inline CallSize read_record(const CallSize *call) noexcept nogil:
+    """With the number 0 if it is being written."""
+    cdef int64_t number = atomic_load(&call.number), size = atomic_load(&call.size)
+    return CallSize(number if atomic_load(&call.number) == number else 0, size)
+
+
+cdef inline void record_agreeing(Communicator *comm, int64_t number, int64_t size) noexcept nogil:
+    write_record(&comm.agreeing, number, size)
+
+
+cdef inline void record_small_call(Communicator *comm, int64_t number, int64_t size) noexcept nogil:
+    write_record(&comm.small_calls[number % RECENT_CALLS], number, size)

@@ -1,6 +1,6 @@
 """The progress engine: unfinished operations, advanced by whichever thread is waiting.
 
-MPI's poll hook turns it inside MPI's own waits. A helper thread covers the time that the program
+MPI's poll hook turns it inside MPI's own waits. A progress thread covers the time that the program
 spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and parks when idle.
 """
 
@@ -15,34 +15,30 @@ from gpucomm._driver.context cimport (
     enter, leave, never_restore_capture, relax_capture, restore_capture,
 )
 from gpucomm._driver.table cimport Fault
-from gpucomm._mpi.table cimport mpi, thread_in_pass
-from gpucomm._progress.active_queue cimport (
-    enrol, is_crowded, keep_in_view, strike_off, visit_all, visit_due,
-)
-from gpucomm._progress.communicator cimport keep_late_failure, release_channel
-from gpucomm._progress.keep_alive cimport disown
+from gpucomm._driver.worker cimport await_workers, thread_in_pass
+from gpucomm._mpi.table cimport mpi
+from gpucomm._progress.communicator cimport release_communicator
 from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, has_failed, release_operation,
+    FINISHED, MOVED, WAITING, defer_release, has_failed, keep_late_failure, release_operation,
 )
 from gpucomm._progress.trace cimport begin_activity, check_activity, end_activity, is_tracing
 
-from mpi4py import MPI
-
 from gpucomm._base.errors import GpucommError
+from gpucomm._mpi import workarounds
 from gpucomm._mpi.table import supports_cuda
 
 cdef enum:
-    TURNS_BEFORE_YIELDING = 256
+    PASSES_BEFORE_YIELDING = 256
     TICKS_BEFORE_PARKING = 100  # so that steady traffic pays no wake-up per message
-    SWEEPS_PER_TICK = 64
-    STEPS_PER_SWEEP = 6  # so that one long pipeline cannot starve the others
+    PASSES_PER_TICK = 64
+    STEPS_PER_PASS = 6  # so that one long pipeline cannot starve the others
 
 cdef double SECONDS_TO_WIND_DOWN = 0.5
 cdef double SECONDS_BETWEEN_HOUSEKEEPING = 0.25
-# Visits per second; one takes 0.1 to 0.3 microseconds. The helper's would hold up a program that is
-# busy with calls of its own, so it then searches little.
+# Visits per second; one takes 0.1 to 0.3 microseconds. The progress thread's would hold up a
+# program that is busy with calls of its own, so it then searches little.
 cdef double WAITER_SEARCH_RATE = 2e6
-cdef double HELPER_SEARCH_RATE = 3e5
+cdef double THREAD_SEARCH_RATE = 3e5
 cdef double DEFERENT_SEARCH_RATE = 1e4
 
 
@@ -53,26 +49,27 @@ cdef struct Setup:
     int entered
 
 
-# Under the engine's lock.
+# Under the progress lock.
 cdef int device_operations = 0
 cdef int passed_requests = 0
 cdef Context *passed_context = NULL
 cdef bint stopped = False
-cdef int64_t full_rounds_begun = 0
+cdef int64_t full_passes_begun = 0
 
-# Guards the arrivals and the helper's parking. Nothing that can block is called while it is held.
+# Guards the arrivals and the progress thread's parking. Nothing that can block is called while it
+# is held.
 cdef pthread_mutex_t side_lock
 cdef pthread_cond_t wake_up
 cdef Operation *arrivals = NULL
 cdef int64_t has_arrivals = 0
-cdef int64_t helper_is_parked = 0
-cdef int64_t helper_must_stop = 0
-cdef int64_t full_round_is_wanted = 0
-cdef int64_t program_is_calling = 0  # since the helper's last tick
-cdef int64_t helper_is_working = 0  # set before it reads `pauses`, and read after that is raised
+cdef int64_t thread_is_parked = 0
+cdef int64_t thread_must_stop = 0
+cdef int64_t full_pass_is_wanted = 0
+cdef int64_t program_is_calling = 0  # since the progress thread's last tick
+cdef int64_t thread_is_working = 0  # set before it reads `pauses`, and read after that is raised
 cdef int64_t pauses = 0
 cdef int64_t pause_ends = 0  # in milliseconds
-cdef pthread_t helper
+cdef pthread_t progress_thread
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
 cdef void (*keep_house)() noexcept nogil  # under the side lock
@@ -84,18 +81,18 @@ cdef bint mpi_asks_cuda = False
 
 cdef void enlist(Operation *operation) noexcept nogil:
     atomic_add(&operation.references, 1)
-    atomic_publish(&operation.polled_at, atomic_load(&sweeps))
+    atomic_publish(&operation.polled_at, atomic_load(&passes))
     if is_tracing:
         begin_activity(&operation.activity)
-    if operation.channel != NULL:
-        atomic_add(&operation.channel.references, 1)
-        atomic_add(&operation.channel.operations, 1)
+    if operation.comm != NULL:
+        atomic_add(&operation.comm.references, 1)
+        atomic_add(&operation.comm.operations, 1)
     atomic_add(&active_operations, 1)
 
 
 cdef void link(Operation *operation) noexcept nogil:
     global device_operations, passed_context
-    enrol(operation)
+    enqueue(operation)
     device_operations += operation.context != NULL
     if mpi_asks_cuda and operation.context != NULL and not passed_requests:
         passed_context = operation.context
@@ -105,30 +102,30 @@ cdef void report_if_unheard(Operation *operation) noexcept nogil:
     cdef bint is_unheard = atomic_load(&operation.references) == 1 and not operation.is_abandoned
     if is_unheard or operation.is_unobserved:
         log(LOG_ERROR, "a transfer that nobody waits for failed: %s", operation.failure.text)
-    if operation.channel != NULL:
+    if operation.comm != NULL:
         if operation.is_unobserved or is_unheard and operation.has_grequest:
-            keep_late_failure(operation.channel, operation.failure.text)
+            keep_late_failure(operation.comm, operation.failure.text)
 
 
 cdef void leave_unobserved(Operation *operation) noexcept nogil:
-    strike_off(operation)
-    operation.is_unobserved = operation.is_patient = True
-    enrol(operation)
+    dequeue(operation)
+    operation.is_unobserved = operation.polls_lazily = True
+    enqueue(operation)
 
 
 cdef void retire(Operation *operation) noexcept nogil:
     global device_operations
-    strike_off(operation)
+    dequeue(operation)
     device_operations -= operation.context != NULL
     if is_tracing:
         end_activity(&operation.activity)
     if has_failed(operation):
         report_if_unheard(operation)
-    if operation.channel != NULL:
-        atomic_add(&operation.channel.operations, -1)
-        release_channel(operation.channel)
-    if operation.owner != NULL:
-        disown(operation)
+    if operation.comm != NULL:
+        atomic_add(&operation.comm.operations, -1)
+        release_communicator(operation.comm)
+    if operation.keep_alive != NULL:
+        defer_release(operation)
     atomic_add(&active_operations, -1)
     if operation.has_grequest:
         mpi.grequest_complete(operation.grequest)
@@ -141,14 +138,14 @@ cdef Progress advance(Operation *operation) noexcept nogil:
     cdef Progress progress = operation.advance(operation)
     cdef Progress overall = progress
     cdef int steps = 1
-    while progress == MOVED and steps < STEPS_PER_SWEEP:
+    while progress == MOVED and steps < STEPS_PER_PASS:
         progress = operation.advance(operation)
         steps += 1
     if progress == FINISHED:
         retire(operation)
         return overall
     if overall == MOVED:
-        keep_in_view(operation)
+        mark_recent(operation)
     if is_tracing:
         check_activity(&operation.activity, overall == MOVED)
     return overall
@@ -157,20 +154,20 @@ cdef Progress advance(Operation *operation) noexcept nogil:
 cdef void submit(Operation *operation) noexcept nogil:
     global current_caller
     enlist(operation)
-    acquire(&engine_lock)
+    acquire(&progress_lock)
     current_caller = FROM_CALL
     atomic_publish(&thread_in_pass, pthread_self())
     link(operation)
     advance(operation)
     atomic_publish(&thread_in_pass, 0)
-    release(&engine_lock)
+    release(&progress_lock)
 
 
 cdef void submit_idle(Operation *operation) noexcept nogil:
     enlist(operation)
-    acquire(&engine_lock)
+    acquire(&progress_lock)
     link(operation)
-    release(&engine_lock)
+    release(&progress_lock)
 
 
 cdef void submit_later(Operation *operation) noexcept nogil:
@@ -200,7 +197,7 @@ cdef void count_passed_requests(Context *context, int change) noexcept nogil:
     passed_requests += change
 
 
-cdef inline void begin_turn(Setup *setup, Caller caller) noexcept nogil:
+cdef inline void begin_pass(Setup *setup, Caller caller) noexcept nogil:
     global current_caller
     cdef Fault fault
     if atomic_load(&has_arrivals):
@@ -210,14 +207,14 @@ cdef inline void begin_turn(Setup *setup, Caller caller) noexcept nogil:
     setup.capture_mode = relax_capture() if setup.is_relaxed else 0
     # If the context is lost, MPI reports it.
     cdef bint needs_context = passed_requests or (
-        mpi_asks_cuda and passed_context != NULL and pthread_self() == helper
+        mpi_asks_cuda and passed_context != NULL and pthread_self() == progress_thread
     )
     setup.entered = enter(passed_context, &fault) if needs_context else -1
     current_caller = caller
     atomic_publish(&thread_in_pass, pthread_self())
 
 
-cdef inline void end_turn(const Setup *setup) noexcept nogil:
+cdef inline void end_pass(const Setup *setup) noexcept nogil:
     atomic_publish(&thread_in_pass, 0)
     if setup.entered >= 0:
         leave(setup.entered)
@@ -235,103 +232,104 @@ cdef bint advance_with_parts(Operation *whole) noexcept nogil:
         if whole.parts[index] != NULL and not atomic_load(&whole.parts[index].finished):
             moved |= advance(whole.parts[index]) != WAITING
     if moved:
-        keep_in_view(whole)
+        mark_recent(whole)
     return moved
 
 
-cdef bint turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
+cdef bint run_pass(Caller caller, Operation *only, double search_rate) noexcept nogil:
     """Advances the one operation, or else all that are due."""
-    global full_rounds, full_rounds_begun
+    global full_passes, full_passes_begun
     cdef bint moved = False
     cdef Setup setup
-    begin_turn(&setup, caller)
+    begin_pass(&setup, caller)
     if only == NULL:
-        if atomic_load(&full_round_is_wanted) and atomic_exchange(&full_round_is_wanted, 0):
-            full_rounds_begun += 1
+        if atomic_load(&full_pass_is_wanted) and atomic_exchange(&full_pass_is_wanted, 0):
+            full_passes_begun += 1
             moved = visit_all(advance)
-            full_rounds = full_rounds_begun
+            full_passes = full_passes_begun
         else:
             moved = visit_due(advance, search_rate)
-        atomic_publish(&sweeps, atomic_load(&sweeps) + 1)
+        atomic_publish(&passes, atomic_load(&passes) + 1)
     elif not atomic_load(&only.finished):
         atomic_publish(&program_is_calling, 1)
         moved = advance_with_parts(only)
-    end_turn(&setup)
+    end_pass(&setup)
     return moved
 
 
-cdef int64_t ask_for_full_round() noexcept nogil:
-    atomic_store(&full_round_is_wanted, 1)
-    return full_rounds_begun + 1
+cdef int64_t ask_for_full_pass() noexcept nogil:
+    atomic_store(&full_pass_is_wanted, 1)
+    return full_passes_begun + 1
 
 
-cdef void run_as_turn(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil:
+cdef void run_as_pass(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil:
     cdef Setup setup
-    acquire(&engine_lock)
-    atomic_add(&active_operations, 1)  # whoever finds none may take it that no note is being read
+    acquire(&progress_lock)
+    # Whoever finds none may take it that no control message is being read.
+    atomic_add(&active_operations, 1)
     if not stopped:
-        begin_turn(&setup, FROM_CALL)
+        begin_pass(&setup, FROM_CALL)
         callback(argument)
-        end_turn(&setup)
+        end_pass(&setup)
     atomic_add(&active_operations, -1)
-    release(&engine_lock)
+    release(&progress_lock)
 
 
-cdef inline bint try_turn(Caller caller, Operation *only, double search_rate) noexcept nogil:
-    if atomic_load(&active_operations) == 0 or not try_acquire(&engine_lock):
+cdef inline bint try_pass(Caller caller, Operation *only, double search_rate) noexcept nogil:
+    if atomic_load(&active_operations) == 0 or not try_acquire(&progress_lock):
         return False
-    cdef bint moved = not stopped and turn(caller, only, search_rate)
-    release(&engine_lock)
+    cdef bint moved = not stopped and run_pass(caller, only, search_rate)
+    release(&progress_lock)
     return moved
 
 
 cdef bint poll(Caller caller) noexcept nogil:
-    return try_turn(caller, NULL, WAITER_SEARCH_RATE)
+    return try_pass(caller, NULL, WAITER_SEARCH_RATE)
 
 
 cdef bint attend(Operation *operation, Caller caller) noexcept nogil:
-    return operation.is_patient and is_crowded() and try_turn(caller, operation, 0)
+    return operation.polls_lazily and has_many_lazy() and try_pass(caller, operation, 0)
 
 
 cdef void advance_now(Operation *operation) noexcept nogil:
-    acquire(&engine_lock)
+    acquire(&progress_lock)
     if not stopped:
-        turn(FROM_CALL, operation, 0)
-    release(&engine_lock)
+        run_pass(FROM_CALL, operation, 0)
+    release(&progress_lock)
 
 
 cdef void advance_soon(Operation *operation) noexcept nogil:
-    if not cancel_may_call_mpi or not try_acquire(&engine_lock):
-        atomic_store(&full_round_is_wanted, 1)
+    if not cancel_may_call_mpi or not try_acquire(&progress_lock):
+        atomic_store(&full_pass_is_wanted, 1)
         return
     if not stopped:
-        turn(FROM_INSIDE_MPI, operation, 0)
-    release(&engine_lock)
+        run_pass(FROM_INSIDE_MPI, operation, 0)
+    release(&progress_lock)
 
 
-cdef void spin(Caller caller, int *idle_turns) noexcept nogil:
+cdef void spin(Caller caller, int *idle_passes) noexcept nogil:
     if poll(caller):
-        idle_turns[0] = 0
-    elif idle_turns[0] < TURNS_BEFORE_YIELDING:
-        idle_turns[0] += 1
+        idle_passes[0] = 0
+    elif idle_passes[0] < PASSES_BEFORE_YIELDING:
+        idle_passes[0] += 1
     else:
         sched_yield()
 
 
 cdef void wait_for(Operation *operation, Caller caller) noexcept nogil:
-    cdef int idle_turns = 0
+    cdef int idle_passes = 0
     while not atomic_load(&operation.finished):
         if not attend(operation, caller):
-            spin(caller, &idle_turns)
+            spin(caller, &idle_passes)
 
 
 cdef int wait_native(Handle *request, Status *status) noexcept nogil:
-    cdef int idle_turns = 0, done = 0, code
+    cdef int idle_passes = 0, done = 0, code
     while atomic_load(&active_operations):
         code = mpi.test(request, &done, status)
         if done or code != 0:
             return code
-        spin(FROM_CALL, &idle_turns)
+        spin(FROM_CALL, &idle_passes)
     return mpi.wait(request, status)
 
 
@@ -339,9 +337,9 @@ cdef int progress_hook() noexcept nogil:
     return poll(FROM_INSIDE_MPI)
 
 
-cdef void wake_helper() noexcept nogil:
+cdef void wake_progress_thread() noexcept nogil:
     atomic_publish(&program_is_calling, 1)
-    if atomic_load(&active_operations) and atomic_load(&helper_is_parked):
+    if atomic_load(&active_operations) and atomic_load(&thread_is_parked):
         pthread_mutex_lock(&side_lock)
         pthread_cond_signal(&wake_up)
         pthread_mutex_unlock(&side_lock)
@@ -388,17 +386,18 @@ cdef bint run_tick_callback() noexcept nogil:
 
 
 cdef void park(double housekeeping_is_due) noexcept nogil:
-    # The flag is set before the count is read, and `wake_helper` reads them the other way round.
+    # The flag is set before the count is read, and `wake_progress_thread` reads them the other way
+    # round.
     pthread_mutex_lock(&side_lock)
-    atomic_store(&helper_is_parked, 1)
-    while not has_work() and not atomic_load(&helper_must_stop):
+    atomic_store(&thread_is_parked, 1)
+    while not has_work() and not atomic_load(&thread_must_stop):
         if keep_house == NULL:
             pthread_cond_wait(&wake_up, &side_lock)
         elif monotonic_seconds() < housekeeping_is_due:
             wait_until(&wake_up, &side_lock, housekeeping_is_due)
         else:
             break
-    atomic_store(&helper_is_parked, 0)
+    atomic_store(&thread_is_parked, 0)
     pthread_mutex_unlock(&side_lock)
 
 
@@ -406,63 +405,64 @@ cdef inline bint is_paused() noexcept nogil:
     return atomic_load(&pauses) and 1000 * monotonic_seconds() < atomic_load(&pause_ends)
 
 
-def pause_helper(double seconds) -> None:
-    """Until `resume_helper`, but no longer than that: a peer may need this rank's progress."""
+def pause_progress_thread(double seconds) -> None:
+    """Until `resume_progress_thread`, but no longer than that: a peer may need this rank's
+    progress."""
     atomic_store(&pause_ends, <int64_t>(1000 * (monotonic_seconds() + seconds)))
     atomic_add(&pauses, 1)
     with nogil:
-        while atomic_load(&helper_is_working) and is_paused():
+        while atomic_load(&thread_is_working) and is_paused():
             usleep(100)
 
 
-def resume_helper() -> None:
+def resume_progress_thread() -> None:
     atomic_add(&pauses, -1)
 
 
 cdef void wait_out_pause() noexcept nogil:
-    atomic_store(&helper_is_working, 1)
+    atomic_store(&thread_is_working, 1)
     while is_paused():
-        atomic_store(&helper_is_working, 0)
+        atomic_store(&thread_is_working, 0)
         usleep(tick_microseconds)
-        atomic_store(&helper_is_working, 1)
+        atomic_store(&thread_is_working, 1)
 
 
-cdef void *run_helper(void *_unused) noexcept nogil:
-    cdef int idle_ticks = TICKS_BEFORE_PARKING, turns
-    cdef int64_t sweeps_before
+cdef void *run_progress_thread(void *_unused) noexcept nogil:
+    cdef int idle_ticks = TICKS_BEFORE_PARKING, count
+    cdef int64_t passes_before
     cdef double rate, housekeeping_is_due = 0
     never_restore_capture()
-    while not atomic_load(&helper_must_stop):
+    while not atomic_load(&thread_must_stop):
         idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:
             idle_ticks = TICKS_BEFORE_PARKING
-            atomic_store(&helper_is_working, 0)
+            atomic_store(&thread_is_working, 0)
             park(housekeeping_is_due)
         wait_out_pause()
         if monotonic_seconds() >= housekeeping_is_due:
             run_housekeeping()
             housekeeping_is_due = monotonic_seconds() + SECONDS_BETWEEN_HOUSEKEEPING
-        sweeps_before = atomic_load(&sweeps)
+        passes_before = atomic_load(&passes)
         atomic_store(&program_is_calling, 0)
-        atomic_store(&helper_is_working, 0)
+        atomic_store(&thread_is_working, 0)
         usleep(tick_microseconds)
         wait_out_pause()
         # A thread that is already turning the engine is better left alone.
-        if atomic_exchange(&helper_is_wanted, 0) or atomic_load(&sweeps) == sweeps_before:
-            turns = 0
-            rate = DEFERENT_SEARCH_RATE if atomic_load(&program_is_calling) else HELPER_SEARCH_RATE
-            while turns < SWEEPS_PER_TICK and try_turn(FROM_CALL, NULL, rate):
-                turns += 1
-    atomic_store(&helper_is_working, 0)
+        if atomic_exchange(&thread_is_wanted, 0) or atomic_load(&passes) == passes_before:
+            count = 0
+            rate = DEFERENT_SEARCH_RATE if atomic_load(&program_is_calling) else THREAD_SEARCH_RATE
+            while count < PASSES_PER_TICK and try_pass(FROM_CALL, NULL, rate):
+                count += 1
+    atomic_store(&thread_is_working, 0)
     return NULL
 
 
-cdef int start_helper() except -1:
+cdef int start_progress_thread() except -1:
     global tick_microseconds
     if mpi.progress_register == NULL and mpi.polled_grequest_start == NULL:
         tick_microseconds = 100
     use_monotonic_clock(&wake_up)
-    cdef int code = start_thread(&helper, run_helper)
+    cdef int code = start_thread(&progress_thread, run_progress_thread)
     if code != 0:
         raise GpucommError(f"cannot start the progress thread: error {code}")
     return 0
@@ -471,27 +471,23 @@ cdef int start_helper() except -1:
 cdef int start_engine(bint may_use_threads) except -1:
     global cancel_may_call_mpi, mpi_asks_cuda
     mpi_asks_cuda = supports_cuda()
-    vendor, version = MPI.get_vendor()
-    # With threads, MPICH 4.0 aborts on a call from a request's cancel callback.
-    cancel_may_call_mpi = (
-        not may_use_threads or vendor == "Open MPI" or vendor == "MPICH" and version >= (5,)
-    )
+    cancel_may_call_mpi = not (may_use_threads and workarounds.CANCEL_CALLBACK_MAY_NOT_CALL_MPI)
     if may_use_threads:
-        start_helper()
+        start_progress_thread()
     else:
-        atomic_store(&helper_must_stop, 1)
+        atomic_store(&thread_must_stop, 1)
     if mpi.progress_register != NULL:
         mpi.progress_register(progress_hook)
     return 0
 
 
-cdef void stop_helper() noexcept nogil:
-    if atomic_exchange(&helper_must_stop, 1):
+cdef void stop_progress_thread() noexcept nogil:
+    if atomic_exchange(&thread_must_stop, 1):
         return
     pthread_mutex_lock(&side_lock)
     pthread_cond_signal(&wake_up)
     pthread_mutex_unlock(&side_lock)
-    pthread_join(helper, NULL)
+    pthread_join(progress_thread, NULL)
 
 
 cdef Progress ask_to_cancel(Operation *operation) noexcept nogil:
@@ -502,14 +498,149 @@ cdef Progress ask_to_cancel(Operation *operation) noexcept nogil:
 cdef void stop_engine() noexcept nogil:
     global stopped
     cdef double deadline = monotonic_seconds() + SECONDS_TO_WIND_DOWN
-    acquire(&engine_lock)
+    acquire(&progress_lock)
     visit_all(ask_to_cancel)
-    release(&engine_lock)
+    release(&progress_lock)
     while atomic_load(&active_operations) and monotonic_seconds() < deadline:
         if not poll(FROM_CALL):
             usleep(100)
-    acquire(&engine_lock)
+    acquire(&progress_lock)
     stopped = True
-    release(&engine_lock)
+    release(&progress_lock)
+    await_workers()
     if mpi.progress_unregister != NULL:
         mpi.progress_unregister(progress_hook)
+
+
+# The unfinished operations, and which of them a turn of the engine looks at.
+#
+# A program may leave thousands of requests open, and a look at one costs a call into MPI. So once
+# the patient operations are a crowd, a round visits only the oldest, those that last moved or got a
+# control message, and the next few of a search that goes round them all. Every other one is visited
+# every round.
+
+# A visit that finds something to do is not counted against these.
+cdef enum:
+    OLDEST_VISITS = 4
+    SEARCH_VISITS = 4
+    RECENT_COUNT = 16
+    MANY = OLDEST_VISITS + SEARCH_VISITS + RECENT_COUNT
+
+# However slowly the callers would search: a sender gives up on a receive that does not answer.
+cdef double FEWEST_LAPS_PER_SECOND = 2
+
+
+cdef struct Queue:
+    Operation *first
+    Operation *last
+    int64_t length
+
+
+cdef Queue every_pass, lazy
+cdef Operation *recent[RECENT_COUNT]
+cdef int next_recent_index = 0
+cdef Operation *search_position = NULL
+# A lap ends by count, since operations may join the queue faster than the search goes along it.
+cdef int64_t visits_left_in_lap = 0
+cdef double last_pass = 0
+
+
+cdef void enqueue(Operation *operation) noexcept nogil:
+    cdef Queue *queue = &lazy if operation.polls_lazily else &every_pass
+    operation.previous, operation.next = queue.last, NULL
+    if queue.last == NULL:
+        queue.first = operation
+    else:
+        queue.last.next = operation
+    queue.last = operation
+    queue.length += 1
+    mark_recent(operation)
+
+
+cdef void dequeue(Operation *operation) noexcept nogil:
+    global search_position
+    cdef Queue *queue = &lazy if operation.polls_lazily else &every_pass
+    if operation.previous == NULL:
+        queue.first = operation.next
+    else:
+        operation.previous.next = operation.next
+    if operation.next == NULL:
+        queue.last = operation.previous
+    else:
+        operation.next.previous = operation.previous
+    queue.length -= 1
+    if search_position == operation:
+        search_position = operation.next
+    if recent[operation.recent_index] == operation:
+        recent[operation.recent_index] = NULL
+
+
+cdef void mark_recent(Operation *operation) noexcept nogil:
+    global next_recent_index
+    if operation.polls_lazily and recent[operation.recent_index] != operation:
+        operation.recent_index = next_recent_index
+        recent[next_recent_index] = operation
+        next_recent_index = (next_recent_index + 1) % RECENT_COUNT
+
+
+cdef void poll_every_pass(Operation *operation) noexcept nogil:
+    if operation.polls_lazily and not atomic_load(&operation.finished):
+        dequeue(operation)
+        operation.polls_lazily = False
+        enqueue(operation)
+
+
+cdef bint has_many_lazy() noexcept nogil:
+    return lazy.length > MANY
+
+
+cdef bint visit_oldest(Queue *queue, int64_t idle_visits, Visit visit) noexcept nogil:
+    cdef bint moved = False
+    cdef Operation *operation
+    cdef Operation *position = queue.first
+    while position != NULL and idle_visits > 0:
+        operation, position = position, position.next
+        if visit(operation) == WAITING:
+            idle_visits -= 1
+        else:
+            moved = True
+    return moved
+
+
+cdef bint search_lazy(int64_t idle_visits, Visit visit) noexcept nogil:
+    global search_position, visits_left_in_lap
+    cdef bint moved = False
+    cdef Operation *operation
+    if search_position == NULL or visits_left_in_lap == 0:
+        search_position, visits_left_in_lap = lazy.first, lazy.length
+    while search_position != NULL and visits_left_in_lap > 0 and idle_visits > 0:
+        operation, search_position = search_position, search_position.next
+        visits_left_in_lap -= 1
+        if visit(operation) == WAITING:
+            idle_visits -= 1
+        else:
+            moved = True
+    return moved
+
+
+cdef bint visit_all(Visit visit) noexcept nogil:
+    cdef bint moved = visit_oldest(&every_pass, every_pass.length, visit)
+    return visit_oldest(&lazy, lazy.length, visit) or moved
+
+
+cdef bint visit_due(Visit visit, double rate) noexcept nogil:
+    global last_pass
+    cdef int index
+    if not has_many_lazy():
+        return visit_all(visit)
+    rate = max(rate, FEWEST_LAPS_PER_SECOND * lazy.length)
+    # A caller that comes seldom searches further, so the time to find an operation has a bound.
+    cdef double earned = min((monotonic_seconds() - last_pass) * rate, <double>lazy.length)
+    cdef bint moved = visit_oldest(&every_pass, every_pass.length, visit)
+    moved |= visit_oldest(&lazy, OLDEST_VISITS, visit)
+    for index in range(RECENT_COUNT):
+        if recent[index] != NULL:
+            moved |= visit(recent[index]) != WAITING
+    moved |= search_lazy(SEARCH_VISITS + <int64_t>earned, visit)
+    last_pass = monotonic_seconds()
+    return moved

@@ -1,13 +1,23 @@
-from gpucomm._driver.context cimport Context, Lane
+from libc.stdint cimport int64_t, uint64_t
+
+from gpucomm._driver.context cimport Context, StreamRole
 from gpucomm._driver.table cimport Fault, gc_event, gc_stream
-from gpucomm._message.message cimport Buffer
+from gpucomm._message.buffer cimport Buffer
 from gpucomm._progress.operation cimport Operation
 
 
 # A point in a stream. With no event, it has been passed.
-cdef struct Marker:
+cdef struct Event:
     Context *context
-    gc_event event
+    gc_event handle
+
+
+# A place in a user's stream. Work at a later place comes after it in any case, so one wait stream
+# can take both without making anything wait for more.
+cdef struct StreamOrder:
+    uint64_t process  # that has the stream, if the wait stream copies; zero if it only records
+    uint64_t stream
+    int64_t place
 
 
 # Called from the user's thread, since stream handle 2 names another stream on any other.
@@ -17,24 +27,29 @@ cdef struct Marker:
 # if there is one, which is then made to wait for the array's own.
 cdef int bind_to_stream(Operation *operation, Buffer *buffer, gc_stream view_stream) noexcept nogil
 # Marks the end of the work queued on the stream so far.
-cdef int mark_stream(Operation *operation, gc_stream stream, Marker *marker) noexcept nogil
+cdef int record_ready_event(Operation *operation, gc_stream stream, Event *event) noexcept nogil
 # 1 if work for the operation's context can be queued in the user's stream, and else 0.
 cdef int stream_takes_work(Operation *operation, gc_stream stream) noexcept nogil
 # Queues a download in the user's stream itself. Returns 0 if that stream cannot take it.
 cdef int download_in_stream(
     Operation *operation, gc_stream stream, void *target, const void *source, size_t size,
-    Marker *marker) noexcept nogil
+    Event *event) noexcept nogil
+
+# The end of the work queued so far.
+cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil
 
 # The rest is for any thread.
 
 # Queues a copy in the direction that the lane names, and marks its end. A null stream means the
 # lane's own. Returns -1, with nothing left running, on a fault.
 cdef int start_copy(
-    Context *context, Lane lane, gc_stream stream, void *target, const void *source, size_t size,
-    Marker *marker, Fault *fault) noexcept nogil
+    Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
+    size_t size,
+    Event *event, Fault *fault) noexcept nogil
 # Marks the end of work that has just been queued in the stream, whose context must be current.
 # Returns -1, with nothing left running, on a fault.
-cdef int mark_work(Context *context, gc_stream stream, Marker *marker, Fault *fault) noexcept nogil
+cdef int record_done_event(
+    Context *context, gc_stream stream, Event *event, Fault *fault) noexcept nogil
 # True also when it failed, which fails the operation.
-cdef bint has_passed(Operation *operation, Marker *marker) noexcept nogil
-cdef void drop_marker(Marker *marker) noexcept nogil
+cdef bint is_complete(Operation *operation, Event *event) noexcept nogil
+cdef void release_event(Event *event) noexcept nogil

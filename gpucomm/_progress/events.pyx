@@ -4,16 +4,19 @@ The engine waits for a user's stream on the host and only then copies, on a lane
 busy stream never holds up the transfers of another.
 """
 
+from gpucomm._base.threads cimport atomic_add, pthread_self
 from gpucomm._driver.context cimport (
-    LANE_DOWNLOAD, LANE_UPLOAD, context_from_handle, context_of_memory, enter, lane_stream, leave,
-    order_streams, record_event, recycle_event,
+    DOWNLOAD_STREAM, UPLOAD_STREAM, context_from_handle, context_of_memory, enter, internal_stream,
+    leave, order_streams, record_event, recycle_event,
 )
 from gpucomm._driver.table cimport (
     GC_CAPTURE_IMPLICIT, GC_NOT_READY, GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, GC_SUCCESS, cu,
     failed, gc_address, gc_context, gc_result,
 )
-from gpucomm._progress.operation cimport UNSUPPORTED_FAILURE, fail, fail_driver
+from gpucomm._progress.operation cimport UNSUPPORTED_FAILURE, fail, fail_with
 from gpucomm._progress.trace cimport FOR_STREAM
+
+cdef int64_t places = 0  # atomic
 
 
 cdef Context *context_of_stream(Context *context, gc_stream stream, Fault *fault) noexcept nogil:
@@ -35,7 +38,7 @@ cdef int refuse_capture(Operation *operation, gc_stream stream) noexcept nogil:
             operation, UNSUPPORTED_FAILURE,
             "the stream is under CUDA graph capture, and a message cannot be part of a graph",
         )
-    return fail_driver(operation, &fault) if failed(code, "cuStreamIsCapturing", &fault) else 0
+    return fail_with(operation, &fault) if failed(code, "cuStreamIsCapturing", &fault) else 0
 
 
 cdef int find_work(Operation *operation, gc_stream stream, Context **home) noexcept nogil:
@@ -45,27 +48,27 @@ cdef int find_work(Operation *operation, gc_stream stream, Context **home) noexc
         return -1
     cdef gc_result code = cu.stream_query(stream)
     if code != GC_NOT_READY:
-        return fail_driver(operation, &fault) if failed(code, "cuStreamQuery", &fault) else 0
+        return fail_with(operation, &fault) if failed(code, "cuStreamQuery", &fault) else 0
     home[0] = context_of_stream(operation.context, stream, &fault)
-    return fail_driver(operation, &fault) if home[0] == NULL else 1
+    return fail_with(operation, &fault) if home[0] == NULL else 1
 
 
-cdef int mark_stream(Operation *operation, gc_stream stream, Marker *marker) noexcept nogil:
+cdef int record_ready_event(Operation *operation, gc_stream stream, Event *event) noexcept nogil:
     cdef Fault fault
     if stream == NULL:
         return 0
     cdef int entered = enter(operation.context, &fault)
     if entered < 0:
-        return fail_driver(operation, &fault)
-    cdef int is_busy = find_work(operation, stream, &marker.context)
+        return fail_with(operation, &fault)
+    cdef int is_busy = find_work(operation, stream, &event.context)
     leave(entered)
     if is_busy <= 0:
         return is_busy
-    entered = enter(marker.context, &fault)
+    entered = enter(event.context, &fault)
     if entered >= 0:
-        marker.event = record_event(marker.context, stream, &fault)
+        event.handle = record_event(event.context, stream, &fault)
     leave(entered)
-    return fail_driver(operation, &fault) if marker.event == NULL else 0
+    return fail_with(operation, &fault) if event.handle == NULL else 0
 
 
 cdef int chain(Operation *operation, gc_stream earlier, gc_stream later) noexcept nogil:
@@ -77,7 +80,7 @@ cdef int chain(Operation *operation, gc_stream earlier, gc_stream later) noexcep
     if is_busy <= 0:
         return is_busy
     if order_streams(operation.context, later, home, earlier, &fault) < 0:
-        return fail_driver(operation, &fault)
+        return fail_with(operation, &fault)
     return 0
 
 
@@ -88,7 +91,7 @@ cdef int bind_to_stream(
     cdef gc_stream own_stream = buffer.stream
     operation.context = context_of_memory(&buffer.memory, &fault)
     if operation.context == NULL:
-        return fail_driver(operation, &fault)
+        return fail_with(operation, &fault)
     if view_stream == NULL or view_stream == own_stream:
         return 0
     buffer.stream = view_stream
@@ -96,52 +99,56 @@ cdef int bind_to_stream(
         return 0
     cdef int entered = enter(operation.context, &fault)
     if entered < 0:
-        return fail_driver(operation, &fault)
+        return fail_with(operation, &fault)
     cdef int result = chain(operation, own_stream, view_stream)
     leave(entered)
     return result
 
 
-cdef int copy_and_mark(
-    Context *context, Lane lane, gc_stream stream, void *target, const void *source, size_t size,
-    Marker *marker, Fault *fault,
+cdef int copy_and_record(
+    Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
+    size_t size,
+    Event *event, Fault *fault,
 ) noexcept nogil:
     cdef gc_address target_address = <gc_address><size_t>target
     cdef gc_address source_address = <gc_address><size_t>source
     cdef gc_result code
-    if lane == LANE_DOWNLOAD:
+    if role == DOWNLOAD_STREAM:
         code = cu.copy_to_host(target, source_address, size, stream)
         failed(code, "cuMemcpyDtoHAsync", fault)
-    elif lane == LANE_UPLOAD:
+    elif role == UPLOAD_STREAM:
         code = cu.copy_to_device(target_address, source, size, stream)
         failed(code, "cuMemcpyHtoDAsync", fault)
     else:
         code = cu.copy_on_device(target_address, source_address, size, stream)
         failed(code, "cuMemcpyDtoDAsync", fault)
-    return mark_work(context, stream, marker, fault) if code == GC_SUCCESS else -1
+    return record_done_event(context, stream, event, fault) if code == GC_SUCCESS else -1
 
 
-cdef int mark_work(Context *context, gc_stream stream, Marker *marker, Fault *fault) noexcept nogil:
-    marker.context = context
-    marker.event = record_event(context, stream, fault)
-    if marker.event != NULL:
+cdef int record_done_event(
+    Context *context, gc_stream stream, Event *event, Fault *fault,
+) noexcept nogil:
+    event.context = context
+    event.handle = record_event(context, stream, fault)
+    if event.handle != NULL:
         return 0
     # The work is running with nothing to mark its end, so its memory is safe only after this.
     return -1 if failed(cu.stream_synchronize(stream), "cuStreamSynchronize", fault) else 0
 
 
 cdef int start_copy(
-    Context *context, Lane lane, gc_stream stream, void *target, const void *source, size_t size,
-    Marker *marker, Fault *fault,
+    Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
+    size_t size,
+    Event *event, Fault *fault,
 ) noexcept nogil:
     cdef int result = -1
     cdef int entered = enter(context, fault)
     if entered < 0:
         return -1
     if stream == NULL:
-        stream = lane_stream(context, lane, fault)
+        stream = internal_stream(context, role, fault)
     if stream != NULL:
-        result = copy_and_mark(context, lane, stream, target, source, size, marker, fault)
+        result = copy_and_record(context, role, stream, target, source, size, event, fault)
     leave(entered)
     return result
 
@@ -150,7 +157,7 @@ cdef int stream_takes_work(Operation *operation, gc_stream stream) noexcept nogi
     cdef Fault fault
     cdef int entered = enter(operation.context, &fault)
     if entered < 0:
-        return fail_driver(operation, &fault)
+        return fail_with(operation, &fault)
     cdef int result = refuse_capture(operation, stream)
     if result == 0:
         result = context_of_stream(operation.context, stream, &fault) == operation.context
@@ -160,46 +167,55 @@ cdef int stream_takes_work(Operation *operation, gc_stream stream) noexcept nogi
 
 cdef int download_in_stream(
     Operation *operation, gc_stream stream, void *target, const void *source, size_t size,
-    Marker *marker,
+    Event *event,
 ) noexcept nogil:
     cdef Fault fault
     cdef Context *context = operation.context
     cdef int entered = enter(context, &fault)
     if entered < 0:
-        return fail_driver(operation, &fault)
+        return fail_with(operation, &fault)
     cdef int result = refuse_capture(operation, stream)
     if result == 0 and context_of_stream(context, stream, &fault) == context:
         result = 1
-        if copy_and_mark(context, LANE_DOWNLOAD, stream, target, source, size, marker, &fault) < 0:
-            result = fail_driver(operation, &fault)
+        if copy_and_record(
+            context, DOWNLOAD_STREAM, stream, target, source, size, event, &fault
+        ) < 0:
+            result = fail_with(operation, &fault)
     leave(entered)
     return result
 
 
-cdef bint wait_blocking(Marker *marker) noexcept nogil:
+cdef bint wait_blocking(Event *event) noexcept nogil:
     """Unless the context is lost, the copy behind a failed query may still be using its memory."""
     cdef Fault fault
-    cdef int entered = enter(marker.context, &fault)
-    cdef bint passed = cu.event_synchronize(marker.event) == GC_SUCCESS
+    cdef int entered = enter(event.context, &fault)
+    cdef bint passed = cu.event_synchronize(event.handle) == GC_SUCCESS
     leave(entered)
     return passed
 
 
-cdef bint has_passed(Operation *operation, Marker *marker) noexcept nogil:
+cdef bint is_complete(Operation *operation, Event *event) noexcept nogil:
     cdef Fault fault
-    if marker.event == NULL:
+    if event.handle == NULL:
         return True
-    cdef gc_result code = cu.event_query(marker.event)
+    cdef gc_result code = cu.event_query(event.handle)
     if code == GC_NOT_READY:
         operation.activity.obstacles |= FOR_STREAM
         return False
-    if failed(code, "cuEventQuery", &fault) and not wait_blocking(marker):
-        fail_driver(operation, &fault)
-    drop_marker(marker)
+    if failed(code, "cuEventQuery", &fault) and not wait_blocking(event):
+        fail_with(operation, &fault)
+    release_event(event)
     return True
 
 
-cdef void drop_marker(Marker *marker) noexcept nogil:
-    if marker.event != NULL:
-        recycle_event(marker.context, marker.event)
-        marker.event = NULL
+cdef void release_event(Event *event) noexcept nogil:
+    if event.handle != NULL:
+        recycle_event(event.context, event.handle)
+        event.handle = NULL
+
+
+cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil:
+    cdef uint64_t name = <size_t>stream
+    if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:  # each context has its own
+        name = <size_t>context + (pthread_self() if stream == GC_STREAM_PER_THREAD else 0)
+    return StreamOrder(0, name, atomic_add(&places, 1))

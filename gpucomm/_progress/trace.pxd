@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from gpucomm._progress.communicator cimport Channel
+from gpucomm._progress.communicator cimport Communicator
 
 
 # What a wait is for. Several can hold at once.
@@ -8,7 +8,7 @@ cdef enum:
     FOR_PEER = 1
     FOR_STREAM = 2
     FOR_SLOT = 4
-    FOR_TURN = 8
+    FOR_ORDER = 8
 
 
 # What an operation or a blocking call says of itself. Zeroed, it says nothing.
@@ -32,8 +32,8 @@ cdef struct Activity:
 cdef bint is_tracing
 cdef bint is_reporting
 
-# On a thread that is in a call on the channel. The result lasts as long as the channel.
-cdef const char *label_of(Channel *channel) noexcept nogil
+# On a thread that is in a call on the communicator. The result lasts as long as the communicator.
+cdef const char *label_of(Communicator *comm) noexcept nogil
 
 
 cdef inline void describe(
@@ -54,3 +54,11 @@ cdef void begin_activity(Activity *activity) noexcept nogil
 # After each look at something unfinished. Reports it, once, when it has been still for too long.
 cdef void check_activity(Activity *activity, bint has_moved) noexcept nogil
 cdef void end_activity(Activity *activity) noexcept nogil
+
+
+# Whether GPUCOMM_NVTX is on and a profiler listens. Constant after import.
+cdef bint has_profiler
+
+# Only if there is a profiler. Safe without the GIL, and a range may end on another thread.
+cdef uint64_t start_range(const char *text) noexcept nogil
+cdef void end_range(uint64_t range_id) noexcept nogil

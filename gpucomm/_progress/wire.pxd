@@ -1,113 +1,123 @@
 # What ranks say to each other. Declarations only. `wrap` checks that versions agree.
 #
-# A large device message is matched by MPI through an envelope, on the user's communicator and
-# tag. Everything after that is notes and chunks on the channel's private communicator:
+# MPI matches a large device message through an RTS, on the user's communicator and tag. Everything
+# after that is control messages and chunks on the private communicator:
 #
 #   sender                                          receiver
-#   envelope, with the first offer          ->
-#                                           <-      SEEN
-#                                           <-      DOUBT, before its first copy from that GPU
-#   SAMPLE, or else OFFER                   ->
-#                                           <-      REFUSED, if it cannot take the offer
-#   OFFER, the next route                   ->
-#   READY, once its stream has caught up    ->      (ipc, local: the receiver copies)
-#                                           <-      PULL (bounce, passthrough, staged)
-#   CHUNK, or a chunk of bytes              ->
-#                                           <-      TAKEN (bounce)
-#                                           <-      DONE, with any failure
+#   RTS, with the first route's remote key  ->
+#                                           <-      RTS_ACK
+#                                           <-      CHECK_REQUEST, before a first copy from that GPU
+#   CHECK_PATTERN, or else REMOTE_KEY       ->
+#                                           <-      NACK, if it cannot take the route
+#   REMOTE_KEY, the next route's            ->
+#   READY, once its stream has caught up    ->      (then a route without chunks copies)
+#                                           <-      CTS, on a route with chunks
+#   the route's own messages               <->
+#                                           <-      FIN, with any failure
 #
-# A sender that fails says FAILED and still waits for DONE. A receiver that fails still takes
+# A sender that fails says FAILED and still waits for FIN. A receiver that fails still takes
 # every chunk. So both ends always reach the end, and neither frees what the other is using.
-# A send that the driver fails before MPI has it may leave an envelope with only the failure; see
-# failed_send.pyx.
+# A send that the driver fails before MPI has it may leave an RTS with only the failure.
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.table cimport gc_ipc_event
-from gpucomm._memory.ipc_handle cimport Exported
+from gpucomm._memory.ipc_handle cimport IpcHandle
 
 
 cdef enum:
     # Under the eager limits of MPICH and Open MPI, and a multiple of every basic element's
     # size: MPICH aborts when a message ends inside an element.
-    ENVELOPE_SIZE = 3360
-    # Keeps a note within the 256 bytes that Open MPI sends without the receiver's help.
+    RTS_SIZE = 3360
+    # Keeps a control message within the 256 bytes that Open MPI sends without the receiver's help.
     TEXT_SIZE = 208
-    # Chunks use the odd tags of the private communicator. Of the other even ones, attachments
-    # use the lower half and collectives the upper. The very last closes the channel.
-    NOTE_TAG = 0
+    REFUSAL_SIZE = 200
+    # Chunks use the odd tags of the private communicator. Of the other even ones, out-of-band
+    # buffers use the lower half and collectives the upper. The very last closes the communicator.
+    CONTROL_TAG = 0
 
 
-cdef struct Offer:
+cdef struct RemoteKey:
     int route
     uint64_t gpu  # that the receiver would copy from
-    uint64_t offset  # into `exported`; on the local route, the address itself
-    Exported exported  # the array's allocation (ipc) or the ring (bounce)
+    # The route's own.
+    uint64_t offset
+    IpcHandle ipc_handle
 
 
-# The start of an envelope; the rest is zero.
-cdef struct Envelope:
+# The start of an RTS; the rest is zero.
+cdef struct Rts:
     char secret[16]
     uint64_t sender
     int64_t size
     bint ready
     uint64_t stream  # names the sender's, if it is inside one; else zero
-    Offer offer
-    char failure[TEXT_SIZE]  # unless it is empty, nobody listens for notes
+    RemoteKey key
+    char failure[TEXT_SIZE]  # unless it is empty, nobody listens for control messages
 
 
-cdef union EnvelopeBytes:
-    Envelope fields
-    char padded[ENVELOPE_SIZE]
+cdef union RtsBytes:
+    Rts fields
+    char padded[RTS_SIZE]
 
 
 # An interprocess event that its owner has just recorded.
-cdef struct SignalName:
+cdef struct IpcEventHandle:
     uint64_t process
     uint64_t serial
     gc_ipc_event handle
 
 
-cdef enum NoteKind:
-    NOTE_SEEN  # number: whether the receiver wants SIGNAL rather than waiting for READY
-    NOTE_REFUSED  # number: the routes it can take; extra: routes to drop for good; text: why
-    NOTE_OFFER
-    NOTE_DOUBT
-    NOTE_SAMPLE  # a known pattern on the offer's GPU
-    NOTE_READY
-    NOTE_PULL  # number: the bytes wanted; extra: the largest chunk
-    NOTE_CHUNK  # number: its size; extra: its offset in the ring
-    NOTE_TAKEN
-    NOTE_DONE  # text: empty, or the failure
-    NOTE_FAILED  # number: the bytes sent in chunks so far; text: the failure
-    NOTE_PING  # to no operation: who has the envelope? number: is this the last? extra: its tag
-    NOTE_PONG  # number: the envelope's Fate
-    NOTE_WITHDRAWN  # the sender has given up waiting for SEEN
-    NOTE_ALARM  # to no operation; number: the collective that has failed; text: the failure
-    NOTE_AGREEING  # to no operation; number: the collective that has waited long; extra: its size
-    NOTE_FETCH  # to no operation; number, extra: the first and the count of attachments to post
-    # To no operation, from an exporter whose memory may be mapped:
-    NOTE_FREED  # number: the allocation's buffer id
-    NOTE_SHORT_OF_MEMORY
-    # For calls inside a stream, on the ipc route:
-    NOTE_SIGNAL  # to the receiver: the data is ready after this event
-    NOTE_QUEUED  # to the sender: the copy is over after this event
-    NOTE_WAITED  # to the receiver: that event may be recorded again
+cdef struct Nack:
+    int reason
+    int result  # the driver's, or 0
+    char text[REFUSAL_SIZE]
 
 
-cdef union NoteBody:
-    Offer offer
-    Exported sample
-    SignalName signal
+cdef enum ControlKind:
+    # To no operation.
+    CONTROL_PING  # who has the RTS? number: is this the last ping? extra: its tag
+    CONTROL_WITHDRAWN  # the sender has given up waiting for RTS_ACK
+    CONTROL_ERROR  # number: the collective that has failed; text: the failure
+    CONTROL_AGREEING  # number: the collective that has waited long; extra: its size
+    CONTROL_FETCH  # number, extra: the first and the count of out-of-band buffers to post
+    CONTROL_FREED  # number: the buffer id of an allocation that may be mapped
+    CONTROL_SHORT_OF_MEMORY  # from an exporter
+
+    # The rendezvous.
+    CONTROL_RTS_ACK  # number: whether the receiver wants READY_EVENT rather than waiting for READY
+    CONTROL_PONG  # number: the RTS's Fate
+    CONTROL_NACK  # number: the routes that it can take; extra: those to drop for good
+    CONTROL_REMOTE_KEY
+    CONTROL_CHECK_REQUEST
+    CONTROL_CHECK_PATTERN  # a known pattern on the key's GPU
+    CONTROL_READY
+    CONTROL_CTS  # number: the bytes wanted; extra: the largest chunk
+    CONTROL_FAILED  # number: the bytes sent in chunks so far; text: the failure
+    CONTROL_FIN  # text: empty, or the failure
+
+    # Any later kind goes to the transfer's route, which may number more of its own.
+    CONTROL_CHUNK  # bounce; number: its size; extra: its offset in the ring
+    CONTROL_CREDIT  # bounce: that chunk's slot is free
+    CONTROL_READY_EVENT  # ipc, to the receiver: the data is ready after this event
+    CONTROL_DONE_EVENT  # ipc, to the sender: the copy is over after this event
+    CONTROL_EVENT_ACK  # ipc, to the receiver: that event may be recorded again
+
+
+cdef union ControlBody:
+    RemoteKey key
+    IpcHandle pattern
+    IpcEventHandle event
+    Nack nack
     char text[TEXT_SIZE]
 
 
-cdef struct Note:
-    NoteKind kind
+cdef struct Control:
+    ControlKind kind
     uint64_t target  # operation ids
     uint64_t origin
     int64_t number
     int64_t extra
-    NoteBody body
+    ControlBody body
 
 
 cdef inline int chunk_tag(uint64_t sender) noexcept nogil:

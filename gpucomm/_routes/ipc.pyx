@@ -1,73 +1,98 @@
-"""Ordering between processes on the GPU, for calls inside a stream.
+"""The ipc route: the receiver maps the sender's allocation, and makes one copy.
 
-Relays are the only streams of gpucomm's that wait for a user's. Every wait is for an event that
-has been recorded already, so waits cannot form a cycle. Operations share a relay only where one
-user's stream orders them already, so an idle stream never waits for a busy one.
+For a call inside a stream, the GPU orders that copy: wait streams, which are the only streams of
+gpucomm's that wait for a user's, and IPC events. Every wait is for an event that has been recorded
+already, so waits cannot form a cycle. Transfers share a wait stream only where one user's stream
+orders them already, so an idle stream never waits for a busy one.
 """
 
+from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 
-from gpucomm._base.counters cimport count_fallback
-from gpucomm._base.threads cimport atomic_add, pthread_self
-from gpucomm._driver.context cimport enter, leave
+from gpucomm._base.counters cimport (
+    MAPPINGS_OVER_LIMIT, NO_IPC_EVENTS, NO_ROUTE, NOT_EXPORTABLE, count_fallback,
+)
+from gpucomm._base.threads cimport atomic_store
+from gpucomm._driver.context cimport IPC_EVENT_POOLS, Context, enter, leave
+from gpucomm._driver.pointer cimport MEMORY_DEVICE, MemoryKind, memory_kind_name
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_SUPPORTED, GC_OUT_OF_MEMORY,
-    GC_STREAM_LEGACY, GC_STREAM_NON_BLOCKING, GC_STREAM_PER_THREAD, Fault, cu, failed, result_name,
+    GC_STREAM_NON_BLOCKING, Fault, cu, failed, gc_event, gc_stream, result_name,
 )
-from gpucomm._memory.ipc_handle cimport process_identity
+from gpucomm._driver.worker cimport is_idle
+from gpucomm._memory.ipc_cache cimport MappingRequest, has_room_for, release_requested_mapping
+from gpucomm._memory.ipc_handle cimport IpcHandle, add_importer, export_memory, process_identity
+from gpucomm._progress.control cimport send_control
+from gpucomm._progress.events cimport StreamOrder, is_complete
+from gpucomm._progress.operation cimport FINISHED, MOVED, WAITING, Operation
+from gpucomm._progress.wire cimport (
+    CONTROL_DONE_EVENT, CONTROL_EVENT_ACK, CONTROL_READY_EVENT, Control, ControlKind,
+    IpcEventHandle, RemoteKey,
+)
+from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free, peer_process
+from gpucomm._routes.table cimport copy_directly, map_remote_key, refuse, refuse_after, route_named
 
 cdef enum:
-    RELAYS = 64
-    MAX_SIGNALS = 1000  # drivers have had a limit on interprocess events
+    WAIT_STREAMS = 64
+    MAX_IPC_EVENTS = 1000  # drivers have had a limit on interprocess events
     BUCKETS = 256
 
 
-# One per context.
-cdef struct Station:
-    Context *context
-    Relay relays[RELAYS]
-    Signal *idle_signals
-    Signal *opened[BUCKETS]
-    Station *next
+cdef struct WaitStream:
+    gc_stream stream
+    int users
+    StreamOrder latest
 
 
-cdef Station *stations = NULL
-cdef uint64_t signals_made = 0
-cdef int64_t places = 0
+# A wait binds to an event's latest record, so one is returned only once the peer has waited.
+cdef struct IpcEvent:
+    gc_event event
+    IpcEventHandle name
+    IpcEvent *next
 
 
-cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil:
-    cdef uint64_t name = <size_t>stream
-    if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:  # each context has its own
-        name = <size_t>context + (pthread_self() if stream == GC_STREAM_PER_THREAD else 0)
-    return StreamOrder(0, name, atomic_add(&places, 1))
+# One per context, under the progress lock.
+cdef struct Pools:
+    WaitStream wait_streams[WAIT_STREAMS]
+    IpcEvent *idle_ipc_events
+    IpcEvent *opened[BUCKETS]  # for the life of the process, as the peers' originals
 
 
-cdef void *give_up(const Fault *fault) noexcept nogil:
+cdef struct State:
+    IpcHandle offered
+    bint owes_event_ack
+    MappingRequest mapped
+    IpcEventHandle ready_event
+    bint has_ready_event
+    bint waits_on_host
+    bint has_event_ack
+    # At both ends.
+    WaitStream *wait_stream
+    IpcEvent *ipc_event
+
+
+cdef uint64_t ipc_events_made = 0
+
+
+cdef void *wait_on_host(const Fault *fault) noexcept nogil:
+    """Counts the reason, and gives NULL."""
     cdef char reason[200]
     snprintf(
         reason, sizeof(reason), "on_stream waits on the host: %s failed with %s",
         fault.call, result_name(fault.code),
     )
-    count_fallback(reason)
+    count_fallback(NO_IPC_EVENTS, reason, NO_ROUTE, fault.code)
     return NULL
 
 
-cdef Station *station_of(Context *context, Fault *fault) noexcept nogil:
-    global stations
-    cdef Station *station = stations
-    while station != NULL and station.context != context:
-        station = station.next
-    if station == NULL:
-        station = <Station *>calloc(1, sizeof(Station))
-        if station == NULL:
-            failed(GC_OUT_OF_MEMORY, "calloc", fault)
-            return NULL
-        station.context = context
-        station.next = stations
-        stations = station
-    return station
+cdef Pools *pools_of(Context *context, Fault *fault) noexcept nogil:
+    cdef void **slot = &context.slots[<int>IPC_EVENT_POOLS]
+    if slot[0] == NULL:
+        slot[0] = calloc(1, sizeof(Pools))
+    if slot[0] == NULL:
+        failed(GC_OUT_OF_MEMORY, "calloc", fault)
+    return <Pools *>slot[0]
 
 
 cdef inline bint comes_after(const StreamOrder *later, const StreamOrder *earlier) noexcept nogil:
@@ -76,17 +101,19 @@ cdef inline bint comes_after(const StreamOrder *later, const StreamOrder *earlie
     return later.place >= earlier.place
 
 
-cdef Relay *relay_for(Station *station, const StreamOrder *order, Fault *fault) noexcept nogil:
-    cdef Relay *unused = NULL
-    cdef Relay *relay
+cdef WaitStream *wait_stream_for(
+    Pools *pools, const StreamOrder *order, Fault *fault,
+) noexcept nogil:
+    cdef WaitStream *unused = NULL
+    cdef WaitStream *wait_stream
     cdef int index
-    for index in range(RELAYS):
-        relay = &station.relays[index]
-        if relay.users and comes_after(order, &relay.latest):
-            return relay
-        if unused == NULL and not relay.users:
-            unused = relay
-        if relay.stream == NULL:
+    for index in range(WAIT_STREAMS):
+        wait_stream = &pools.wait_streams[index]
+        if wait_stream.users and comes_after(order, &wait_stream.latest):
+            return wait_stream
+        if unused == NULL and not wait_stream.users:
+            unused = wait_stream
+        if wait_stream.stream == NULL:
             break
     if unused == NULL:
         failed(GC_OUT_OF_MEMORY, "the pool of streams", fault)
@@ -97,115 +124,258 @@ cdef Relay *relay_for(Station *station, const StreamOrder *order, Fault *fault) 
     return unused
 
 
-cdef bint cannot_wait(Relay *relay, gc_event event, Fault *fault) noexcept nogil:
+cdef bint cannot_wait(WaitStream *wait_stream, gc_event event, Fault *fault) noexcept nogil:
     if event == NULL:
         return False
-    return failed(cu.stream_wait_event(relay.stream, event, 0), "cuStreamWaitEvent", fault)
+    return failed(cu.stream_wait_event(wait_stream.stream, event, 0), "cuStreamWaitEvent", fault)
 
 
-cdef Relay *take_relay(
+cdef WaitStream *take_wait_stream(
     Context *context, StreamOrder order, gc_event first, gc_event second,
 ) noexcept nogil:
     cdef Fault fault
-    cdef Station *station = station_of(context, &fault)
-    cdef int entered = -1 if station == NULL else enter(context, &fault)
+    cdef Pools *pools = pools_of(context, &fault)
+    cdef int entered = -1 if pools == NULL else enter(context, &fault)
     if entered < 0:
-        return <Relay *>give_up(&fault)
-    cdef Relay *relay = relay_for(station, &order, &fault)
-    if relay == NULL or cannot_wait(relay, first, &fault) or cannot_wait(relay, second, &fault):
-        relay = <Relay *>give_up(&fault)
+        return <WaitStream *>wait_on_host(&fault)
+    cdef WaitStream *wait_stream = wait_stream_for(pools, &order, &fault)
+    if (
+        wait_stream == NULL or cannot_wait(wait_stream, first, &fault)
+        or cannot_wait(wait_stream, second, &fault)
+    ):
+        wait_stream = <WaitStream *>wait_on_host(&fault)
     else:
-        relay.users += 1
-        relay.latest = order
+        wait_stream.users += 1
+        wait_stream.latest = order
     leave(entered)
-    return relay
+    return wait_stream
 
 
-cdef void return_relay(Relay *relay) noexcept nogil:
-    relay.users -= 1
-
-
-cdef int add_signal(Station *station, Fault *fault) noexcept nogil:
-    global signals_made
+cdef int add_ipc_event(Pools *pools, Fault *fault) noexcept nogil:
+    global ipc_events_made
     if cu.ipc_export_event == NULL:
         return -failed(GC_NOT_SUPPORTED, "cuIpcGetEventHandle", fault)
-    cdef Signal *signal = NULL if signals_made == MAX_SIGNALS else <Signal *>calloc(
-        1, sizeof(Signal)
+    cdef IpcEvent *ipc_event = NULL if ipc_events_made == MAX_IPC_EVENTS else <IpcEvent *>calloc(
+        1, sizeof(IpcEvent)
     )
-    if signal == NULL:
+    if ipc_event == NULL:
         return -failed(GC_OUT_OF_MEMORY, "the pool of interprocess events", fault)
     if failed(
-        cu.event_create(&signal.event, GC_EVENT_INTERPROCESS | GC_EVENT_DISABLE_TIMING),
+        cu.event_create(&ipc_event.event, GC_EVENT_INTERPROCESS | GC_EVENT_DISABLE_TIMING),
         "cuEventCreate", fault,
     ):
-        free(signal)
+        free(ipc_event)
         return -1
-    if failed(cu.ipc_export_event(&signal.name.handle, signal.event), "cuIpcGetEventHandle", fault):
-        cu.event_destroy(signal.event)
-        free(signal)
+    if failed(
+        cu.ipc_export_event(&ipc_event.name.handle, ipc_event.event), "cuIpcGetEventHandle", fault
+    ):
+        cu.event_destroy(ipc_event.event)
+        free(ipc_event)
         return -1
-    signals_made += 1
-    signal.name.process = process_identity()
-    signal.name.serial = signals_made
-    station.idle_signals = signal
+    ipc_events_made += 1
+    ipc_event.name.process = process_identity()
+    ipc_event.name.serial = ipc_events_made
+    pools.idle_ipc_events = ipc_event
     return 0
 
 
-cdef Signal *record_signal(Context *context, Relay *relay) noexcept nogil:
+cdef IpcEvent *record_ipc_event(Context *context, WaitStream *wait_stream) noexcept nogil:
     cdef Fault fault
-    cdef Signal *signal = NULL
-    cdef Station *station = station_of(context, &fault)
-    cdef int entered = -1 if station == NULL else enter(context, &fault)
-    if entered >= 0 and (station.idle_signals != NULL or add_signal(station, &fault) == 0):
+    cdef IpcEvent *ipc_event = NULL
+    cdef Pools *pools = pools_of(context, &fault)
+    cdef int entered = -1 if pools == NULL else enter(context, &fault)
+    if entered >= 0 and (pools.idle_ipc_events != NULL or add_ipc_event(pools, &fault) == 0):
         if not failed(
-            cu.event_record(station.idle_signals.event, relay.stream), "cuEventRecord", &fault
+            cu.event_record(pools.idle_ipc_events.event, wait_stream.stream), "cuEventRecord",
+            &fault
         ):
-            signal = station.idle_signals
-            station.idle_signals = signal.next
+            ipc_event = pools.idle_ipc_events
+            pools.idle_ipc_events = ipc_event.next
     leave(entered)
-    return <Signal *>give_up(&fault) if signal == NULL else signal
+    return <IpcEvent *>wait_on_host(&fault) if ipc_event == NULL else ipc_event
 
 
-cdef void return_signal(Context *context, Signal *signal) noexcept nogil:
+cdef void return_ipc_event(Context *context, IpcEvent *ipc_event) noexcept nogil:
     cdef Fault fault
-    cdef Station *station = station_of(context, &fault)
-    signal.next = station.idle_signals
-    station.idle_signals = signal
+    cdef Pools *pools = pools_of(context, &fault)
+    ipc_event.next = pools.idle_ipc_events
+    pools.idle_ipc_events = ipc_event
 
 
-cdef Signal *import_signal(Context *context, const SignalName *name, Fault *fault) noexcept nogil:
+cdef IpcEvent *import_ipc_event(
+    Context *context, const IpcEventHandle *name, Fault *fault,
+) noexcept nogil:
     if cu.ipc_open_event == NULL:
         failed(GC_NOT_SUPPORTED, "cuIpcOpenEventHandle", fault)
         return NULL
-    cdef Signal *signal = <Signal *>calloc(1, sizeof(Signal))
-    if signal == NULL:
+    cdef IpcEvent *ipc_event = <IpcEvent *>calloc(1, sizeof(IpcEvent))
+    if ipc_event == NULL:
         failed(GC_OUT_OF_MEMORY, "calloc", fault)
         return NULL
-    signal.name = name[0]
+    ipc_event.name = name[0]
     cdef int entered = enter(context, fault)
     if entered < 0 or failed(
-        cu.ipc_open_event(&signal.event, name.handle), "cuIpcOpenEventHandle", fault
+        cu.ipc_open_event(&ipc_event.event, name.handle), "cuIpcOpenEventHandle", fault
     ):
-        free(signal)
-        signal = NULL
+        free(ipc_event)
+        ipc_event = NULL
     leave(entered)
-    return signal
+    return ipc_event
 
 
-cdef gc_event open_signal(Context *context, const SignalName *name) noexcept nogil:
+cdef gc_event open_ipc_event(Context *context, const IpcEventHandle *name) noexcept nogil:
     cdef Fault fault
-    cdef Station *station = station_of(context, &fault)
-    if station == NULL:
-        return <gc_event>give_up(&fault)
-    cdef Signal **bucket = &station.opened[(name.process + name.serial) % BUCKETS]
-    cdef Signal *signal = bucket[0]
-    while signal != NULL:
-        if signal.name.process == name.process and signal.name.serial == name.serial:
-            return signal.event
-        signal = signal.next
-    signal = import_signal(context, name, &fault)
-    if signal == NULL:
-        return <gc_event>give_up(&fault)
-    signal.next = bucket[0]
-    bucket[0] = signal
-    return signal.event
+    cdef Pools *pools = pools_of(context, &fault)
+    if pools == NULL:
+        return <gc_event>wait_on_host(&fault)
+    cdef IpcEvent **bucket = &pools.opened[(name.process + name.serial) % BUCKETS]
+    cdef IpcEvent *ipc_event = bucket[0]
+    while ipc_event != NULL:
+        if ipc_event.name.process == name.process and ipc_event.name.serial == name.serial:
+            return ipc_event.event
+        ipc_event = ipc_event.next
+    ipc_event = import_ipc_event(context, name, &fault)
+    if ipc_event == NULL:
+        return <gc_event>wait_on_host(&fault)
+    ipc_event.next = bucket[0]
+    bucket[0] = ipc_event
+    return ipc_event.event
+
+
+cdef inline State *state_of(Transfer *transfer) noexcept nogil:
+    return <State *>transfer.state
+
+
+cdef void send_event(Transfer *transfer, ControlKind kind) noexcept nogil:
+    """One that is recorded on the transfer's wait stream, if it has that."""
+    cdef State *state = state_of(transfer)
+    if state.wait_stream != NULL:
+        state.ipc_event = record_ipc_event(transfer.operation.context, state.wait_stream)
+    if state.ipc_event != NULL:
+        send_control(
+            transfer.operation, &transfer.peer, kind, 0, 0, &state.ipc_event.name,
+            sizeof(IpcEventHandle),
+        )
+
+
+cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *refusal) noexcept nogil:
+    cdef MemoryKind kind = transfer.memory.kind
+    cdef Fault fault
+    if kind != MEMORY_DEVICE:
+        return refuse(
+            refusal, NOT_EXPORTABLE, "%s memory cannot be exported", memory_kind_name(kind)
+        )
+    if export_memory(transfer.memory, &key.ipc_handle, &fault) < 0:
+        return refuse_after(transfer, refusal, &fault)
+    key.offset = <size_t>transfer.address - key.ipc_handle.base
+    state_of(transfer).offered = key.ipc_handle
+    return FINISHED
+
+
+cdef bint send(Transfer *transfer) noexcept nogil:
+    cdef State *state = state_of(transfer)
+    cdef Operation *operation = transfer.operation
+    if transfer.wants_ready_event and not transfer.is_ready:
+        transfer.wants_ready_event = False
+        state.wait_stream = take_wait_stream(
+            operation.context, transfer.order, transfer.ready_event.handle, NULL
+        )
+        send_event(transfer, CONTROL_READY_EVENT)
+    if state.owes_event_ack and (operation.done_event == NULL or transfer.is_finished):
+        state.owes_event_ack, operation.done_event = False, NULL
+        send_control(operation, &transfer.peer, CONTROL_EVENT_ACK)
+    return False
+
+
+cdef int accept(Transfer *transfer, Refusal *refusal) noexcept nogil:
+    cdef State *state = state_of(transfer)
+    if is_idle(&state.mapped.job):
+        if not has_room_for(&transfer.key.ipc_handle, transfer.operation.context):
+            return refuse(
+                refusal, MAPPINGS_OVER_LIMIT, "idle mappings are far over GPUCOMM_IPC_CACHE_LIMIT"
+            )
+    return map_remote_key(transfer, &state.mapped, refusal)
+
+
+cdef StreamOrder order_of_copy(const Transfer *transfer) noexcept nogil:
+    """An end that is inside its stream makes that wait for each copy before asking for the next."""
+    if transfer.is_in_stream:
+        return StreamOrder(process_identity(), transfer.order.stream, transfer.order.place)
+    return StreamOrder(peer_process(transfer), transfer.peer_stream, 0)
+
+
+cdef bint can_queue_behind_streams(Transfer *transfer) noexcept nogil:
+    """Takes a wait stream that waits for both ends' streams, if an end is inside its stream."""
+    cdef State *state = state_of(transfer)
+    cdef Context *context = transfer.operation.context
+    cdef gc_event sender_event = NULL
+    if not (transfer.is_in_stream or transfer.peer_stream) or state.waits_on_host:
+        return False
+    if not transfer.is_ready:
+        if not state.has_ready_event:
+            return False
+        sender_event = open_ipc_event(context, &state.ready_event)
+    if transfer.is_ready or sender_event != NULL:
+        state.wait_stream = take_wait_stream(
+            context, order_of_copy(transfer), sender_event, transfer.ready_event.handle
+        )
+    state.waits_on_host = state.wait_stream == NULL
+    return state.wait_stream != NULL
+
+
+cdef int receive(Transfer *transfer, Refusal *refusal) noexcept nogil:
+    cdef State *state = state_of(transfer)
+    if transfer.is_queued:
+        return FINISHED if is_complete(transfer.operation, &transfer.done_event) else WAITING
+    if not (is_buffer_free(transfer) and transfer.is_ready or can_queue_behind_streams(transfer)):
+        return WAITING
+    if copy_directly(
+        transfer, state.mapped.mapping.base + transfer.key.offset,
+        NULL if state.wait_stream == NULL else state.wait_stream.stream, refusal,
+    ) < 0:
+        return -1
+    if transfer.peer_stream:
+        # Without a wait stream both were idle, and the copy is all that is left to wait for.
+        if state.wait_stream == NULL:
+            state.wait_stream = take_wait_stream(
+                transfer.operation.context, order_of_copy(transfer), transfer.done_event.handle,
+                NULL,
+            )
+        send_event(transfer, CONTROL_DONE_EVENT)
+    return MOVED
+
+
+cdef bint on_control(Transfer *transfer, const Control *control) noexcept nogil:
+    cdef State *state = state_of(transfer)
+    cdef Operation *operation = transfer.operation
+    if control.kind == CONTROL_DONE_EVENT and transfer.is_sending:
+        state.owes_event_ack = True
+        operation.done_event = open_ipc_event(operation.context, &control.body.event)
+        atomic_store(&operation.has_done_event, operation.done_event != NULL)
+    elif control.kind == CONTROL_READY_EVENT:
+        state.ready_event, state.has_ready_event = control.body.event, True
+    elif control.kind == CONTROL_EVENT_ACK:
+        state.has_event_ack = True
+    return True
+
+
+cdef bint release(Transfer *transfer) noexcept nogil:
+    cdef State *state = state_of(transfer)
+    cdef Context *context = transfer.operation.context
+    release_requested_mapping(&state.mapped)
+    if state.wait_stream != NULL:
+        state.wait_stream.users -= 1
+        state.wait_stream = NULL
+    if state.ipc_event != NULL:
+        if not (transfer.is_sending or state.has_event_ack or transfer.is_withdrawn):
+            return False
+        return_ipc_event(context, state.ipc_event)
+    if state.offered.buffer_id and transfer.is_acknowledged:
+        add_importer(peer_process(transfer), &state.offered, context)
+    return True
+
+
+cdef Route *route = route_named("ipc")
+route.state_size = sizeof(State)
+route.offer, route.send, route.accept, route.receive = offer, send, accept, receive
+route.on_control, route.release = on_control, release

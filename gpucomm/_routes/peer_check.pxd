@@ -1,33 +1,38 @@
 from libc.stdint cimport uint64_t
 
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault
-from gpucomm._memory.context_buffers cimport Reserve
-from gpucomm._memory.ipc_handle cimport Exported
-
-# A known pattern in a context's memory, followed by room for a copy of another's.
-ctypedef Reserve Sample
+from gpucomm._driver.worker cimport Job
+from gpucomm._memory.context_buffers cimport ContextBuffer
+from gpucomm._memory.ipc_handle cimport IpcHandle
+from gpucomm._routes.route cimport Refusal, Transfer
 
 
-cdef enum Verdict:
-    UNCHECKED
-    SOUND
-    CORRUPT
+# The receiver's part in one check. Zeroed, it has not begun.
+cdef struct PeerCheck:
+    Job job
+    bint was_requested
+    bint has_pattern
+    IpcHandle pattern
+    uint64_t gpu
+    Context *context
+    bint is_sound  # the job's result
 
 
-# Safe on any thread without the GIL. NULL, -1 or UNCHECKED from a check means that `fault` is set.
+# The sender's. Zeroed, it holds nothing.
+cdef struct ShownPattern:
+    ContextBuffer *buffer
+    IpcHandle ipc_handle
 
-# The first use in a context allocates, and so may wait for the GPU.
-cdef Sample *acquire_sample(Context *context, Fault *fault) noexcept nogil
-cdef void release_sample(Sample *sample) noexcept nogil
-# For `check_copies`. Within one process it needs no CUDA IPC.
-cdef int describe_sample(
-    const Sample *sample, bint is_for_peer, Exported *described, Fault *fault) noexcept nogil
 
-# These two need one lock to be held throughout, the same for every caller.
+# All need the progress lock. An int is as from a route's functions.
 
-# What is known of copies from that GPU of that process into the context. Costs no driver call.
-cdef Verdict verdict_on(uint64_t process, uint64_t gpu, Context *context) noexcept nogil
-# Copies a sample on that GPU as a message would be copied, waits, and remembers the outcome.
-cdef Verdict check_copies(
-    const Exported *sample, uint64_t gpu, Context *context, Fault *fault) noexcept nogil
+# FINISHED once copies from the key's GPU are known to be sound. It must be called again for as long
+# as `job` is not idle. The caller stores the sender's answer in `pattern`.
+cdef int check_peer(Transfer *transfer, PeerCheck *check, Refusal *refusal) noexcept nogil
+# Answers a CHECK_REQUEST. A route that cannot be checked counts as refused.
+cdef int show_pattern(Transfer *transfer, ShownPattern *shown, Refusal *refusal) noexcept nogil
+cdef void release_pattern(Transfer *transfer, ShownPattern *shown) noexcept nogil
+
+
+cdef inline bint awaits_pattern(const PeerCheck *check) noexcept nogil:
+    return check.was_requested and not check.has_pattern

@@ -6,16 +6,28 @@ Behind some PCIe switches and IOMMU settings, copies between GPUs succeed and de
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 
-from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store, pthread_atfork
-from gpucomm._driver.context cimport LANE_DEVICE, enter, lane_stream, leave
-from gpucomm._driver.pointer cimport Memory, query_memory
-from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, cu, failed, gc_address, gc_stream
-from gpucomm._memory.context_buffers cimport (
-    Reserves, acquire_reserve, forget_reserves, release_reserve, trim_reserves,
+from gpucomm._base.counters cimport PEER_CHECK_FAILED
+from gpucomm._base.threads cimport (
+    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
+    pthread_mutex_unlock,
 )
-from gpucomm._memory.ipc_cache cimport acquire_mapping, release_mapping
-from gpucomm._memory.ipc_handle cimport export_memory, process_identity
-from gpucomm._memory.mappings cimport Mapping
+from gpucomm._driver.context cimport (
+    CHECK_PATTERN, CHECKED_PATHS, DEVICE_STREAM, enter, internal_stream, leave,
+)
+from gpucomm._driver.pointer cimport Memory, query_memory
+from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault, cu, failed, gc_address, gc_stream
+from gpucomm._driver.worker cimport assert_may_block, is_idle, poll_job, start_job
+from gpucomm._memory.context_buffers cimport (
+    ContextBuffers, acquire_context_buffer, forget_context_buffers, release_context_buffer,
+    trim_context_buffers,
+)
+from gpucomm._memory.ipc_cache cimport Mapping, acquire_mapping, release_mapping
+from gpucomm._memory.ipc_handle cimport add_importer, export_memory, process_identity
+from gpucomm._progress.control cimport send_control
+from gpucomm._progress.operation cimport FINISHED, WAITING
+from gpucomm._progress.wire cimport CONTROL_CHECK_PATTERN, CONTROL_CHECK_REQUEST
+from gpucomm._routes.route cimport peer_process
+from gpucomm._routes.table cimport refuse, refuse_after
 
 from gpucomm._base import resources
 
@@ -25,91 +37,102 @@ cdef enum:
     PATTERN_WORDS = PATTERN_SIZE // 8
 
 
+cdef enum Verdict:
+    UNCHECKED
+    CHECKING
+    SOUND
+    CORRUPT
+
+
+# From one GPU of one process, into the context that lists it. Under the progress lock.
 cdef struct Path:
     uint64_t process
     uint64_t gpu
-    Context *context
     Verdict verdict
     Path *next
 
 
-cdef Reserves samples
-cdef Path *paths = NULL
+# Each has a known pattern, followed by room for a copy of another's.
+cdef ContextBuffers patterns
+cdef pthread_mutex_t room_lock  # only workers take it
 cdef int64_t checks = 0
 
 
 cdef inline uint64_t word_of_pattern(uint64_t process, uint64_t gpu, size_t index) noexcept nogil:
-    """Each sample has its own, since a faulty path may read the same address on another GPU."""
+    """Each GPU has its own, since a faulty path may read the same address on another GPU."""
     return ((process ^ gpu) + index) * 0x9E3779B97F4A7C15ULL | 1
 
 
 cdef int finish(gc_stream stream, bint is_broken, Fault *fault) noexcept nogil:
     """Waits even after a fault, since earlier work may be using memory that is about to go."""
     cdef Fault later
+    assert_may_block("cuStreamSynchronize")
     if failed(cu.stream_synchronize(stream), "cuStreamSynchronize", &later if is_broken else fault):
         cu.stream_synchronize(stream)
         return -1
     return -1 if is_broken else 0
 
 
-cdef int write_pattern(Sample *sample, Fault *fault) noexcept nogil:
+cdef int write_pattern(ContextBuffer *own, Fault *fault) noexcept nogil:
     cdef int index
-    cdef gc_stream stream = lane_stream(sample.context, LANE_DEVICE, fault)
+    cdef gc_stream stream = internal_stream(own.context, DEVICE_STREAM, fault)
     if stream == NULL:
         return -1
     cdef uint64_t *words = <uint64_t *>malloc(PATTERN_SIZE)
     if words == NULL:
         return -failed(GC_OUT_OF_MEMORY, "malloc", fault)
     for index in range(PATTERN_WORDS):
-        words[index] = word_of_pattern(process_identity(), sample.context.gpu, index)
+        words[index] = word_of_pattern(process_identity(), own.context.gpu, index)
     cdef bint is_broken = failed(
-        cu.copy_to_device(sample.address, words, PATTERN_SIZE, stream), "cuMemcpyHtoDAsync", fault
+        cu.copy_to_device(own.address, words, PATTERN_SIZE, stream), "cuMemcpyHtoDAsync", fault
     )
     cdef int result = finish(stream, is_broken, fault)
     free(words)
     return result
 
 
-cdef Sample *acquire_sample(Context *context, Fault *fault) noexcept nogil:
-    return acquire_reserve(&samples, context, fault)
-
-
-cdef void release_sample(Sample *sample) noexcept nogil:
-    release_reserve(&samples, sample)
-
-
-cdef int describe_sample(
-    const Sample *sample, bint is_for_peer, Exported *described, Fault *fault,
-) noexcept nogil:
+cdef int show_pattern(Transfer *transfer, ShownPattern *shown, Refusal *refusal) noexcept nogil:
     cdef Memory memory
-    if not is_for_peer:
-        described.process, described.base = process_identity(), sample.address
-        return 0
-    if query_memory(sample.address, &memory, fault) < 0:
-        return -1
-    return export_memory(&memory, described, fault)
+    cdef Fault fault
+    cdef int result = 1
+    if shown.buffer == NULL:
+        result = acquire_context_buffer(
+            &patterns, transfer.operation.context, &shown.buffer, &fault
+        )
+    if result <= 0:
+        return WAITING if result == 0 else refuse_after(transfer, refusal, &fault)
+    if peer_process(transfer) == process_identity():  # which needs no CUDA IPC
+        shown.ipc_handle.process, shown.ipc_handle.base = process_identity(), shown.buffer.address
+    elif (
+        query_memory(shown.buffer.address, &memory, &fault) < 0
+        or export_memory(&memory, &shown.ipc_handle, &fault) < 0
+    ):
+        return refuse_after(transfer, refusal, &fault)
+    send_control(
+        transfer.operation, &transfer.peer, CONTROL_CHECK_PATTERN, 0, 0, &shown.ipc_handle,
+        sizeof(IpcHandle),
+    )
+    return FINISHED
 
 
-cdef Verdict verdict_on(uint64_t process, uint64_t gpu, Context *context) noexcept nogil:
-    cdef Path *path = paths
-    if gpu == context.gpu:
-        return SOUND
-    while path != NULL:
-        if path.process == process and path.gpu == gpu and path.context == context:
-            return path.verdict
-        path = path.next
-    return UNCHECKED
+cdef void release_pattern(Transfer *transfer, ShownPattern *shown) noexcept nogil:
+    if shown.ipc_handle.buffer_id:
+        add_importer(peer_process(transfer), &shown.ipc_handle, shown.buffer.context)
+    if shown.buffer != NULL:
+        release_context_buffer(shown.buffer)
 
 
 cdef int fetch(Context *context, gc_address source, uint64_t *words, Fault *fault) noexcept nogil:
-    cdef Sample *own = acquire_sample(context, fault)
-    if own == NULL:
+    """Copies a pattern as a message would be copied."""
+    cdef ContextBuffer *own = NULL
+    if acquire_context_buffer(&patterns, context, &own, fault) <= 0:
         return -1
     cdef gc_address room = own.address + PATTERN_SIZE
     cdef int result = -1
     cdef int entered = enter(context, fault)
-    cdef gc_stream stream = NULL if entered < 0 else lane_stream(context, LANE_DEVICE, fault)
+    cdef gc_stream stream = NULL if entered < 0 else internal_stream(context, DEVICE_STREAM, fault)
     if stream != NULL:
+        pthread_mutex_lock(&room_lock)
         result = finish(
             stream,
             failed(cu.fill_bytes(room, 0, PATTERN_SIZE, stream), "cuMemsetD8Async", fault)
@@ -121,57 +144,93 @@ cdef int fetch(Context *context, gc_address source, uint64_t *words, Fault *faul
             ),
             fault,
         )
+        pthread_mutex_unlock(&room_lock)
     leave(entered)
-    release_sample(own)
+    release_context_buffer(own)
     return result
 
 
-cdef Verdict compare(
-    const Exported *sample, gc_address source, uint64_t gpu, Context *context, Fault *fault,
-) noexcept nogil:
+cdef int compare(PeerCheck *check, gc_address source, Fault *fault) noexcept nogil:
     cdef int index
-    cdef Verdict verdict = UNCHECKED
     cdef uint64_t *words = <uint64_t *>malloc(PATTERN_SIZE)
     if words == NULL:
-        failed(GC_OUT_OF_MEMORY, "malloc", fault)
-    elif fetch(context, source, words, fault) == 0:
-        verdict = SOUND
-        for index in range(PATTERN_WORDS):
-            if words[index] != word_of_pattern(sample.process, gpu, index):
-                verdict = CORRUPT
+        return -failed(GC_OUT_OF_MEMORY, "malloc", fault)
+    cdef int result = fetch(check.context, source, words, fault)
+    check.is_sound = True
+    for index in range(PATTERN_WORDS if result == 0 else 0):
+        check.is_sound &= words[index] == word_of_pattern(check.pattern.process, check.gpu, index)
     free(words)
-    return verdict
+    return result
 
 
-cdef Verdict check_copies(
-    const Exported *sample, uint64_t gpu, Context *context, Fault *fault,
-) noexcept nogil:
-    global paths
-    cdef Mapping *mapping = NULL
-    if sample.process != process_identity():
-        mapping = acquire_mapping(sample, context, False, fault)
-        if mapping == NULL:
-            return UNCHECKED
-    cdef Verdict verdict = compare(
-        sample, sample.base if mapping == NULL else mapping.base, gpu, context, fault
-    )
-    if mapping != NULL:
-        release_mapping(mapping)
-    cdef Path *path = NULL if verdict == UNCHECKED else <Path *>malloc(sizeof(Path))
-    if path != NULL:
-        path[0] = Path(sample.process, gpu, context, verdict, paths)
-        paths = path
+cdef int run_check(Job *job, Fault *fault) noexcept nogil:
+    cdef PeerCheck *check = <PeerCheck *>job
+    if check.pattern.process == process_identity():
+        return compare(check, check.pattern.base, fault)
+    cdef Mapping *mapping = acquire_mapping(&check.pattern, check.context, False, fault)
+    if mapping == NULL:
+        return -1
+    cdef int result = compare(check, mapping.base, fault)
+    release_mapping(mapping)
+    return result
+
+
+cdef Path *path_of(const Transfer *transfer) noexcept nogil:
+    """NULL if memory ran out."""
+    cdef Path **paths = <Path **>&transfer.operation.context.slots[<int>CHECKED_PATHS]
+    cdef Path *path = paths[0]
+    while path != NULL and (path.process != peer_process(transfer) or path.gpu != transfer.key.gpu):
+        path = path.next
+    if path == NULL and (path := <Path *>malloc(sizeof(Path))) != NULL:
+        path[0] = Path(peer_process(transfer), transfer.key.gpu, UNCHECKED, paths[0])
+        paths[0] = path
+    return path
+
+
+cdef int check_peer(Transfer *transfer, PeerCheck *check, Refusal *refusal) noexcept nogil:
+    cdef Fault fault = Fault("malloc", GC_OUT_OF_MEMORY)
+    cdef int result
+    if transfer.key.gpu == transfer.operation.context.gpu:
+        return FINISHED
+    cdef Path *path = path_of(transfer)
+    if path == NULL:
+        return refuse_after(transfer, refusal, &fault)
+    if not is_idle(&check.job):
+        if (result := poll_job(&check.job, &fault)) == 0:
+            return WAITING
+        if result < 0:
+            path.verdict = UNCHECKED
+            return refuse_after(transfer, refusal, &fault)
+        path.verdict = SOUND if check.is_sound else CORRUPT
         atomic_add(&checks, 1)
-    return verdict
+    if awaits_pattern(check) or path.verdict == CHECKING:
+        return WAITING
+    if path.verdict == SOUND:
+        return FINISHED
+    if path.verdict == CORRUPT:
+        refuse(
+            refusal, PEER_CHECK_FAILED,
+            "a test pattern copied from rank %d's GPU to rank %d's arrived damaged",
+            transfer.peer.rank, transfer.operation.comm.rank,
+        )
+        refusal.is_lasting = True
+        return -1
+    if check.has_pattern:
+        path.verdict, check.gpu, check.context = CHECKING, path.gpu, transfer.operation.context
+        start_job(&check.job, run_check)
+    else:
+        check.was_requested = True
+        send_control(transfer.operation, &transfer.peer, CONTROL_CHECK_REQUEST)
+    return WAITING
 
 
 def _trim() -> None:
     with nogil:
-        trim_reserves(&samples)
+        trim_context_buffers(&patterns)
 
 
 def _report() -> dict[str, int]:
-    return {"bytes": atomic_load(&samples.held_bytes), "checks": atomic_load(&checks)}
+    return {"bytes": atomic_load(&patterns.held_bytes), "checks": atomic_load(&checks)}
 
 
 def _reset() -> None:
@@ -179,11 +238,10 @@ def _reset() -> None:
 
 
 cdef void after_fork_in_child() noexcept nogil:
-    global paths
-    forget_reserves(&samples)
-    paths = NULL
+    forget_context_buffers(&patterns)
 
 
-samples.record_size, samples.size, samples.prepare = sizeof(Sample), 2 * PATTERN_SIZE, write_pattern
+patterns.slot, patterns.record_size = CHECK_PATTERN, sizeof(ContextBuffer)
+patterns.size, patterns.prepare = 2 * PATTERN_SIZE, write_pattern
 pthread_atfork(NULL, NULL, after_fork_in_child)
 resources.register("peer_checks", report=_report, reset=_reset, trim=_trim)

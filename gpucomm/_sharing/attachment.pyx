@@ -9,9 +9,8 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.devices cimport choose_context
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu, driver_error, gc_address, gc_result
-from gpucomm._memory.ipc_cache cimport acquire_mapping, release_and_close_mapping
-from gpucomm._memory.ipc_handle cimport Exported, process_identity
-from gpucomm._memory.mappings cimport Mapping
+from gpucomm._memory.ipc_cache cimport Mapping, acquire_mapping, release_and_close_mapping
+from gpucomm._memory.ipc_handle cimport IpcHandle, process_identity
 
 from gpucomm._base.errors import SharingError
 
@@ -31,14 +30,14 @@ cdef class Attachment:
 
     def attach(self, bytes allocation not None, int device) -> None:
         cdef Fault fault
-        cdef Exported exported
+        cdef IpcHandle exported
         cdef Memory memory
         cdef Context *context = NULL
         if not allocation:
             return
-        if len(allocation) != <Py_ssize_t>sizeof(Exported):
+        if len(allocation) != <Py_ssize_t>sizeof(IpcHandle):
             raise SharingError("the exporting process sent a reply that cannot be read")
-        memcpy(&exported, <const char *>allocation, sizeof(Exported))
+        memcpy(&exported, <const char *>allocation, sizeof(IpcHandle))
         if exported.process == process_identity():
             # The driver refuses a process its own handles.
             with nogil:

@@ -3,8 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from gpucomm._arrays.description import describe_memory
-from gpucomm._arrays.elements import Element, element_of
+from gpucomm._arrays.description import Element, describe_memory, element_of
 from gpucomm._base.errors import SharingError
 from gpucomm._driver.devices import device_count, device_facts
 from gpucomm._sharing.source import Source

@@ -87,6 +87,9 @@ class Lease:
         view._lease = self
         return view
 
+    def exporter_alive(self) -> bool:
+        return self.connection.is_alive()
+
     def close_view(self, unpin: Callable[[], None]) -> None:
         """Waits outside the weak reference's callback, which would swallow an interrupt."""
         try:

@@ -4,12 +4,13 @@ cimport cython
 
 from gpucomm._arrays.description cimport Description
 from gpucomm._arrays.protocols cimport WITH_STREAM, read_array
-from gpucomm._driver.checked cimport context_of, make_current, make_current_for, wait_for_stream
 from gpucomm._driver.context cimport (
-    LANE_DEVICE, Context, enter, is_alive, lane_stream, leave, record_event, recycle_event,
+    DEVICE_STREAM, Context, enter, internal_stream, is_alive, leave, record_event, recycle_event,
     relax_capture, restore_capture,
 )
-from gpucomm._driver.devices cimport choose_device
+from gpucomm._driver.devices cimport (
+    choose_device, context_of, make_current, make_current_for, wait_for_stream,
+)
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, is_on_device
 from gpucomm._driver.table cimport (
     GC_CONTEXT_IS_DESTROYED, GC_NOT_READY, GC_SUCCESS, Fault, cu, driver_error, failed, gc_address,
@@ -17,7 +18,7 @@ from gpucomm._driver.table cimport (
 )
 from gpucomm._kernels.layout cimport Layout, LayoutData
 from gpucomm._kernels.pack cimport queue_pack
-from gpucomm._memory.ipc_handle cimport Exported, export_memory
+from gpucomm._memory.ipc_handle cimport IpcHandle, export_memory
 
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
 from gpucomm._memory.allocation import Allocation
@@ -54,7 +55,7 @@ cdef class Source:
 
     cdef readonly Description array  # None once dropped
     cdef readonly int device
-    cdef Exported exported
+    cdef IpcHandle exported
     cdef Context *context
     cdef gc_event queued_work  # NULL once it is known to have ended
 
@@ -117,7 +118,7 @@ cdef class Source:
         """What maps the allocation, and the array's offset in it."""
         if self.context == NULL:
             return b"", 0
-        return (<char *>&self.exported)[:sizeof(Exported)], self.array.address - self.exported.base
+        return (<char *>&self.exported)[:sizeof(IpcHandle)], self.array.address - self.exported.base
 
     def drop(self) -> None:
         self.give_back_event()
@@ -134,21 +135,22 @@ cdef int pack_and_pad(
     size_t capacity, Fault *fault,
 ) noexcept nogil:
     cdef size_t size = layout.size
-    cdef gc_stream lane = lane_stream(context, LANE_DEVICE, fault)
-    if lane == NULL:
+    cdef gc_stream internal = internal_stream(context, DEVICE_STREAM, fault)
+    if internal == NULL:
         return -1
     if layout.is_contiguous:  # which needs no kernels loaded
         if failed(
-            cu.copy_on_device(target, base + layout.offset, size, lane), "cuMemcpyDtoDAsync", fault
+            cu.copy_on_device(target, base + layout.offset, size, internal), "cuMemcpyDtoDAsync",
+            fault
         ):
             return -1
-    elif queue_pack(context, lane, layout, base, target, size, fault) < 0:
+    elif queue_pack(context, internal, layout, base, target, size, fault) < 0:
         return -1
     if size < capacity and failed(
-        cu.fill_bytes(target + size, 0, capacity - size, lane), "cuMemsetD8Async", fault
+        cu.fill_bytes(target + size, 0, capacity - size, internal), "cuMemsetD8Async", fault
     ):
         return -1
-    return -1 if failed(cu.stream_synchronize(lane), "cuStreamSynchronize", fault) else 0
+    return -1 if failed(cu.stream_synchronize(internal), "cuStreamSynchronize", fault) else 0
 
 
 def packed_copy(Description array not None, Layout layout not None, size_t capacity) -> Allocation:

@@ -1,25 +1,28 @@
 """The array that opening a handle gives."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 from gpucomm._arrays.device_array import DeviceArray
 from gpucomm._base.errors import BufferAccessError
 
-if TYPE_CHECKING:
-    from gpucomm._sharing.lease import Lease
+
+class ViewOwner(Protocol):
+    def exporter_alive(self) -> bool: ...
+    def close_view(self, unpin: Callable[[], None]) -> None: ...
 
 
 class SharedView(DeviceArray):
     """A `DeviceArray` over an exported array's memory."""
 
     __slots__ = ("_lease",)
-    _lease: "Lease"
+    _lease: ViewOwner
 
     def exporter_alive(self) -> bool:
         """Whether the process that owns the memory still runs. Once not, stop using the view."""
         if self._description is None:
             raise BufferAccessError("the array is closed")
-        return self._lease.connection.is_alive()
+        return self._lease.exporter_alive()
 
     def close(self) -> None:
         """Let go of the memory, which stays mapped as long as any array made from this one.

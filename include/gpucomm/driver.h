@@ -136,8 +136,6 @@ enum { GC_DRIVER_CONSTANTS(GC_DECLARE_CONSTANT) };
     X(device_alloc, cuMemAlloc_v2, GC_REQUIRED, (gc_address *address, size_t size)) \
     X(device_free, cuMemFree_v2, GC_REQUIRED, (gc_address address)) \
     X(memory_info, cuMemGetInfo_v2, GC_REQUIRED, (size_t *available, size_t *total)) \
-    X(managed_alloc, cuMemAllocManaged, "managed_memory", \
-      (gc_address *address, size_t size, unsigned flags)) \
     X(pinned_alloc, cuMemHostAlloc, GC_REQUIRED, (void **address, size_t size, unsigned flags)) \
     X(pinned_free, cuMemFreeHost, GC_REQUIRED, (void *address)) \
     X(host_register, cuMemHostRegister_v2, GC_REQUIRED, \

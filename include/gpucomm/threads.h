@@ -1,9 +1,25 @@
-/* Atomics and a clock for Cython code that runs without the GIL. */
+/* Atomics, a clock and assertions for Cython code that runs without the GIL. */
 #ifndef GPUCOMM_THREADS_H
 #define GPUCOMM_THREADS_H
 
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
+
+/* Set in test builds. Elsewhere the compiler drops every assertion. */
+#ifndef GPUCOMM_ASSERTIONS
+#define GPUCOMM_ASSERTIONS 0
+#endif
+
+static inline void gc_abort(const char *text, const char *more)
+{
+    fprintf(stderr, "gpucomm: %s%s\n", text, more);
+    abort();
+}
+
+#define gc_assert(holds, rule) \
+    (GPUCOMM_ASSERTIONS && !(holds) ? gc_abort("an invariant is broken: ", rule) : (void)0)
 
 static inline int64_t gc_load(const int64_t *cell) { return __atomic_load_n(cell, __ATOMIC_SEQ_CST); }
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from gpucomm._arrays.elements import element_of
+from gpucomm._arrays.description import element_of
 from gpucomm._arrays.protocols import describe
 
 BASE = np.arange(120.0).reshape(4, 5, 6)

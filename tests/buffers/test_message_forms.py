@@ -26,9 +26,9 @@ def start():
 
 
 def holds_device_memory(spec):
-    from gpucomm._message import screening
+    from gpucomm._comm import guards
 
-    return screening.holds_device_memory(spec)
+    return guards.holds_device_memory(spec)
 
 
 def random_buffer(rng, MPI, arena):

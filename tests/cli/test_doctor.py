@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from gpucomm._base import settings
+from gpucomm._base import route_table, settings
 from gpucomm._cli.doctor import cures, routes, summary
-from gpucomm._cli.doctor.findings import Link, Rank
+from gpucomm._cli.doctor.findings import Cause, Link, Rank
 from gpucomm._cli.launch import run_ranks
 from tests.cli.command import gpucomm
 
@@ -53,7 +53,7 @@ def doctor(tmp_path, capfd):
 
 
 def test_every_route_has_a_row():
-    assert {route.name for route in routes.ROUTES} == {"host", *settings.DEVICE_ROUTES}
+    assert set(route_table.NAMES) == {"host", *settings.DEVICE_ROUTES}
 
 
 @pytest.mark.needs("one node")
@@ -232,7 +232,7 @@ def test_a_launcher_whose_ranks_mpi_does_not_see_is_named(tmp_path):
 def test_the_cure_for_refused_ipc_follows_the_surroundings():
     one = Rank(0, 0, "a", "boot", "pid:[1]", False, [0], {"uuid": "A"}, "", ["A", "B"], [], {})
     two = dataclasses.replace(one, rank=1, gpu={"uuid": "B"})
-    reason = "cuIpcOpenMemHandle failed with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"
+    reason = Cause("whatever its words", "ipc failed", 217)
     assert "nvidia-smi topo" in cures.cure_for(reason, one, two)
     blind = dataclasses.replace(two, visible_gpus=["B"])
     assert "nvidia-smi topo" in cures.cure_for(reason, one, blind)
@@ -240,7 +240,9 @@ def test_the_cure_for_refused_ipc_follows_the_surroundings():
     assert "different PID namespaces" in cures.cure_for(reason, one, contained)
     assert "WSL" in cures.cure_for(reason, dataclasses.replace(one, is_wsl=True), two)
     far = dataclasses.replace(two, boot_id="other")
-    assert cures.cure_for(routes.DIFFERENT_NODES, one, far).startswith("none is needed")
+    assert cures.cure_for(routes.obstacle(route_table.ROUTES[3], one, far), one, far).startswith(
+        "none is needed"
+    )
     assert [finding.kind for finding in cures.of_ranks([one, two])] == ["binding"]
     assert cures.of_ranks([one, dataclasses.replace(two, cores=[1])]) == []
 

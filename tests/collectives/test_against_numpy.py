@@ -12,7 +12,7 @@ import pytest
 
 import gpucomm
 from tests.collectives.memory import Memory, Region
-from tests.support.messages import ENVELOPE, KIB
+from tests.support.messages import KIB, RTS_SIZE
 
 LIMITS = {
     "GPUCOMM_INLINE_LIMIT": "8K",
@@ -21,7 +21,7 @@ LIMITS = {
     "GPUCOMM_CHUNK_SIZE": "16K",
     "GPUCOMM_BOUNCE_SIZE": "64K",
 }
-THRESHOLDS = (64, KIB, ENVELOPE, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB)
+THRESHOLDS = (64, KIB, RTS_SIZE, 8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB)
 NUMBERS = ("i1", "u2", "i4", "f4", "i8", "f8", "c16")
 RECORDS = ([("position", "f8", 3), ("cell", "i8")], [("tag", "u1"), ("value", "u2")])
 MOVING = ("Sendrecv", "Send", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall")

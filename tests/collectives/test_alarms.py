@@ -64,7 +64,8 @@ def test_failures_of_collectives_that_are_open_together_are_kept_apart(comm):
     culprits = [0, None, 1, None]
     inputs = [sent if comm.rank in (culprit, 2) else on_host for culprit in culprits]
     stream = cuda.Stream()
-    # The last rank's results wait for its stream, so the alarms of both failures pile up there.
+    # The last rank's results wait for its stream, so the error notifications of both failures pile
+    # up there.
     if comm.rank < 2:
         cuda.inject_fault(DOWNLOAD, 999)
     with stream.hold():

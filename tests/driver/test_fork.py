@@ -13,7 +13,8 @@ from gpucomm._memory import pinned
 from gpucomm._memory import host_buffers
 from tests.sharing.cache import Fault, _context, _function, byref, c_char_p, c_int, c_void_p
 
-take_slot = _function(pinned, "take_slot", c_void_p, c_int, c_void_p)
+_take_slot = _function(pinned, "take_slot", c_void_p, c_int, c_void_p, c_void_p)
+take_slot = lambda pool, context: _take_slot(pool, context, byref(c_int()))
 return_slot = _function(pinned, "return_slot", None, c_void_p)
 context = _context(cuda.use_device(0), byref(Fault()))
 
@@ -62,9 +63,10 @@ def test_trim_spares_what_a_child_has_mapped_where_a_pinned_block_was(peer):
 def test_a_child_finds_no_lock_held(peer):
     peer.run(
         """
-        take_landing = _function(landing, "take_landing", c_void_p, ctypes.c_size_t)
-        return_landing = _function(landing, "return_landing", None, c_void_p, ctypes.c_size_t)
-        count_fallback = _function(counters, "count_fallback", None, c_char_p)
+        take_recv_buffer = _function(host_buffers, "take_recv_buffer", c_void_p, ctypes.c_size_t)
+        return_recv_buffer = _function(host_buffers, "return_recv_buffer", None, c_void_p, ctypes.c_size_t)
+        count = _function(counters, "count_fallback", None, c_int, c_char_p, c_void_p)
+        count_fallback = lambda text: count(0, text, None)
         # Many long reasons make each count hold the lock for a while.
         for number in range(1000):
             count_fallback(b"%4000d" % number)
@@ -72,7 +74,7 @@ def test_a_child_finds_no_lock_held(peer):
 
         def use_locks():
             return_slot(take_slot(0, context))
-            return_landing(take_landing(1), 0)
+            return_recv_buffer(take_recv_buffer(1), 0)
             count_fallback(b"%4000d" % 999)
 
         def keep_using_locks():

@@ -67,7 +67,7 @@ class Message(Scenario):
     kinds = ("device", "device")
     waitall = None  # the name of the request class that completes it, if it does not block
     is_busy = False
-    has_envelope = True
+    has_rts = True
     sender_hears = True  # of a failure in the receive that has matched it
 
     def __init__(self, rank):
@@ -137,13 +137,13 @@ class Message(Scenario):
     def judge(self, errors):
         if errors[1] and self.sender_hears and not self.was_unmatched:
             assert errors[0], "the receive failed, and the send did not"
-        # Only a blocking send behind an envelope can raise after something has been sent.
-        if self.has_repeated and (self.waitall or not self.has_envelope):
+        # Only a blocking send behind an RTS can raise after something has been sent.
+        if self.has_repeated and (self.waitall or not self.has_rts):
             assert not errors[1], "a send that could be repeated failed its receive"
 
 
 class Inline(Message):
-    size, sender_hears, has_envelope = SMALL, False, False
+    size, sender_hears, has_rts = SMALL, False, False
 
 
 class InlineBehindWork(Inline):
@@ -241,7 +241,7 @@ class StridedFromStream(StridedOnStream):
 
 
 class Objects(Message):
-    needs_context, sender_hears, has_envelope = True, False, False
+    needs_context, sender_hears, has_rts = True, False, False
 
     def prepare(self, seed):
         self.expected = [pattern(size, seed) for size in (SMALL, LARGE)]

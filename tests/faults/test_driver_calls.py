@@ -19,7 +19,7 @@ def test_a_message_takes_at_most_sixteen_driver_calls(comm):
         for buffer in buffers:
             transfer(buffer.array, 1 - comm.rank)
             unintercepted(comm).Barrier()
-            # On a busy machine the helper thread may take over a step, and enter the context too.
+            # On a busy machine the progress thread may take over a step, and enter the context too.
             batches = []
             for _ in range(5):
                 cuda.reset_counters()

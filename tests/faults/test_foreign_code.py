@@ -44,7 +44,7 @@ def test_a_reduction_sees_the_callers_context(comm):
     for _ in reduce_everywhere(comm, addition(lambda: seen.add(cuda.current_context())), 1):
         assert cuda.current_context() == mine
     assert mine in seen
-    assert seen <= {mine, 0}  # the helper thread has none
+    assert seen <= {mine, 0}  # the progress thread has none
 
 
 def test_a_reduction_may_switch_device(comm):

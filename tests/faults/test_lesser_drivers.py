@@ -18,7 +18,6 @@ LARGE = 300 * KIB
 ENTRIES = {
     "context_ids": "cuCtxGetId",
     "copies_2d": "cuMemcpy2DAsync_v2",
-    "managed_memory": "cuMemAllocManaged",
     "kernels": "cuLaunchKernel",
     "ipc_memory": "cuIpcCloseMemHandle",
     "ipc_events": "cuIpcOpenEventHandle",

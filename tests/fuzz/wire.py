@@ -10,7 +10,7 @@ _SOURCE = re.sub(
     r" *#.*", "", "\n".join(path.read_text() for path in sorted(PACKAGE.rglob("*.pxd")))
 )
 _SCALARS = {
-    **dict.fromkeys(("int", "bint", "NoteKind"), ctypes.c_int),
+    **dict.fromkeys(("int", "bint", "ControlKind"), ctypes.c_int),
     **dict.fromkeys(("uint64_t", "gc_address", "size_t"), ctypes.c_uint64),
     **dict.fromkeys(("gc_ipc_memory", "gc_ipc_event"), ctypes.c_ubyte * 64),
     "int64_t": ctypes.c_int64,

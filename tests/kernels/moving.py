@@ -6,8 +6,8 @@ import itertools
 import numpy as np
 
 import gpucomm
-from gpucomm._kernels import entries
 from gpucomm._kernels.layout import Layout
+from tests.kernels.compiled import entries
 from tests.support import cuda
 
 MARGIN = 32

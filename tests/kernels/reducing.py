@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from gpucomm._kernels import entries
+from tests.kernels.compiled import entries
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 REALS = ["float16", "bfloat16", "float32", "float64"]

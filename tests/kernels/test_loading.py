@@ -13,10 +13,11 @@ import pytest
 import gpucomm
 from gpucomm._base.errors import DriverError
 from gpucomm._driver import table
-from gpucomm._kernels import entries, module
+from gpucomm._kernels import module
 from gpucomm._kernels.layout import Layout
 from tests.contract.process import ROOT, Process
 from tests.kernels import moving
+from tests.kernels.compiled import entries
 from tests.kernels.moving import Bench, check_layout, fallbacks
 from tests.support import cuda
 

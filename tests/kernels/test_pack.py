@@ -7,9 +7,9 @@ import pytest
 
 import gpucomm
 from gpucomm._base.errors import DriverError
-from gpucomm._kernels import entries
 from gpucomm._kernels.layout import Layout
 from tests.kernels import moving
+from tests.kernels.compiled import entries
 from tests.kernels.moving import Bench, byte_offsets
 from tests.support import cuda
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from gpucomm._base.errors import DriverError
-from gpucomm._kernels import entries
 from tests.contract.process import Process
 from tests.kernels import reducing
+from tests.kernels.compiled import entries
 from tests.kernels.moving import Bench
 from tests.kernels.reducing import DEFINED, check, expected, narrowed, random_operand, widened
 from tests.support import cuda

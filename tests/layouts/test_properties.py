@@ -14,7 +14,7 @@ import gpucomm
 from tests.layouts.generate import Types, packed_positions, random_view
 from tests.layouts.memory import NO_KERNELS, Arena
 from tests.support.environment import has
-from tests.support.messages import ENVELOPE, KIB, routes_used
+from tests.support.messages import KIB, RTS_SIZE, routes_used
 
 ROUTES = ("ipc", "bounce", "staged", "local")
 ENDS = [("device", "device")] * 4 + [("device", "host"), ("host", "device")] * 2
@@ -120,7 +120,7 @@ def view_end(rng, count, dtype, kind, seed):
 def check_views(comm, seed, alone):
     rng = random.Random(seed)
     dtype, kinds = np.dtype(rng.choice(["u1", "i2", "f4", "f8", "c16"])), rng.choice(ENDS)
-    count = rng.choice([6, 60, ENVELOPE // dtype.itemsize, 1440, 5040, 12_000 // dtype.itemsize])
+    count = rng.choice([6, 60, RTS_SIZE // dtype.itemsize, 1440, 5040, 12_000 // dtype.itemsize])
     sent = view_end(rng, count, dtype, kinds[0], 1)
     received = view_end(rng, count * rng.choice([1, 1, 2]), dtype, kinds[1], 2)
     if rng.random() < 0.3:

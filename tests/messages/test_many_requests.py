@@ -10,9 +10,9 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.messages import (
-    ENVELOPE,
     KIB,
     NO_OVERRUN,
+    RTS_SIZE,
     Buffer,
     eventually,
     unintercepted,
@@ -22,7 +22,7 @@ CROWD, LARGE = 200, 70 * KIB
 
 
 def post_idle_receives(comm, tag):
-    room = np.empty(2 * ENVELOPE, np.uint8)
+    room = np.empty(2 * RTS_SIZE, np.uint8)
     return [comm.Irecv(room, 1 - comm.rank, tag) for _ in range(CROWD)]
 
 
@@ -46,7 +46,7 @@ def test_a_request_in_the_middle_of_a_crowd_completes(comm):
         lambda request, idle: MPI.Request.Wait(request),
         lambda request, idle: MPI.Request.Waitany([*idle, request]),
         lambda request, idle: eventually(lambda: MPI.Request.Testsome([*idle, request])),
-        lambda request, idle: None,  # only the helper thread, or MPI's hook, answers the sender
+        lambda request, idle: None,  # only the progress thread, or MPI's hook, answers the sender
     ]
     for seed, complete in enumerate(ways):
         for kind in ("host", "device"):
@@ -79,7 +79,7 @@ def test_a_receive_is_answered_while_a_crowd_behind_it_keeps_changing(comm):
         unintercepted(comm).Send(b"", 1, 3)
         return
     alone, received = gpucomm.wrap(MPI.COMM_SELF), Buffer(LARGE, "host")
-    room, small = np.empty(2 * ENVELOPE, np.uint8), np.ones(8, np.uint8)
+    room, small = np.empty(2 * RTS_SIZE, np.uint8), np.ones(8, np.uint8)
     idle = [comm.Irecv(room, 0, 2) for _ in range(8)]
     request = comm.Irecv(received.array, 0, 1)
     window = collections.deque(alone.Irecv(room, 0) for _ in range(60_000))
@@ -127,7 +127,7 @@ def test_a_crowd_of_mixed_transfers_keeps_its_order(comm):
 
     peer, stream, random = 1 - comm.rank, cuda.Stream(), np.random.default_rng(5)
     for wait in (MPI.Request.Waitall, originals.Request.Waitall):
-        sizes = random.choice([8, ENVELOPE, 8 * KIB, LARGE], 100).tolist()
+        sizes = random.choice([8, RTS_SIZE, 8 * KIB, LARGE], 100).tolist()
         kinds = random.choice(["host", "device"], (2, len(sizes))).tolist()
         sent = [Buffer(size, kinds[0][i], seed=i, stream=stream) for i, size in enumerate(sizes)]
         received = [Buffer(size, kinds[1][i]) for i, size in enumerate(sizes)]
@@ -148,7 +148,7 @@ def test_a_failure_among_many_is_raised_as_mpi4py_raises_it(comm):
     from gpucomm._mpi import originals
 
     def outcome(comm, cls, count):
-        sent, room = np.zeros(3 * ENVELOPE, np.uint8), np.zeros(2 * ENVELOPE, np.uint8)
+        sent, room = np.zeros(3 * RTS_SIZE, np.uint8), np.zeros(2 * RTS_SIZE, np.uint8)
         if comm.rank == 0:
             for message in [sent, *[room] * (count - 1), sent]:
                 comm.Send(message, 1)
@@ -171,7 +171,7 @@ def test_a_receive_buffer_lives_as_long_as_it_must(comm):
 
     from gpucomm._mpi import originals
 
-    sent = np.ones(2 * ENVELOPE, np.uint8)
+    sent = np.ones(2 * RTS_SIZE, np.uint8)
     for ending in ("Wait", "plain Wait", "drop"):
         room = np.zeros_like(sent)
         watched, request = weakref.ref(room), comm.Irecv(room, 0)

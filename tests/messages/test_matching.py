@@ -11,11 +11,11 @@ from tests.support.environment import has
 from tests.support.exporters import export
 from tests.support.messages import (
     EACH_ROUTE,
-    ENVELOPE,
     INLINE,
     KIB,
     MIB,
     NO_OVERRUN,
+    RTS_SIZE,
     SIZES,
     SMALL_AND_LARGE,
     Buffer,
@@ -61,7 +61,7 @@ def test_m10_any_ends_wildcards_and_a_larger_receive(comm):
 def test_m10_any_source_keeps_each_senders_order(comm):
     from mpi4py import MPI
 
-    sizes = [MIB, 8, INLINE + 1, ENVELOPE, 100]
+    sizes = [MIB, 8, INLINE + 1, RTS_SIZE, 100]
     if comm.rank:
         buffers = [Buffer(size, seed=comm.rank) for size in sizes]
         MPI.Request.Waitall([comm.Isend(buffer.array, 0) for buffer in buffers])
@@ -99,7 +99,7 @@ def test_the_count_reads_back_in_the_messages_datatype(comm):
 def test_m10_truncation(comm):
     from mpi4py import MPI
 
-    cases = [(100, 40), (INLINE, 16), (INLINE, 8000), (MIB, ENVELOPE), (MIB, MIB - 1), (MIB, 16)]
+    cases = [(100, 40), (INLINE, 16), (INLINE, 8000), (MIB, RTS_SIZE), (MIB, MIB - 1), (MIB, 16)]
     for (size, room), (source_kind, target_kind) in itertools.product(cases, ENDS):
         if (size, room, source_kind, target_kind) == (MIB, 16, "device", "host"):
             continue  # see test_a_receive_that_cannot_answer_fails_the_send

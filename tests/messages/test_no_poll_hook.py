@@ -1,4 +1,4 @@
-"""On an MPI with no poll hook, only the helper thread turns the engine inside MPI's own waits.
+"""On an MPI with no poll hook, only the progress thread turns the engine inside MPI's own waits.
 
 `ci/any-mpi no-hook` runs every multi-rank test this way.
 """

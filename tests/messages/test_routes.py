@@ -9,10 +9,10 @@ from tests.support.environment import TWO_NODES
 from tests.support.exporters import FRAMEWORKS, export
 from tests.support.messages import (
     EACH_ROUTE,
-    ENVELOPE,
     INLINE,
     KIB,
     MIB,
+    RTS_SIZE,
     SIZES,
     SMALL_AND_LARGE,
     Buffer,
@@ -217,7 +217,7 @@ def test_a_message_that_no_allowed_route_can_carry_raises(comm):
             comm.Send(Buffer(MIB).array, 1)
         else:
             comm.Recv(Buffer(MIB, "host").array, 0)
-    for size, route in ((ENVELOPE, "inline"), (ENVELOPE + 1, "ipc")):
+    for size, route in ((RTS_SIZE, "inline"), (RTS_SIZE + 1, "ipc")):
         received = Buffer(size)
         swap(comm, Buffer(size, seed=comm.rank), received)
         received.check_seed(1 - comm.rank)

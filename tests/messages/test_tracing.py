@@ -58,7 +58,7 @@ def transfer_under_a_profiler(comm):
         assert open_ranges() == [receiving]
         MPI.COMM_WORLD.Barrier()
         comm.Send(sent.array, peer, tag)
-        # Nobody need wait: the helper thread can end a range.
+        # Nobody need wait: the progress thread can end a range.
         eventually(lambda: open_ranges() == [])
         request.Wait()
         received.check_seed(1)

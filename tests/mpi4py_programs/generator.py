@@ -8,10 +8,10 @@ tag, wildcards included, fit just one message under MPI's rules of order.
 import random
 from dataclasses import dataclass, field
 
-from tests.support.messages import ENVELOPE, INLINE, MIB
+from tests.support.messages import INLINE, MIB, RTS_SIZE
 
 SIZES = [0, 1, 8, 255, 257, 4041, 8256, 300_000, MIB + 5]
-SIZES += [size + step for size in (ENVELOPE, INLINE) for step in (-1, 0, 0, 1)]
+SIZES += [size + step for size in (RTS_SIZE, INLINE) for step in (-1, 0, 0, 1)]
 KINDS = ["host"] * 4 + ["device"] * 4 + ["pool", "vmm", "managed", "pinned"]
 COMPLETIONS = [
     f"{verb}{scope}"
@@ -70,7 +70,7 @@ class Generator:
         source, dest = (choice([0, 0, 1, 1, *range(self.ranks)]) for _ in range(2))
         return Letter(
             number, source, dest, choice([0, 0, 1, 32767]), choice(SIZES), chance() < 0.2,
-            choice(KINDS), choice(KINDS), chance() < 0.3, choice([0, 0, 1, ENVELOPE, INLINE]),
+            choice(KINDS), choice(KINDS), chance() < 0.3, choice([0, 0, 1, RTS_SIZE, INLINE]),
         )  # fmt: skip
 
     def _add(self, *arguments, pends=False, **keywords):

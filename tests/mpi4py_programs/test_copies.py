@@ -10,7 +10,7 @@ import gpucomm
 from tests.mpi4py_programs.checks import mpi_error, pass_round
 from tests.objects.arrays import check, on_device
 from tests.support import cuda
-from tests.support.messages import ENVELOPE, MIB, Buffer, held, unintercepted
+from tests.support.messages import MIB, RTS_SIZE, Buffer, held, unintercepted
 
 
 def copy_on_temporary(kind, start, size):
@@ -103,7 +103,7 @@ def test_a_copy_of_a_message_receives_it(comm):
         with mpi_error(MPI.ERR_REQUEST):
             original.recv()
 
-    for size in (8, ENVELOPE, MIB):  # the probe has to open the last two
+    for size in (8, RTS_SIZE, MIB):  # the probe has to open the last two
         received, sending = Buffer(size), comm.Isend(Buffer(size, seed=1).array, 0)
         original = comm.Mprobe()
         copy = gpucomm.Message(original)

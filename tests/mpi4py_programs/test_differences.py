@@ -3,7 +3,7 @@
 import pytest
 
 from tests.mpi4py_programs.checks import mpi_error
-from tests.support.messages import ENVELOPE, MIB, Buffer, unintercepted
+from tests.support.messages import MIB, RTS_SIZE, Buffer, unintercepted
 
 
 @pytest.mark.mpi
@@ -13,12 +13,12 @@ def test_what_a_probe_keeps_and_a_start_after_free(comm):
     peer = 1 - comm.rank
     requests = [
         comm.Isend(Buffer(8, "host", seed=0).array, peer, 0),
-        comm.Issend(Buffer(ENVELOPE, "host", seed=1).array, peer, 1),
+        comm.Issend(Buffer(RTS_SIZE, "host", seed=1).array, peer, 1),
     ]
     comm.Probe(peer, 1)
     MPI.Request.Waitall(requests)
     assert not unintercepted(comm).Iprobe()
-    message, first, second = comm.Mprobe(peer, 1), Buffer(8), Buffer(ENVELOPE)
+    message, first, second = comm.Mprobe(peer, 1), Buffer(8), Buffer(RTS_SIZE)
     assert message.handle == MPI.MESSAGE_NULL.handle
     message.Recv(second.array)
     comm.Recv(first.array)

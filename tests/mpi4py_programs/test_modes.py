@@ -8,9 +8,9 @@ import pytest
 from tests.mpi4py_programs.checks import KINDS, attached_buffer, mpi_error, summary
 from tests.support import cuda
 from tests.support.messages import (
-    ENVELOPE,
     INLINE,
     MIB,
+    RTS_SIZE,
     SMALL_AND_LARGE,
     Buffer,
     eventually,
@@ -18,7 +18,7 @@ from tests.support.messages import (
     warm_up,
 )
 
-SIZES = (0, 8, ENVELOPE, INLINE, INLINE + 1, MIB + 3)
+SIZES = (0, 8, RTS_SIZE, INLINE, INLINE + 1, MIB + 3)
 
 
 @pytest.mark.mpi

@@ -14,8 +14,8 @@ from tests.mpi4py_programs.checks import KINDS, mpi_error, pass_round
 from tests.objects.arrays import check, on_device
 from tests.support import cuda
 from tests.support.messages import (
-    ENVELOPE,
     MIB,
+    RTS_SIZE,
     SMALL_AND_LARGE,
     Buffer,
     held,
@@ -95,11 +95,11 @@ def test_a_probe_hides_no_message_from_another_object(comm):
     from mpi4py import MPI
 
     if comm.rank == 0:
-        sent = [Buffer(size, "host", seed=seed) for seed, size in enumerate((8, ENVELOPE, 8))]
+        sent = [Buffer(size, "host", seed=seed) for seed, size in enumerate((8, RTS_SIZE, 8))]
         requests = [comm.Isend(it.array, 1, tag) for it, tag in zip(sent, (7, 1, 7), strict=True)]
         return MPI.Request.Waitall(requests)
     comm.Probe(0, 1)
-    for size, tag, seed in ((8, 7, 0), (8, 7, 2), (ENVELOPE, 1, 1)):
+    for size, tag, seed in ((8, 7, 0), (8, 7, 2), (RTS_SIZE, 1, 1)):
         MPI.COMM_WORLD.Recv((received := Buffer(size, "host")).array, 0, tag)
         received.check_seed(seed)
 

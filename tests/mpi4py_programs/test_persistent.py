@@ -10,9 +10,9 @@ import gpucomm
 from tests.mpi4py_programs.checks import KINDS, attached_buffer, mpi_error, summary
 from tests.support import cuda
 from tests.support.messages import (
-    ENVELOPE,
     INLINE,
     MIB,
+    RTS_SIZE,
     SMALL_AND_LARGE,
     Buffer,
     eventually,
@@ -31,7 +31,7 @@ def test_every_form_sends_what_the_buffer_holds_at_each_start(comm):
     peer, seeds = 1 - comm.rank, itertools.count()
     names = ("Send_init", "Bsend_init", "Ssend_init", "Rsend_init")
     for size, source_kind, target_kind in itertools.product(
-        (8, ENVELOPE, INLINE + 1), KINDS, KINDS
+        (8, RTS_SIZE, INLINE + 1), KINDS, KINDS
     ):
         sent, received = Buffer(size, source_kind), Buffer(size, target_kind)
         receive = comm.Recv_init(received.array)
@@ -154,11 +154,11 @@ def test_a_start_from_c_starts_or_fails(comm):
     from gpucomm._mpi import originals
 
     peer = 1 - comm.rank
-    for size, kind in itertools.product((ENVELOPE - 1, ENVELOPE, MIB), KINDS):
+    for size, kind in itertools.product((RTS_SIZE - 1, RTS_SIZE, MIB), KINDS):
         received = Buffer(size, kind)
         send = comm.Send_init(Buffer(size, kind, seed=1).array, peer)
         receive = comm.Recv_init(received.array, peer)
-        is_mpis = {id(send): kind == "host", id(receive): kind == "host" and size < ENVELOPE}
+        is_mpis = {id(send): kind == "host", id(receive): kind == "host" and size < RTS_SIZE}
         for _ in range(2):
             received.write(np.zeros(size, np.uint8))
             for request in (receive, send):

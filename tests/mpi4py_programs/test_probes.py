@@ -6,9 +6,9 @@ import pytest
 
 import gpucomm
 from tests.mpi4py_programs.checks import KINDS, mpi_error, summary
-from tests.support.messages import ENVELOPE, INLINE, MIB, NO_OVERRUN, Buffer, eventually
+from tests.support.messages import INLINE, MIB, NO_OVERRUN, RTS_SIZE, Buffer, eventually
 
-SIZES = (0, ENVELOPE - 1, ENVELOPE, ENVELOPE + 1, INLINE, INLINE + 1, MIB)
+SIZES = (0, RTS_SIZE - 1, RTS_SIZE, RTS_SIZE + 1, INLINE, INLINE + 1, MIB)
 
 
 def until_found(probe, *arguments):
@@ -59,8 +59,8 @@ def test_probing_a_later_message_keeps_the_order(comm):
     from mpi4py import MPI
 
     peer, status = 1 - comm.rank, MPI.Status()
-    queue = [(8, "host"), (MIB, "device"), (ENVELOPE, "host"), (9, "device"), (MIB + 1, "host")]
-    queue += [(ENVELOPE, "device"), (INLINE + 1, "device"), (10, "host")]
+    queue = [(8, "host"), (MIB, "device"), (RTS_SIZE, "host"), (9, "device"), (MIB + 1, "host")]
+    queue += [(RTS_SIZE, "device"), (INLINE + 1, "device"), (10, "host")]
     sent = [Buffer(size, kind, seed=tag) for tag, (size, kind) in enumerate(queue)]
 
     def by_persistent_request(array, source, tag, status):
@@ -111,7 +111,7 @@ def test_matched_messages_at_the_edges(comm):
         untouched.check([])
     assert comm.Probe(MPI.PROC_NULL) and comm.Iprobe(MPI.PROC_NULL)
 
-    for size in (100, ENVELOPE, MIB):
+    for size in (100, RTS_SIZE, MIB):
         requests = [comm.Isend(Buffer(size, seed=1).array, peer) for _ in range(2)]
         message, received = comm.Mprobe(peer), Buffer(size)
         with pytest.raises(gpucomm.BufferAccessError):

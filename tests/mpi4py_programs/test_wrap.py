@@ -74,7 +74,7 @@ def test_a_job_with_no_driver_needs_no_threads(jobs):
         import gpucomm
         from mpi4py import MPI
         from tests.mpi4py_programs.checks import pass_round
-        from tests.support.messages import ENVELOPE, Buffer
+        from tests.support.messages import RTS_SIZE, Buffer
 
         world = gpucomm.wrap(MPI.COMM_WORLD)
         late, request = world.Idup()
@@ -82,10 +82,10 @@ def test_a_job_with_no_driver_needs_no_threads(jobs):
         for comm in (late, world.Dup(), world.Split(), world.Create_cart([2])):
             pass_round(comm, "host")
             peer, status = 1 - comm.rank, MPI.Status()
-            sent, received = Buffer(ENVELOPE, "host", seed=1), Buffer(ENVELOPE, "host")
+            sent, received = Buffer(RTS_SIZE, "host", seed=1), Buffer(RTS_SIZE, "host")
             requests = [comm.Send_init(sent.array, peer), comm.Recv_init(received.array, peer)]
             requests[0].Start()
-            assert comm.Probe(status=status) and status.count == ENVELOPE
+            assert comm.Probe(status=status) and status.count == RTS_SIZE
             MPI.Prequest.Startall(requests[1:])
             MPI.Request.Waitall(requests)
             received.check_seed(1)

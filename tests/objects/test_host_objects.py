@@ -10,7 +10,7 @@ import pytest
 import gpucomm
 from tests.support import cuda
 from tests.support.environment import has
-from tests.support.messages import ENVELOPE, KIB, Buffer, held, unintercepted, warm_up
+from tests.support.messages import KIB, RTS_SIZE, Buffer, held, unintercepted, warm_up
 
 pytestmark = pytest.mark.mpi
 
@@ -71,7 +71,7 @@ def test_every_call(comm, env):
         lambda: poll(lambda: gpucomm.Message.iprobe(comm)).recv(status),
     )
     MPI.Attach_buffer(bytearray(8 << 20))
-    for row, obj in enumerate((*OBJECTS, pickled_in(ENVELOPE))):
+    for row, obj in enumerate((*OBJECTS, pickled_in(RTS_SIZE))):
         for tag, receive in enumerate(receives):
             if comm.rank == 0:
                 assert sends[(row + tag) % len(sends)](obj, 1, tag) is None

@@ -139,7 +139,7 @@ def test_a_serialiser_of_the_programs_own(comm):
         with pytest.raises(gpucomm.TransferError, match="only inside its own message"):
             pickle.loads(pickles[0])
 
-        refused = {"open_parcel", "open_broadcast"}
+        refused = {"load_pickled_object", "open_broadcast"}
         for name, sent in (("scatter", [array, array]), ("bcast", array)):
             expected = gpucomm.TransferError if comm.rank else Unspeakable
             with pytest.raises(expected, match="open_"):

@@ -32,9 +32,9 @@ def _function(module, name, result, *parameters):
 
 _query = _function(pointer, "query_memory", c_int, c_uint64, c_void_p, c_void_p)
 _context = _function(context, "context_from_handle", c_void_p, c_void_p, c_void_p)
-_export = _function(exports, "export_memory", c_int, c_void_p, c_void_p, c_void_p)
-_acquire = _function(ipc, "acquire_mapping", c_void_p, c_char_p, c_void_p, c_int, c_void_p)
-release = _function(ipc, "release_mapping", None, c_void_p)
+_export = _function(ipc_handle, "export_memory", c_int, c_void_p, c_void_p, c_void_p)
+_acquire = _function(ipc_cache, "acquire_mapping", c_void_p, c_char_p, c_void_p, c_int, c_void_p)
+release = _function(ipc_cache, "release_mapping", None, c_void_p)
 
 
 def export(address):

@@ -82,7 +82,7 @@ def test_mappings_over_the_limit_close_by_themselves_and_others_stay(allocate, i
     peer.run(
         "held = acquire(exported); use(latest)", exported=allocate(1)[1], latest=allocate(0)[1]
     )
-    for byte in (2, 3):  # the second finds the janitor asleep
+    for byte in (2, 3):  # the second finds the eviction thread asleep
         assert peer.run("use(exported)", exported=allocate(byte)[1]) == byte
         eventually(lambda: peer.run("figures('mappings', 'idle_bytes')") == (2, SIZE))
     peer.run("gpucomm.trim()")

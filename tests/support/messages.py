@@ -11,10 +11,10 @@ from tests.support import cuda
 from tests.support.exporters import export
 
 KIB, MIB = 1024, 1024 * 1024
-ENVELOPE = 3360
+RTS_SIZE = 3360
 INLINE = 64 * KIB
 # One on each side of every threshold, and one of several uneven chunks.
-SIZES = (1, 8, ENVELOPE - 1, ENVELOPE, ENVELOPE + 1, INLINE, INLINE + 1, 5 * MIB + 13)
+SIZES = (1, 8, RTS_SIZE - 1, RTS_SIZE, RTS_SIZE + 1, INLINE, INLINE + 1, 5 * MIB + 13)
 SMALL_AND_LARGE = (1000, 300 * KIB)
 
 GUARD_SIZE, GUARD_BYTE, BLANK_BYTE = 256, 0xA5, 0x5A

@@ -3,8 +3,20 @@
 import re
 from collections.abc import Iterator
 
-from gpucomm._cli.doctor import routes
-from gpucomm._cli.doctor.findings import FAILED, REFUSED, WORKS, WRONG, Finding, Link, Rank
+from gpucomm._base.route_table import NAMES, ROUTES, Trait
+from gpucomm._cli.doctor.findings import (
+    DIFFERENT_NODES,
+    FAILED,
+    NO_ROUTE_LEFT,
+    NOT_ALLOWED,
+    REFUSED,
+    WORKS,
+    WRONG,
+    Cause,
+    Finding,
+    Link,
+    Rank,
+)
 
 _TORCH = r"expandable_segments\s*:\s*True|backend\s*:\s*cudaMallocAsync"
 # The variables that can make a framework allocate what CUDA IPC cannot export.
@@ -34,41 +46,40 @@ _CORRUPTION = (
 )
 _REPORT = "check the GPU with nvidia-smi; if it is well, report this with the output of --json"
 
-# The first whose words are in a reason is its cure.
-_BY_WORDS = (
-    (routes.NOT_ALLOWED, "unset GPUCOMM_ROUTES, or add the route to it on every rank"),
-    ("memory cannot be exported", _ALLOCATOR),
-    (
-        "cuMemHostRegister",
+_OUT_OF_MEMORY, _PEER_ACCESS_UNSUPPORTED, _TOO_MANY_PEERS = 2, 217, 711
+_BY_CODE = {
+    NOT_ALLOWED: "unset GPUCOMM_ROUTES, or add the route to it on every rank",
+    NO_ROUTE_LEFT: "unset GPUCOMM_ROUTES, or add staged to it on every rank",
+    "not exportable": _ALLOCATOR,
+    "pinning failed": (
         "raise the limit on locked memory (ulimit -l; Docker: --ulimit memlock=-1), or lower "
-        "GPUCOMM_PINNED_LIMIT",
+        "GPUCOMM_PINNED_LIMIT"
     ),
-    (
-        "OUT_OF_MEMORY",
+    "no ipc events": "give the ranks one /dev/shm: start each container with --ipc=host",
+}
+_BY_DRIVER_RESULT = {
+    _OUT_OF_MEMORY: (
         "leave some GPU memory free (JAX: XLA_PYTHON_CLIENT_MEM_FRACTION), or lower "
-        "GPUCOMM_BOUNCE_SIZE and GPUCOMM_IPC_CACHE_LIMIT",
+        "GPUCOMM_BOUNCE_SIZE and GPUCOMM_IPC_CACHE_LIMIT"
     ),
-    ("on_stream waits", "give the ranks one /dev/shm: start each container with --ipc=host"),
-    ("TOO_MANY_PEERS", "have each GPU exchange messages with at most eight others on its node"),
-    ("no route that", "unset GPUCOMM_ROUTES, or add staged to it on every rank"),
-)
+    _TOO_MANY_PEERS: "have each GPU exchange messages with at most eight others on its node",
+}
 
 
-def cure_for(reason: str, source: Rank, dest: Rank) -> str:
-    if reason == routes.DIFFERENT_NODES:
+def cure_for(cause: Cause, source: Rank, dest: Rank) -> str:
+    if cause.code == DIFFERENT_NODES:
         if source.boot_id and source.boot_id == dest.boot_id:
             return f"they are on one machine: {_CONTAINER}, and with --uts=host for one host name"
         return "none is needed; place the ranks that talk most on one node"
-    for words, cure in _BY_WORDS:
-        if words in reason:
-            return cure
-    if "cuIpc" not in reason:
+    if cure := _BY_CODE.get(cause.code) or _BY_DRIVER_RESULT.get(cause.driver_result):
+        return cure
+    if cause.code != "ipc failed":
         return _REPORT
     if source.is_wsl:
         return "CUDA IPC is unreliable under WSL 2, so use native Linux"
     if source.pid_namespace != dest.pid_namespace:
         return f"the ranks are in different PID namespaces: {_CONTAINER}"
-    if "PEER_ACCESS_UNSUPPORTED" in reason:
+    if cause.driver_result == _PEER_ACCESS_UNSUPPORTED:
         return "these GPUs have no peer access: 'nvidia-smi topo -p2p r' shows the pairs that do"
     if source.gpu is not None and source.gpu["uuid"] not in dest.visible_gpus:
         return _BINDING
@@ -88,17 +99,19 @@ def _troubles(link: Link, source: Rank, dest: Rank) -> Iterator[tuple[str, str, 
     for name, attempt in link.attempts.items():
         reason = attempt.reason
         if attempt.outcome == WRONG:
-            taken = name if name in (route.name for route in routes.ROUTES) else link.route
-            is_direct = any(r.needs_one_node for r in routes.ROUTES if r.name == taken)
+            taken = name if name in NAMES else link.route
+            is_direct = any(
+                Trait.COPIES_BETWEEN_GPUS in r.traits for r in ROUTES if r.name == taken
+            )
             yield WRONG, f"{name} gave wrong data: {reason}", _CORRUPTION if is_direct else _REPORT
-        elif attempt.outcome == REFUSED and "test pattern" in reason:
+        elif attempt.outcome == REFUSED and attempt.code == "peer check failed":
             # Messages are safe, but the machine does damage data, for other libraries too.
             yield WRONG, f"{name} was refused: {reason}", _CORRUPTION
         elif attempt.outcome != WORKS:
             verb = {REFUSED: "was refused", FAILED: "failed"}[attempt.outcome]
-            yield attempt.outcome, f"{name} {verb}: {reason}", cure_for(reason, source, dest)
+            yield attempt.outcome, f"{name} {verb}: {reason}", cure_for(attempt, source, dest)
     for fallback in link.fallbacks:
-        yield "fallback", fallback, cure_for(fallback, source, dest)
+        yield "fallback", fallback.reason, cure_for(fallback, source, dest)
 
 
 def of_ranks(ranks: list[Rank]) -> list[Finding]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 WORKS, REFUSED, FAILED, WRONG = "works", "refused", "failed", "wrong data"
+# Codes for a cause. The others are those of `counters.fallback_causes`.
+DIFFERENT_NODES, NOT_ALLOWED, NO_ROUTE_LEFT = "different nodes", "not allowed", "no route left"
 # A finding of any other kind costs only speed.
 _PROBLEMS = (FAILED, WRONG, "launcher", "no GPU", "hang")
 
@@ -27,9 +29,19 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Attempt:
-    outcome: str
-    reason: str = ""
+class Cause:
+    reason: str = ""  # in words
+    code: str = ""
+    driver_result: int = 0
+
+
+@dataclass(frozen=True)
+class Attempt(Cause):
+    outcome: str = WORKS
+
+    @classmethod
+    def ending(cls, outcome: str, cause: Cause) -> "Attempt":
+        return cls(cause.reason, cause.code, cause.driver_result, outcome)
 
 
 @dataclass
@@ -40,7 +52,7 @@ class Link:
     dest: int
     route: str | None = None  # that a large device message gets
     attempts: dict[str, Attempt] = field(default_factory=dict)
-    fallbacks: list[str] = field(default_factory=list)  # those that refuse no route
+    fallbacks: list[Cause] = field(default_factory=list)  # those that refuse no route
 
 
 @dataclass

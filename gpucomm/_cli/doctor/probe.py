@@ -11,11 +11,21 @@ import numpy as np
 from mpi4py import MPI
 
 import gpucomm
-from gpucomm._base import settings
-from gpucomm._base.errors import GpucommError
+from gpucomm._base import counters, settings
+from gpucomm._base.errors import DriverError, GpucommError
+from gpucomm._base.route_table import NAMES, ROUTES
 from gpucomm._cli.bench import arrays
-from gpucomm._cli.doctor.findings import FAILED, REFUSED, WORKS, WRONG, Attempt, Link, Rank
-from gpucomm._cli.doctor.routes import ROUTES
+from gpucomm._cli.doctor import routes
+from gpucomm._cli.doctor.findings import (
+    FAILED,
+    NO_ROUTE_LEFT,
+    REFUSED,
+    WRONG,
+    Attempt,
+    Cause,
+    Link,
+    Rank,
+)
 from gpucomm._cli.doctor.watchdog import Watchdog
 from gpucomm._cli.output import size_text
 from gpucomm._comm.restricted import wrap_restricted
@@ -31,17 +41,19 @@ FREE_CHOICE = "any route"
 class _End:
     """What one end saw of a transfer."""
 
-    error: str = ""
+    error: Cause | None = None
     damage: str = ""
     route: str = ""
-    fallbacks: list[str] = field(default_factory=list)
+    fallbacks: list[tuple[str | None, str, str, int]] = field(default_factory=list)
 
     @contextlib.contextmanager
     def noting_errors(self) -> Iterator[None]:
         try:
             yield
         except (GpucommError, MPI.Exception) as error:
-            self.error = self.error or " ".join(str(error).split())
+            from_driver = error if isinstance(error, DriverError) else error.__cause__
+            result = from_driver.code if isinstance(from_driver, DriverError) else 0
+            self.error = self.error or Cause(" ".join(str(error).split()), "", result)
 
 
 class Prober:
@@ -51,7 +63,7 @@ class Prober:
         # A refusal drops a route in both directions, and the second one is to get its own try.
         self._comms = {
             (name, is_upward): wrap_restricted(world, None if name == FREE_CHOICE else [name])
-            for name in (FREE_CHOICE, *(route.name for route in ROUTES))
+            for name in (FREE_CHOICE, *NAMES)
             for is_upward in (True, False)
         }
         limit, chunk = world.bcast((settings.INLINE_LIMIT, min(settings.CHUNK_SIZE, 8 << 20)))
@@ -69,9 +81,9 @@ class Prober:
         """Both ranks call this, and get the same answer."""
         link, ends = Link(source, dest), (self._ranks[source], self._ranks[dest])
         self._tags = itertools.count()
-        for route in (route for route in ROUTES if route.applies(*ends)):
-            if obstacle := route.obstacle(*ends):
-                link.attempts[route.name] = Attempt(REFUSED, obstacle)
+        for route in (route for route in ROUTES if routes.applies(route, *ends)):
+            if obstacle := routes.obstacle(route, *ends):
+                link.attempts[route.name] = Attempt.ending(REFUSED, obstacle)
             else:
                 link.attempts[route.name] = self._attempt(link, route.name, route.carries)
         if all(end.gpu is not None for end in ends):
@@ -86,19 +98,24 @@ class Prober:
             sender, receiver = self._transfer(comm, link, size, carries == "host", in_stream)
             refusal = _sort_fallbacks(link, name, receiver.fallbacks + sender.fallbacks)
             if error := sender.error or receiver.error:
-                return Attempt(REFUSED, refusal) if refusal else Attempt(FAILED, error)
+                if name == FREE_CHOICE and not _has_route_left(link):
+                    error = Cause(error.reason, NO_ROUTE_LEFT, error.driver_result)
+                return Attempt.ending(REFUSED if refusal else FAILED, refusal or error)
             if name == FREE_CHOICE and not in_stream:
                 link.route = sender.route
             if receiver.damage:
-                return Attempt(WRONG, receiver.damage)
+                return Attempt.ending(WRONG, Cause(receiver.damage))
             if name not in (FREE_CHOICE, sender.route):
-                return Attempt(REFUSED, refusal or f"the message went by {sender.route}")
-        return Attempt(WORKS)
+                return Attempt.ending(
+                    REFUSED, refusal or Cause(f"the message went by {sender.route}")
+                )
+        return Attempt()
 
     def _transfer(
         self, comm: Any, link: Link, size: int, on_host: bool, in_stream: bool
     ) -> tuple[_End, _End]:
-        """The ends compare notes after each phase, so that neither waits for one that failed."""
+        """The ends compare what they saw after each phase, so that neither waits for one that
+        failed."""
         rank, tag, end, request = comm.rank, next(self._tags), _End(), None
         outgoing, incoming = self._host_arrays if on_host else self._device_arrays
         generator = np.random.default_rng([link.source, link.dest, tag])
@@ -124,7 +141,7 @@ class Prober:
                     request.Cancel()
                 request.Wait()
                 end.damage = _damage(_read(incoming, pattern.size), pattern, message)
-        end.route, end.fallbacks = _route_counted(size), list(gpucomm.stats()["fallbacks"])
+        end.route, end.fallbacks = _route_counted(size), counters.fallback_causes()
         return self._both(link, end)
 
     def _both(self, link: Link, mine: _End) -> tuple[_End, _End]:
@@ -136,8 +153,8 @@ class Prober:
 
 def _route_counted(size: int) -> str:
     """Going by the size, since an earlier send inside a stream may be counted late."""
-    routes = gpucomm.stats()["routes"].items()
-    return "+".join(name for name, use in routes if use["bytes"] in (size, 2 * size))
+    uses = gpucomm.stats()["routes"].items()
+    return "+".join(name for name, use in uses if use["bytes"] in (size, 2 * size))
 
 
 def _without_ranks(reason: str) -> str:
@@ -146,15 +163,22 @@ def _without_ranks(reason: str) -> str:
     return re.sub(r"from rank \d+'s GPU to rank \d+'s", "between their GPUs", reason)
 
 
-def _sort_fallbacks(link: Link, name: str, fallbacks: list[str]) -> str:
-    """Returns why this route was refused, if it was. Notes what concerns no route in `link`."""
-    refusal = ""
-    for fallback in fallbacks:
-        route, _, reason = _without_ranks(fallback).partition(": ")
+def _has_route_left(link: Link) -> bool:
+    tried = (link.attempts.get(route.name) for route in ROUTES if route.carries == "large")
+    return any(attempt is not None and attempt.outcome != REFUSED for attempt in tried)
+
+
+def _sort_fallbacks(
+    link: Link, name: str, fallbacks: list[tuple[str | None, str, str, int]]
+) -> Cause | None:
+    """Returns why this route was refused, if it was. Keeps what concerns no route in `link`."""
+    refusal = None
+    for route, text, code, result in fallbacks:
+        cause = Cause(_without_ranks(text).removeprefix(f"{route}: "), code, result)
         if route == name:
-            refusal = refusal or reason
-        elif route not in settings.DEVICE_ROUTES and fallback not in link.fallbacks:
-            link.fallbacks.append(fallback)
+            refusal = refusal or cause
+        elif route is None and cause not in link.fallbacks:
+            link.fallbacks.append(cause)
     return refusal
 
 

@@ -1,48 +1,26 @@
-"""The routes that the doctor tries. A new route is one more row of `ROUTES`."""
+"""Which rows of the route table the doctor tries between two ranks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from gpucomm._cli.doctor.findings import Rank
-
-DIFFERENT_NODES = "MPI places the ranks on different nodes"
-NOT_ALLOWED = "GPUCOMM_ROUTES does not allow it"
+from gpucomm._base.route_table import Reach, Row, Trait, reach_between
+from gpucomm._cli.doctor.findings import DIFFERENT_NODES, NOT_ALLOWED, Cause, Rank
 
 
-@dataclass(frozen=True)
-class Route:
-    name: str
-    carries: str  # "host" messages, or "small" or "large" device messages
-    is_for: Callable[[Rank, Rank], bool] = lambda source, dest: True
-    needs_one_node: bool = False
-    is_opt_in: bool = False  # then leaving it out of GPUCOMM_ROUTES is not worth a word
-
-    def applies(self, *ends: Rank) -> bool:
-        if self.carries != "host" and any(end.gpu is None for end in ends):
-            return False
-        return self.is_for(*ends) and (self._is_allowed(*ends) or not self.is_opt_in)
-
-    def obstacle(self, source: Rank, dest: Rank) -> str | None:
-        """Why there is no point in trying."""
-        if self.needs_one_node and source.node != dest.node:
-            return DIFFERENT_NODES
-        return None if self._is_allowed(source, dest) else NOT_ALLOWED
-
-    def _is_allowed(self, *ends: Rank) -> bool:
-        return self.carries == "host" or all(self.name in end.allowed_routes for end in ends)
+def _is_allowed(route: Row, *ends: Rank) -> bool:
+    return route.carries == "host" or all(route.name in end.allowed_routes for end in ends)
 
 
-def _two_ranks(source: Rank, dest: Rank) -> bool:
-    return source.rank != dest.rank
+def applies(route: Row, source: Rank, dest: Rank) -> bool:
+    """Leaving an opt-in route out of GPUCOMM_ROUTES is not worth a word."""
+    if route.carries != "host" and any(end.gpu is None for end in (source, dest)):
+        return False
+    if reach_between(source.rank, dest.rank, share_node=True) not in route.reach:
+        return False
+    return _is_allowed(route, source, dest) or Trait.OPT_IN not in route.traits
 
 
-# Those for large messages go from the fastest to the slowest.
-ROUTES = (
-    Route("host", "host"),
-    Route("inline", "small"),
-    Route("local", "large", lambda source, dest: source.rank == dest.rank),
-    Route("ipc", "large", _two_ranks, needs_one_node=True),
-    Route("bounce", "large", _two_ranks, needs_one_node=True),
-    Route("passthrough", "large", _two_ranks, is_opt_in=True),
-    Route("staged", "large"),
-)
+def obstacle(route: Row, source: Rank, dest: Rank) -> Cause | None:
+    """Why there is no point in trying."""
+    if source.node != dest.node and Reach.NETWORK not in route.reach:
+        return Cause("MPI places the ranks on different nodes", DIFFERENT_NODES)
+    if not _is_allowed(route, source, dest):
+        return Cause("GPUCOMM_ROUTES does not allow it", NOT_ALLOWED)
+    return None

@@ -1,11 +1,11 @@
 """The collectives that only move bytes. Segment i carries slice i of every block."""
 
 from gpucomm._collectives.algorithms.patterns cimport send_on_node, spread_from
-from gpucomm._collectives.ordering cimport Nodes, member_of
+from gpucomm._collectives.ordering cimport member_of
 from gpucomm._collectives.plan cimport NEEDS_SLICES, Neighbours
 from gpucomm._collectives.schedule.segment cimport (
-    DELIVER, FORWARD, Piece, block_of, copy, part_of, parts_in, readable, receive, send, snapshot,
-    writable,
+    DELIVER, FORWARD, Piece, add_copy, add_receive, add_send, block_of, part_of, parts_in, readable,
+    snapshot, writable,
 )
 from gpucomm._message.blocks cimport FORM_EQUAL, Side
 from gpucomm._mpi.collectives cimport (
@@ -13,6 +13,7 @@ from gpucomm._mpi.collectives cimport (
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, SCATTER, SCATTERV,
 )
 from gpucomm._mpi.table cimport mpi
+from gpucomm._progress.communicator cimport Nodes
 
 from gpucomm._base import settings
 
@@ -30,7 +31,7 @@ cdef int64_t slice_size(const Plan *plan) noexcept nogil:
     if not is_relayed and not plan.flags & NEEDS_SLICES:
         return LARGEST_SLICE
     if plan.kind != BCAST and plan.kind < NEIGHBOR_ALLGATHER:
-        share = min(plan.channel.size, <int>SMALLEST_SHARE)
+        share = min(plan.comm.size, <int>SMALLEST_SHARE)
     if is_relayed:
         share = max(share, <int64_t>PIPELINED_SHARE)
     return segment_size // share // 16 * 16
@@ -79,76 +80,78 @@ cdef void broadcast(Segment *segment) noexcept nogil:
     """Down a binary tree of the nodes, and directly on each."""
     cdef const Plan *plan = segment.plan
     cdef const Nodes *nodes = plan.nodes
-    cdef int rank = plan.channel.rank, child
+    cdef int rank = plan.comm.rank, child
     cdef int position = (nodes.node_of[rank] - nodes.node_of[plan.root] + nodes.count) % nodes.count
     cdef Piece piece = outgoing(segment, 0) if rank == plan.root else incoming(segment, 0)
     if rank != head_of(plan, position):
-        receive(segment, DELIVER, head_of(plan, position), piece)
+        add_receive(segment, DELIVER, head_of(plan, position), piece)
         return
     if rank != plan.root:
-        receive(segment, DELIVER, head_of(plan, (position - 1) // 2), piece)
+        add_receive(segment, DELIVER, head_of(plan, (position - 1) // 2), piece)
     for child in range(2 * position + 1, min(2 * position + 3, nodes.count)):
-        send(segment, FORWARD, head_of(plan, child), piece)
+        add_send(segment, FORWARD, head_of(plan, child), piece)
     send_on_node(segment, FORWARD, piece)
 
 
 cdef void gather(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    cdef int rank = plan.channel.rank, peer
+    cdef int rank = plan.comm.rank, peer
     if rank != plan.root:
-        send(segment, DELIVER, plan.root, outgoing(segment, 0))
+        add_send(segment, DELIVER, plan.root, outgoing(segment, 0))
         return
-    for peer in range(plan.channel.size):
+    for peer in range(plan.comm.size):
         if peer != rank:
-            receive(segment, DELIVER, peer, incoming(segment, peer))
+            add_receive(segment, DELIVER, peer, incoming(segment, peer))
         elif not plan.is_in_place:
-            copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, 0))
+            add_copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, 0))
 
 
 cdef void scatter(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    cdef int rank = plan.channel.rank, peer
+    cdef int rank = plan.comm.rank, peer
     if rank != plan.root:
-        receive(segment, DELIVER, plan.root, incoming(segment, 0))
+        add_receive(segment, DELIVER, plan.root, incoming(segment, 0))
         return
-    for peer in range(plan.channel.size):
+    for peer in range(plan.comm.size):
         if peer != rank:
-            send(segment, DELIVER, peer, outgoing(segment, peer))
+            add_send(segment, DELIVER, peer, outgoing(segment, peer))
         elif plan.receive != NULL:
-            copy(segment, DELIVER, incoming(segment, 0), outgoing(segment, rank))
+            add_copy(segment, DELIVER, incoming(segment, 0), outgoing(segment, rank))
 
 
 cdef void allgather(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    cdef int rank = plan.channel.rank, turn, owner
+    cdef int rank = plan.comm.rank, rotation, owner
     cdef Piece mine = outgoing(segment, rank if plan.is_in_place else 0)
     if not plan.is_in_place:
-        copy(segment, DELIVER, incoming(segment, rank), mine)
-    for turn in range(plan.channel.size):
-        owner = plan.nodes.members[turn]
-        spread_from(segment, owner, turn, mine, mine if owner == rank else incoming(segment, owner))
+        add_copy(segment, DELIVER, incoming(segment, rank), mine)
+    for rotation in range(plan.comm.size):
+        owner = plan.nodes.members[rotation]
+        spread_from(
+            segment, owner, rotation, mine, mine if owner == rank else incoming(segment, owner)
+        )
 
 
 cdef void alltoall(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    cdef int rank = plan.channel.rank, size = plan.channel.size, distance, peer
+    cdef int rank = plan.comm.rank, size = plan.comm.size, distance, peer
     # Each rank starts with another peer, so that none is everybody's first.
     for distance in range(1, size):
         peer = (rank - distance + size) % size
-        receive(segment, DELIVER, peer, incoming(segment, peer))
+        add_receive(segment, DELIVER, peer, incoming(segment, peer))
         peer = (rank + distance) % size
         if plan.is_in_place:
-            send(segment, DELIVER, peer, snapshot(segment, slice_of(segment, plan.send, peer)))
+            add_send(segment, DELIVER, peer, snapshot(segment, slice_of(segment, plan.send, peer)))
         else:
-            send(segment, DELIVER, peer, outgoing(segment, peer))
+            add_send(segment, DELIVER, peer, outgoing(segment, peer))
     if not plan.is_in_place:
-        copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, rank))
+        add_copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, rank))
 
 
-cdef void note_if_whole(Segment *segment, const Side *side, int index) noexcept nogil:
+cdef void mark_if_whole(Segment *segment, const Side *side, int index) noexcept nogil:
     """For the step that has just been added, if one was."""
     cdef const Block *block = &side.blocks[index]
-    if segment.is_rehearsal or segment.is_out_of_memory or segment.index > 0:
+    if segment.is_measuring or segment.is_out_of_memory or segment.index > 0:
         return
     if block.size and travels_whole(segment.plan, block):
         segment.steps[segment.step_count - 1].whole_block = block
@@ -161,8 +164,8 @@ cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
     cdef int index, block
     for block in range(neighbours.source_count):
         if neighbours.sources[block] != mpi.proc_null:
-            receive(segment, DELIVER, neighbours.sources[block], incoming(segment, block))
-            note_if_whole(segment, segment.plan.receive, block)
+            add_receive(segment, DELIVER, neighbours.sources[block], incoming(segment, block))
+            mark_if_whole(segment, segment.plan.receive, block)
     if sends_one_block:
         piece = outgoing(segment, 0)
     for index in range(neighbours.destination_count):
@@ -171,8 +174,8 @@ cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
         if neighbours.destinations[block] != mpi.proc_null:
             if not sends_one_block:
                 piece = outgoing(segment, block)
-            send(segment, DELIVER, neighbours.destinations[block], piece)
-            note_if_whole(segment, segment.plan.send, 0 if sends_one_block else block)
+            add_send(segment, DELIVER, neighbours.destinations[block], piece)
+            mark_if_whole(segment, segment.plan.send, 0 if sends_one_block else block)
 
 
 cdef void write_movement(Segment *segment) noexcept nogil:

@@ -6,8 +6,8 @@ all ranks get the same bits.
 
 from gpucomm._collectives.algorithms.patterns cimport reduce_to, spread_from
 from gpucomm._collectives.schedule.segment cimport (
-    DELIVER, FINISH, GATHER, Piece, combine, copy, padded, part_of, parts_in, readable, receive,
-    send, take_scratch, whole_of, writable,
+    COLLECT, DELIVER, FINISH, Piece, add_combine, add_copy, add_receive, add_send, padded, part_of,
+    parts_in, readable, take_scratch, whole_of, writable,
 )
 from gpucomm._kernels.reduce cimport Sources
 from gpucomm._mpi.collectives cimport (
@@ -61,7 +61,7 @@ cdef int64_t scattered_slice_size(const Plan *plan) noexcept nogil:
     cdef int64_t unit = 16 if 16 % plan.reduction.item_size == 0 else plan.reduction.item_size
     if plan.reduction.is_user_defined:
         return largest_part(plan)
-    return unit * parts_in(max(segment_size // plan.channel.size, smallest_slice), unit)
+    return unit * parts_in(max(segment_size // plan.comm.size, smallest_slice), unit)
 
 
 cdef int64_t count_reduction_segments(const Plan *plan) noexcept nogil:
@@ -69,7 +69,7 @@ cdef int64_t count_reduction_segments(const Plan *plan) noexcept nogil:
     cdef int rank
     if size == 0 or not scatters(plan):
         return 0 if size == 0 else parts_in(size, largest_part(plan))
-    for rank in range(plan.channel.size):
+    for rank in range(plan.comm.size):
         largest = max(largest, block_range(plan, rank).size)
     return parts_in(largest, scattered_slice_size(plan))
 
@@ -80,26 +80,26 @@ cdef void reduce_scatter(Segment *segment) noexcept nogil:
     cdef int64_t size = scattered_slice_size(plan), start = segment.index * size
     cdef Piece mine, target
     cdef Range block
-    cdef int turn, owner
-    for turn in range(plan.channel.size):
-        owner = plan.nodes.members[turn]
+    cdef int rotation, owner
+    for rotation in range(plan.comm.size):
+        owner = plan.nodes.members[rotation]
         block = block_range(plan, owner)
         mine = part_of(part_of(whole_of(plan, plan.send), block.start, block.size), start, size)
         target = part_of(
-            whole_of(plan, plan.receive), start, mine.size if owner == plan.channel.rank else 0
+            whole_of(plan, plan.receive), start, mine.size if owner == plan.comm.rank else 0
         )
         mine, target = readable(segment, mine), writable(segment, target)
-        reduce_to(segment, owner, turn, mine, target, plan.is_in_place)
+        reduce_to(segment, owner, rotation, mine, target, plan.is_in_place)
 
 
 cdef void scan_slice(Segment *segment, int owner, Piece mine, Piece target) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    cdef int rank = plan.channel.rank, lag = plan.kind == EXSCAN, peer
-    cdef int count = plan.channel.size - lag
+    cdef int rank = plan.comm.rank, lag = plan.kind == EXSCAN, peer
+    cdef int count = plan.comm.size - lag
     if rank != owner:
         if rank < count:
-            send(segment, GATHER, owner, mine)
-        receive(segment, DELIVER, owner, target)
+            add_send(segment, COLLECT, owner, mine)
+        add_receive(segment, DELIVER, owner, target)
         return
 
     cdef int64_t stride = padded(mine.size), items = mine.size // plan.reduction.item_size
@@ -108,13 +108,13 @@ cdef void scan_slice(Segment *segment, int owner, Piece mine, Piece target) noex
     for peer in range(count):
         prefix = part_of(row, peer * stride, mine.size)
         if peer == rank:
-            copy(segment, GATHER, prefix, mine)
+            add_copy(segment, COLLECT, prefix, mine)
         else:
-            receive(segment, GATHER, peer, prefix)
+            add_receive(segment, COLLECT, peer, prefix)
         if peer + lag == rank:
-            copy(segment, DELIVER, target, prefix)
+            add_copy(segment, DELIVER, target, prefix)
         else:
-            send(segment, DELIVER, peer + lag, prefix)
+            add_send(segment, DELIVER, peer + lag, prefix)
     # Each operand becomes its prefix. A 16-bit one starts afresh, so that it is rounded only once.
     for peer in range(1, count):
         if plan.reduction.is_half:
@@ -124,20 +124,20 @@ cdef void scan_slice(Segment *segment, int owner, Piece mine, Piece target) noex
         prefix = row
         prefix.address = <char *>(operands.first + (operands.count - 1) * stride)
         prefix.size = mine.size
-        combine(segment, FINISH, prefix, operands, items)
+        add_combine(segment, FINISH, prefix, operands, items)
 
 
 cdef void reduce_slice(
-    Segment *segment, int owner, int turn, Piece mine, Piece target,
+    Segment *segment, int owner, int rotation, Piece mine, Piece target,
 ) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    cdef Piece result = reduce_to(segment, owner, turn, mine, target, False)
+    cdef Piece result = reduce_to(segment, owner, rotation, mine, target, False)
     if plan.kind == ALLREDUCE:
-        spread_from(segment, owner, turn, result, target)
-    elif owner != plan.root and plan.channel.rank == owner:
-        send(segment, DELIVER, plan.root, result)
-    elif owner != plan.root and plan.channel.rank == plan.root:
-        receive(segment, DELIVER, owner, target)
+        spread_from(segment, owner, rotation, result, target)
+    elif owner != plan.root and plan.comm.rank == owner:
+        add_send(segment, DELIVER, plan.root, result)
+    elif owner != plan.root and plan.comm.rank == plan.root:
+        add_receive(segment, DELIVER, owner, target)
 
 
 cdef void write_reduction(Segment *segment) noexcept nogil:
@@ -150,21 +150,21 @@ cdef void write_reduction(Segment *segment) noexcept nogil:
         plan, Range(0, source.size), segment.index, count_reduction_segments(plan)
     )
     source = readable(segment, part_of(source, part.start, part.size))
-    if plan.kind == EXSCAN and plan.channel.rank == 0:
+    if plan.kind == EXSCAN and plan.comm.rank == 0:
         target.size = 0
     target = writable(segment, part_of(target, part.start, part.size))
 
-    cdef int64_t ranks = plan.channel.size
-    cdef int slices = max(1, min(part.size // smallest_slice, ranks)), turn, owner
+    cdef int64_t ranks = plan.comm.size
+    cdef int slices = max(1, min(part.size // smallest_slice, ranks)), rotation, owner
     cdef Piece mine, result
     if plan.reduction.is_user_defined:
         slices = 1
-    for turn in range(slices):
-        owner = plan.nodes.members[turn * ranks // slices]
-        part = share_of(plan, Range(0, source.size), turn, slices)
+    for rotation in range(slices):
+        owner = plan.nodes.members[rotation * ranks // slices]
+        part = share_of(plan, Range(0, source.size), rotation, slices)
         mine = part_of(source, part.start, part.size)
         result = part_of(target, part.start, part.size)
         if plan.kind in (REDUCE, ALLREDUCE):
-            reduce_slice(segment, owner, turn, mine, result)
+            reduce_slice(segment, owner, rotation, mine, result)
         else:
             scan_slice(segment, owner, mine, result)

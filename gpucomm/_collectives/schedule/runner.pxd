@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from gpucomm._collectives.ordering cimport TRACKS
 from gpucomm._collectives.plan cimport PLACE_COUNT, Plan
-from gpucomm._collectives.schedule.segment cimport Segment
+from gpucomm._collectives.schedule.segment cimport Segment, Step
 from gpucomm._progress.operation cimport Operation, Progress
 
 # Adds the steps of the segment that has just been begun.
@@ -26,15 +26,20 @@ cdef struct Schedule:
     Track tracks[<int>TRACKS]
 
 
-cdef struct Needs:
+cdef struct WorkspaceSize:
     int64_t per_track[<int>PLACE_COUNT]
     int tracks
 
 
 # The scratch that a schedule takes. The plan's workspaces must then have it on the devices.
-cdef Needs rehearse(const Plan *plan, Writer write, int64_t segment_count) noexcept nogil
+cdef WorkspaceSize measure_workspace(
+    const Plan *plan, Writer write, int64_t segment_count) noexcept nogil
 # NULL if memory ran out.
 cdef Schedule *new_schedule(
     const Plan *plan, Writer write, int64_t segment_count, bint is_serial) noexcept nogil
-# Needs the engine's lock. The schedule is freed when this returns FINISHED.
+# Needs the progress lock. The schedule is freed when this returns FINISHED.
 cdef Progress advance_schedule(Operation *operation, Schedule *schedule) noexcept nogil
+
+
+# Starts the step or looks after it, under the progress lock. True if its state has changed.
+cdef bint advance_step(Operation *operation, Segment *segment, Step *step, int tag) noexcept nogil

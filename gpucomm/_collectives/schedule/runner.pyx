@@ -1,14 +1,30 @@
 """Runs a collective's segments, a few at a time, round by round."""
 
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
-from gpucomm._collectives.plan cimport HOST
-from gpucomm._collectives.schedule.segment cimport OVER, ROUND_COUNT, Step, begin_segment
-from gpucomm._collectives.schedule.steps cimport advance_step
-from gpucomm._mpi.table cimport mpi
-from gpucomm._progress.operation cimport FINISHED, MOVED, WAITING, fail_mpi
+from gpucomm._collectives.plan cimport HOST, Place
+from gpucomm._collectives.schedule.host_steps cimport copy_on_host, reduce_by_mpi
+from gpucomm._collectives.schedule.segment cimport (
+    COPY, DUE, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, begin_segment,
+)
+from gpucomm._driver.context cimport (
+    DEVICE_STREAM, DOWNLOAD_STREAM, UPLOAD_STREAM, Context, StreamRole, enter, internal_stream,
+    leave,
+)
+from gpucomm._driver.table cimport Fault, gc_stream
+from gpucomm._kernels.pack cimport queue_pack_range, queue_unpack_range
+from gpucomm._kernels.reduce cimport queue_reduce, reduce_on_host
+from gpucomm._mpi.collectives cimport kind_name
+from gpucomm._mpi.table cimport bytes_in, mpi
+from gpucomm._p2p.arguments cimport Arguments
+from gpucomm._p2p.calls cimport start_in_pass
+from gpucomm._progress.events cimport is_complete, record_done_event, start_copy
+from gpucomm._progress.operation cimport (
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, fail, fail_mpi, fail_with, has_failed,
+    release_operation,
+)
 
 from gpucomm._base import resources
 
@@ -18,14 +34,16 @@ cdef extern from "<stdlib.h>" nogil:
 cdef int64_t segments_run = 0, rounds_run = 0
 
 
-cdef Needs rehearse(const Plan *plan, Writer write, int64_t segment_count) noexcept nogil:
+cdef WorkspaceSize measure_workspace(
+    const Plan *plan, Writer write, int64_t segment_count,
+) noexcept nogil:
     cdef Segment segment
-    cdef Needs needs
+    cdef WorkspaceSize needs
     cdef int64_t index
     cdef int place
-    memset(&needs, 0, sizeof(Needs))
+    memset(&needs, 0, sizeof(WorkspaceSize))
     memset(&segment, 0, sizeof(Segment))
-    segment.plan, segment.is_rehearsal = plan, True
+    segment.plan, segment.is_measuring = plan, True
     needs.tracks = min(segment_count, <int64_t>TRACKS)
     for index in range(segment_count):
         begin_segment(&segment, index)
@@ -38,7 +56,7 @@ cdef Needs rehearse(const Plan *plan, Writer write, int64_t segment_count) noexc
 cdef Schedule *new_schedule(
     const Plan *plan, Writer write, int64_t segment_count, bint is_serial,
 ) noexcept nogil:
-    cdef Needs needs = rehearse(plan, write, segment_count)
+    cdef WorkspaceSize needs = measure_workspace(plan, write, segment_count)
     cdef Schedule *schedule = <Schedule *>calloc(1, sizeof(Schedule))
     cdef Track *track
     cdef size_t base
@@ -141,3 +159,171 @@ def _reset() -> None:
 
 
 resources.register("collectives", report=_report, reset=_reset, trim=lambda: None)
+
+
+# Carries out one step: a message through the transport, or work on the GPU or the host.
+#
+# A rank that has failed goes through the rest of its steps all the same, so that nobody waits for
+# it. It discards what it receives, and sends empty messages, which fail their receivers in turn.
+
+cdef void start_message(Operation *operation, Step *step, int tag) noexcept nogil:
+    cdef Piece piece = step.source if step.kind == SEND else step.target
+    cdef Arguments args
+    step.is_void = has_failed(operation)
+    if step.is_void:
+        if step.kind == RECEIVE:
+            step.discarded = <char *>malloc(piece.size)
+        piece = Piece(HOST, step.discarded, piece.size if step.discarded else 0, NULL, NULL, 0)
+    memset(&args, 0, sizeof(Arguments))
+    args.comm, args.mpi_comm = operation.comm, operation.comm.private_comm
+    args.peer, args.tag = step.peer, tag
+    args.buffer.address, args.buffer.datatype = piece.address, mpi.byte
+    args.buffer.count = args.buffer.size = piece.size
+    if piece.place != HOST:
+        args.buffer.memory = piece.memory[0]
+    elif step.whole_block != NULL and step.whole_block.count and not step.is_void:
+        args.buffer.count, args.buffer.datatype = step.whole_block.count, step.whole_block.datatype
+        args.buffer.layout = step.whole_block.packing
+
+    step.message = start_in_pass(&args, step.kind == SEND)
+    if step.message == NULL:
+        fail_mpi(operation, mpi.err_no_memory)
+
+
+cdef void take_failure(Operation *operation, const Operation *message) noexcept nogil:
+    if has_failed(message) and not has_failed(operation):
+        operation.failure = message.failure
+
+
+cdef bint has_reached_mpi(const Step *step) noexcept nogil:
+    return step.state == OVER or step.message != NULL and step.message.was_sent
+
+
+cdef void replace_if_unposted(Operation *operation, Step *step, int tag) noexcept nogil:
+    """The peer still expects a message, or has one on its way."""
+    cdef Operation *message = step.message
+    if step.is_void or message == NULL:
+        return
+    if message.is_abandoned or (
+        step.kind == SEND and atomic_load(&message.finished) and not message.was_sent
+    ):
+        take_failure(operation, message)
+        release_operation(message)
+        start_message(operation, step, tag)
+
+
+cdef inline bint is_short(const Step *step, int64_t size) noexcept nogil:
+    return size == 0 or size < step.target.size and step.whole_block == NULL
+
+
+cdef bint message_is_over(Operation *operation, const Plan *plan, Step *step) noexcept nogil:
+    cdef Operation *message = step.message
+    if message != NULL:
+        if not atomic_load(&message.finished):
+            operation.activity.obstacles |= message.activity.obstacles
+            return False
+        take_failure(operation, message)
+        if step.kind == RECEIVE and is_short(step, bytes_in(&message.status)):
+            fail(
+                operation, TRANSFER_FAILURE,
+                "%s did not get its %lld bytes from rank %d: that rank has failed, or its count "
+                "differs", kind_name(plan.kind), <long long>step.target.size, step.peer,
+            )
+        release_operation(message)
+    step.message = NULL
+    free(step.discarded)
+    return True
+
+
+cdef int queue_kernel(
+    Context *context, gc_stream stream, const Plan *plan, const Step *step, Fault *fault,
+) noexcept nogil:
+    cdef const Piece *source = &step.source
+    cdef const Piece *target = &step.target
+    if step.kind == REDUCTION:
+        return queue_reduce(
+            context, stream, plan.reduction.operator, plan.reduction.element,
+            <size_t>target.address, &step.operands, step.items, fault,
+        )
+    if source.layout != NULL:
+        return queue_pack_range(
+            context, stream, source.layout, <size_t>source.address, <size_t>target.address,
+            source.offset, source.size, fault,
+        )
+    return queue_unpack_range(
+        context, stream, target.layout, <size_t>target.address, <size_t>source.address,
+        target.offset, target.size, fault,
+    )
+
+
+cdef int start_kernel(Context *context, const Plan *plan, Step *step, Fault *fault) noexcept nogil:
+    cdef int result = -1, entered = enter(context, fault)
+    if entered < 0:
+        return -1
+    cdef gc_stream stream = internal_stream(context, DEVICE_STREAM, fault)
+    if stream != NULL and queue_kernel(context, stream, plan, step, fault) == 0:
+        result = record_done_event(context, stream, &step.event, fault)
+    leave(entered)
+    return result
+
+
+cdef void work_on_host(Operation *operation, const Plan *plan, Step *step) noexcept nogil:
+    cdef Fault fault
+    if step.kind == COPY:
+        copy_on_host(&step.target, &step.source)
+    elif plan.reduction.is_ours:
+        reduce_on_host(
+            plan.reduction.operator, plan.reduction.element, <size_t>step.target.address,
+            &step.operands, step.items,
+        )
+    elif reduce_by_mpi(
+        &plan.reduction, step.target.address, &step.operands, step.items, &fault
+    ) < 0:
+        fail_with(operation, &fault)
+
+
+cdef void start_work(Operation *operation, const Plan *plan, Step *step) noexcept nogil:
+    cdef Place target = step.target.place
+    cdef Place source = step.source.place if step.kind == COPY else target
+    cdef StreamRole role = DEVICE_STREAM
+    cdef Fault fault
+    cdef int result
+    if step.kind == COPY and step.source.size != step.target.size:
+        fail_mpi(operation, mpi.err_truncate)
+    if has_failed(operation):
+        return
+    if target == HOST and source == HOST:
+        work_on_host(operation, plan, step)
+        return
+    cdef Context *context = plan.workspaces[<int>(source if target == HOST else target)].context
+    if step.kind == REDUCTION or step.source.layout != NULL or step.target.layout != NULL:
+        result = start_kernel(context, plan, step, &fault)
+    else:
+        if target == HOST or source == HOST:
+            role = DOWNLOAD_STREAM if target == HOST else UPLOAD_STREAM
+        result = start_copy(
+            context, role, NULL, step.target.address, step.source.address, step.source.size,
+            &step.event, &fault,
+        )
+    if result < 0:
+        fail_with(operation, &fault)
+
+
+cdef bint advance_step(Operation *operation, Segment *segment, Step *step, int tag) noexcept nogil:
+    cdef bint is_message = step.kind in (SEND, RECEIVE), is_over, was_due = step.state == DUE
+    if was_due:
+        if step.earlier_send >= 0 and not has_reached_mpi(&segment.steps[step.earlier_send]):
+            return False
+        step.state = RUNNING
+        if is_message:
+            start_message(operation, step, tag)
+        else:
+            start_work(operation, segment.plan, step)
+    if is_message:
+        replace_if_unposted(operation, step, tag)
+        is_over = message_is_over(operation, segment.plan, step)
+    else:
+        is_over = is_complete(operation, &step.event)
+    if is_over:
+        step.state = OVER
+    return was_due or is_over

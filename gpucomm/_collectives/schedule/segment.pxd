@@ -5,7 +5,7 @@ from gpucomm._driver.pointer cimport Memory
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._kernels.reduce cimport Sources
 from gpucomm._message.blocks cimport Block, Side
-from gpucomm._progress.events cimport Marker
+from gpucomm._progress.events cimport Event
 from gpucomm._progress.operation cimport Operation
 
 
@@ -13,7 +13,7 @@ from gpucomm._progress.operation cimport Operation
 # match in the order of their rounds, and within a round in the order in which they were added.
 cdef enum Round:
     PACK
-    GATHER
+    COLLECT
     COMBINE
     CROSS
     FINISH
@@ -66,14 +66,14 @@ cdef struct Step:
     Operation *message
     bint is_void  # the message only stands in for one that a failure has prevented
     char *discarded
-    Marker marker
+    Event event
 
 
 # A bounded part of a collective, as steps. It does not depend on any other segment.
 cdef struct Segment:
     const Plan *plan
     int64_t index
-    bint is_rehearsal  # it only adds up the scratch that it takes
+    bint is_measuring  # it only adds up the scratch that it takes
     char *scratch[<int>PLACE_COUNT]
     int64_t scratch_used[<int>PLACE_COUNT]
     Step *steps
@@ -86,11 +86,11 @@ cdef struct Segment:
 cdef void begin_segment(Segment *segment, int64_t index) noexcept nogil
 
 # Steps on empty pieces are left out.
-cdef void send(Segment *segment, Round round, int peer, Piece source) noexcept nogil
-cdef void receive(Segment *segment, Round round, int peer, Piece target) noexcept nogil
-cdef void copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil
+cdef void add_send(Segment *segment, Round round, int peer, Piece source) noexcept nogil
+cdef void add_receive(Segment *segment, Round round, int peer, Piece target) noexcept nogil
+cdef void add_copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil
 # Those of one round run in order. The target and the operands are in the plan's reducing place.
-cdef void combine(
+cdef void add_combine(
     Segment *segment, Round round, Piece target, Sources operands, int64_t items) noexcept nogil
 
 cdef Piece take_scratch(Segment *segment, Place place, int64_t size) noexcept nogil

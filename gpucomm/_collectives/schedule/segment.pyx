@@ -19,7 +19,7 @@ cdef void begin_segment(Segment *segment, int64_t index) noexcept nogil:
 cdef Step *add_step(Segment *segment, StepKind kind, Round round, int64_t size) noexcept nogil:
     """NULL if there is nothing to add."""
     cdef Step *step
-    if size == 0 or segment.is_rehearsal or segment.is_out_of_memory:
+    if size == 0 or segment.is_measuring or segment.is_out_of_memory:
         return NULL
     if segment.step_count == segment.capacity:
         step = <Step *>realloc(segment.steps, (2 * segment.capacity + 4) * sizeof(Step))
@@ -34,7 +34,7 @@ cdef Step *add_step(Segment *segment, StepKind kind, Round round, int64_t size) 
     return step
 
 
-cdef void send(Segment *segment, Round round, int peer, Piece source) noexcept nogil:
+cdef void add_send(Segment *segment, Round round, int peer, Piece source) noexcept nogil:
     cdef Step *step = add_step(segment, SEND, round, source.size)
     # Peers that share a bucket wait for each other's sends needlessly, but not for long.
     cdef int *last = &segment.last_sends[<int>round][peer % PEER_BUCKETS]
@@ -43,7 +43,7 @@ cdef void send(Segment *segment, Round round, int peer, Piece source) noexcept n
         step.earlier_send, last[0] = last[0] - 1, segment.step_count
 
 
-cdef void receive(Segment *segment, Round round, int peer, Piece target) noexcept nogil:
+cdef void add_receive(Segment *segment, Round round, int peer, Piece target) noexcept nogil:
     cdef Step *step = add_step(segment, RECEIVE, round, target.size)
     if step != NULL:
         step.peer, step.target = peer, target
@@ -57,21 +57,21 @@ cdef bint crosses_gpus(const Plan *plan, Place first, Place second) noexcept nog
     return one != NULL and other != NULL and one.gpu != other.gpu  # a failed rank may have none
 
 
-cdef void copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil:
+cdef void add_copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil:
     cdef Step *step
     if is_same_piece(target, source):
         return
     if source.size == target.size and crosses_gpus(segment.plan, target.place, source.place):
         # As a message, so that the path is checked, and avoided if it is faulty.
-        receive(segment, round, segment.plan.channel.rank, target)
-        send(segment, round, segment.plan.channel.rank, source)
+        add_receive(segment, round, segment.plan.comm.rank, target)
+        add_send(segment, round, segment.plan.comm.rank, source)
         return
     step = add_step(segment, COPY, round, max(source.size, target.size))
     if step != NULL:
         step.target, step.source = target, source
 
 
-cdef void combine(
+cdef void add_combine(
     Segment *segment, Round round, Piece target, Sources operands, int64_t items,
 ) noexcept nogil:
     cdef Step *step = add_step(segment, REDUCTION, round, items)
@@ -91,7 +91,7 @@ cdef Piece take_scratch(Segment *segment, Place place, int64_t size) noexcept no
 
 cdef Piece snapshot(Segment *segment, Piece piece) noexcept nogil:
     cdef Piece packed = take_scratch(segment, piece.place, piece.size)
-    copy(segment, PACK, packed, piece)
+    add_copy(segment, PACK, packed, piece)
     return packed
 
 
@@ -103,7 +103,7 @@ cdef Piece writable(Segment *segment, Piece piece) noexcept nogil:
     if piece.layout == NULL:
         return piece
     cdef Piece packed = take_scratch(segment, piece.place, piece.size)
-    copy(segment, UNPACK, piece, packed)
+    add_copy(segment, UNPACK, piece, packed)
     return packed
 
 

@@ -46,18 +46,6 @@ typedef unsigned float_mode;
         if (usual != found) WRITE_MODE(found); \
     } while (0)
 
-HELPER gc_vector load_vector(gc_u64 address, unsigned nbytes)
-{
-    gc_vector vector = {{0}};
-    memcpy(&vector, (const void *)address, nbytes);
-    return vector;
-}
-
-HELPER void store_vector(gc_u64 address, unsigned nbytes, gc_vector vector)
-{
-    memcpy((void *)address, &vector, nbytes);
-}
-
 HELPER void reduce_whole_vectors(gc_kernel kernel, unsigned step, gc_reduction job)
 {
     job.step = step;

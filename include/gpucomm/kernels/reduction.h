@@ -1,33 +1,16 @@
 /* The arithmetic of reductions, 16 bytes at a time. The GPU, the emulator and the host all compile
- * this, and get the same bits. The includer defines HELPER, UNROLLED and ROLLED, and afterwards
- * `load_vector` and `store_vector`. `kernel` is meant to be a constant wherever it is passed. */
+ * this, and get the same bits. The includer defines HELPER, UNROLLED and ROLLED. `kernel` is
+ * meant to be a constant wherever it is passed. */
 #ifndef GPUCOMM_KERNELS_REDUCTION_H
 #define GPUCOMM_KERNELS_REDUCTION_H
 
 #include "gpucomm/kernels/floats.h"
 #include "gpucomm/kernels/parameters.h"
-
-typedef union {
-    unsigned char u8[16];
-    unsigned short u16[8];
-    unsigned u32[4];
-    gc_u64 u64[2];
-    signed char i8[16];
-    short i16[8];
-    int i32[4];
-    long long i64[2];
-    float f32[4];
-    double f64[2];
-} gc_vector;
+#include "gpucomm/kernels/vector.h"
 
 /* Widened 16-bit floats fill both parts, and all other elements the first. */
 typedef struct { gc_vector first, second; } gc_operand;
 
-/* Both take any address, and touch only its first `nbytes`, from 1 to 16. */
-HELPER gc_vector load_vector(gc_u64 address, unsigned nbytes);
-HELPER void store_vector(gc_u64 address, unsigned nbytes, gc_vector vector);
-
-#define EACH_LANE(lanes) UNROLLED for (unsigned i = 0; i < GC_VECTOR_BYTES / sizeof(lanes[0]); i++)
 #define STEP(step, field, result) \
     case step: \
         EACH_LANE(a.field) a.field[i] = result; \
