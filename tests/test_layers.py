@@ -1,13 +1,22 @@
 """Imports and cimports point down the table in docs/architecture.md."""
 
+import graphlib
 import re
 from pathlib import Path
 
 import pytest
 
+from gpucomm._base.route_table import ROUTES
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "gpucomm"
 TOP_DOWN = re.findall(r"^\| `(_\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+
+SOURCES = {}
+for _path in PACKAGE.rglob("*"):
+    if _path.suffix in (".py", ".pyx", ".pxd"):
+        _name = ".".join(_path.relative_to(ROOT).with_suffix("").parts)
+        SOURCES.setdefault(_name, []).append(_path)
 
 STATEMENT = re.compile(
     r"^ *(?:from (\.[\w.]*|gpucomm[\w.]*) c?import \(?\s*(\w+)|c?import (?:.*, *)?(gpucomm[\w.]*))"
@@ -57,3 +66,50 @@ def test_imports_point_down(layer):
         if imported not in allowed
     ]
     assert not upward
+
+
+def imports_of(path):
+    """The modules of the package that a source file needs as it loads."""
+    text = re.sub(r"^if TYPE_CHECKING:\n(?:(?:    .*)?\n)+", "", path.read_text(), flags=re.M)
+    for module, names in re.findall(r"^from (gpucomm\S*) c?import (\([^)]*\)|.*)", text, re.M):
+        inner = {f"{module}.{name}" for name in re.findall(r"\w+", names)} & SOURCES.keys()
+        yield from inner or {module}
+
+
+def test_a_folder_with_an_api_is_imported_through_that_alone():
+    guarded = {f"gpucomm.{path.parent.name}" for path in PACKAGE.glob("_*/api.p*")}
+    assert guarded >= {"gpucomm._p2p", "gpucomm._routes", "gpucomm._progress", "gpucomm._memory"}
+    around = [
+        f"{path.relative_to(ROOT)} imports {module}"
+        for name, paths in SOURCES.items()
+        if name.startswith("gpucomm._") and not name.startswith(("gpucomm._cli", "gpucomm.__"))
+        for path in paths
+        for module in imports_of(path)
+        if (folder := ".".join(module.split(".")[:2])) in guarded
+        and not name.startswith(f"{folder}.")
+        and module != f"{folder}.api"
+    ]
+    assert not around
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {
+        name: {module for path in paths for module in imports_of(path)} - {name}
+        for name, paths in SOURCES.items()
+    }
+    assert "gpucomm._sharing.view" in needs["gpucomm._sharing.lease"]
+    assert set(graphlib.TopologicalSorter(needs).static_order()) >= needs.keys()
+
+
+def test_no_headers_include_each_other_in_a_circle():
+    needs = {
+        path.name: re.findall(r'#include ["<](?:\w+/)*(\w+\.h)', path.read_text())
+        for path in (ROOT / "include").rglob("*.h")
+    }
+    assert set(graphlib.TopologicalSorter(needs).static_order()) >= needs.keys()
+
+
+@pytest.mark.parametrize("end", ["send", "recv"])
+def test_the_rendezvous_names_no_route(end):
+    words = set(re.findall(r"[a-z]+", (PACKAGE / f"_p2p/rendezvous_{end}.pyx").read_text().lower()))
+    assert not words & {row.name for row in ROUTES if row.carries == "large"}

@@ -4,8 +4,6 @@ from typing import Any, final
 import numpy as np
 from typing_extensions import disjoint_base
 
-from gpucomm._arrays.description import Element
-
 @final
 class Description:
     @property
@@ -63,10 +61,6 @@ def describe_memory(
     owner: object,
 ) -> Description: ...
 def describe_address(address: int) -> Description: ...
-
-from typing import Any, final
-
-import numpy as np
 
 @final
 class Element:

@@ -15,7 +15,7 @@ from gpucomm._arrays.indexing import select
 from gpucomm._arrays.protocols import describe
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
 from gpucomm._driver.streams import LEGACY_STREAM, stream_handle
-from gpucomm._memory import allocation
+from gpucomm._memory.api import allocation
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray

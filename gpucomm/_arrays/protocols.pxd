@@ -1,5 +1,4 @@
-from gpucomm._arrays.description cimport Described, Description
-from gpucomm._driver.table cimport gc_stream
+from gpucomm._arrays.description cimport Description
 
 
 cdef enum:
@@ -12,17 +11,3 @@ cdef enum:
 cdef Description find_array(object source, int purpose)
 # Raises BufferTypeError instead.
 cdef Description read_array(object source, int purpose)
-
-
-# Whether `read_numpy` may be used with this NumPy.
-cdef bint numpy_layout_is_known() except -1
-
-# Each fills a new description, up to but not including `locate`.
-cdef int read_numpy(Description array, object source) except -1
-cdef int read_described(Description array, Described source) except -1
-cdef int read_buffer(Description array, object source, bint writable) except -1
-cdef int read_interface(Description array, object source, object interface) except -1
-cdef int read_cupy(Description array, object source) except -1
-
-# NULL where a CUDA array interface names no stream, or stream 0.
-cdef gc_stream interface_stream(object interface) except? NULL

@@ -8,7 +8,8 @@ from cpython.number cimport PyNumber_Index
 from cpython.object cimport PyObject
 
 from gpucomm._arrays.description cimport (
-    element_of_character, element_of_dtype, element_of_format, element_of_typestr, new_description,
+    Described, element_of_character, element_of_dtype, element_of_format, element_of_typestr,
+    new_description,
 )
 from gpucomm._arrays.dlpack cimport (
     DL_CUDA, DL_MAJOR, DL_MINOR, carry_over, consumer_stream, dl_exchange, dl_versioned,
@@ -17,7 +18,7 @@ from gpucomm._arrays.dlpack cimport (
 from gpucomm._driver.context cimport Context, context_of_memory, leave
 from gpucomm._driver.devices cimport context_in_use, context_of, make_current, wait_for_stream
 from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
-from gpucomm._driver.table cimport GC_STREAM_LEGACY, Fault, driver_error
+from gpucomm._driver.table cimport GC_STREAM_LEGACY, Fault, driver_error, gc_stream
 
 import numpy as np
 
@@ -355,6 +356,7 @@ cdef enum:
 
 
 cdef bint numpy_layout_is_known() except -1:
+    """Whether `read_numpy` may be used with this NumPy."""
     probe = np.empty((2, 3), np.int16)
     dtype = probe.dtype
     cdef numpy_array *fields = <numpy_array *><PyObject *>probe
@@ -430,6 +432,7 @@ cdef int read_buffer(Description array, object source, bint writable) except -1:
 
 
 cdef gc_stream interface_stream(object interface) except? NULL:
+    """NULL where a CUDA array interface names no stream, or stream 0."""
     stream = interface.get("stream")
     return NULL if stream is None else <gc_stream><size_t>PyNumber_Index(stream)
 
@@ -465,6 +468,7 @@ cdef int read_interface(Description array, object source, object interface) exce
 
 
 cdef int read_cupy(Description array, object source) except -1:
+    """Each fills a new description, up to but not including `locate`."""
     # Its CUDA array interface is slower, hides bfloat16, and names the current device's stream.
     pointer = source.data
     array.address = pointer.ptr

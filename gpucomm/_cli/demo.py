@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     return job.run_on_pair(_demo, options, {})
 
 
-def _demo(pair: job.Team) -> None:
+def _demo(pair: job.RankGroup) -> None:
     heading = machine.testbed_lines(pair.testbed)
     if _NO_GPU in os.environ:
         heading[0] = f"No GPU was found, so this runs on {machine.EMULATOR_CAVEAT}"
@@ -45,7 +45,7 @@ def _demo(pair: job.Team) -> None:
     pair.say("", "Every array arrived intact.")
 
 
-def _there_and_back(pair: job.Team, size: int) -> float:
+def _there_and_back(pair: job.RankGroup, size: int) -> float:
     """The median one-way time. Raises unless both ranks received the right bytes."""
     expected = np.frombuffer(np.random.default_rng(size).bytes(size), np.uint8)
     received = gpucomm.to_device(~expected, device=pair.device)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Team:
+class RankGroup:
     """One rank's view of the ranks that take part."""
 
     comm: "MPI.Intracomm"  # wrapped
@@ -75,21 +75,21 @@ def own_job_environment() -> dict[str, str]:
 
 
 def run_on_pair(
-    body: Callable[[Team], None], options: argparse.Namespace, settings: Mapping[str, str]
+    body: Callable[[RankGroup], None], options: argparse.Namespace, settings: Mapping[str, str]
 ) -> int:
     """Returns the exit status. `settings` are environment variables that the ranks must have."""
     return _run(body, options, settings, None)
 
 
 def run_on_all(
-    body: Callable[[Team], None], options: argparse.Namespace, settings: Mapping[str, str]
+    body: Callable[[RankGroup], None], options: argparse.Namespace, settings: Mapping[str, str]
 ) -> int:
     """The same on every rank, for a command that has the `--ranks` option."""
     return _run(body, options, settings, ranks_to_start(options))
 
 
 def _run(
-    body: Callable[[Team], None],
+    body: Callable[[RankGroup], None],
     options: argparse.Namespace,
     settings: Mapping[str, str],
     ranks: int | None,
@@ -134,9 +134,9 @@ def aborting_on_error(world: "MPI.Intracomm") -> Iterator[None]:
         world.Abort(1)  # other ranks may be waiting for this one
 
 
-def _take_part(body: Callable[[Team], None], plain: "MPI.Intracomm") -> int:
+def _take_part(body: Callable[[RankGroup], None], plain: "MPI.Intracomm") -> int:
     try:
-        body(_form_team(plain))
+        body(_join_ranks(plain))
     except failure.RefusalError as error:
         if plain.rank == 0:
             failure.report(type(error), error, None)
@@ -144,7 +144,7 @@ def _take_part(body: Callable[[Team], None], plain: "MPI.Intracomm") -> int:
     return 0
 
 
-def _form_team(plain: "MPI.Intracomm") -> Team:
+def _join_ranks(plain: "MPI.Intracomm") -> RankGroup:
     node = plain.Split_type(machine.load_mpi().COMM_TYPE_SHARED)
     devices = machine.require_devices()
     device = devices[node.rank % len(devices)]
@@ -153,7 +153,7 @@ def _form_team(plain: "MPI.Intracomm") -> Team:
         "nodes": plain.allreduce(int(node.rank == 0)),
     }
     node.Free()
-    return Team(gpucomm.wrap(plain), device["ordinal"], testbed)
+    return RankGroup(gpucomm.wrap(plain), device["ordinal"], testbed)
 
 
 def routes_taken() -> str:

@@ -3,14 +3,14 @@ from libc.stdint cimport int64_t
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.operation cimport Operation
-from gpucomm._progress.wire cimport Control
+from gpucomm._progress.api cimport Control, Operation
 
 
 cdef bint is_small_size(const Plan *plan, int64_t size) noexcept nogil
 
-# Each round is one of MPI's collectives, so it must be the caller's turn. It blocks unless there
-# is a request, and its second function follows once it is over. The first returns MPI's code.
+# Each round is one of MPI's collectives, so the caller's sequence number must be current. It blocks
+# unless there is a request, and its second function follows once it is over. The first returns
+# MPI's code.
 
 cdef int hear_root(Plan *plan, Handle *request) noexcept nogil
 cdef int follow_root(Plan *plan, Fault *fault) noexcept nogil
@@ -37,7 +37,7 @@ cdef bint is_heard(Operation *operation, SentNotifications *notifications) noexc
 # says so.
 cdef void fail_if_notified(Operation *operation, const Plan *plan) noexcept nogil
 
-# A quick look without the lock. False means that there is no alarm.
+# A quick look without the lock. False means that there is none.
 cdef bint may_have_notifications(const Plan *plan) noexcept nogil
 
 

@@ -11,7 +11,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport atomic_load, atomic_store
+from gpucomm._base.threads cimport assert_held, atomic_load, atomic_store
 from gpucomm._collectives.ordering cimport collective_comm
 from gpucomm._collectives.plan cimport (
     AGREED_NUMBERS, ANY_NEEDS_SCHEDULE, ANY_NEEDS_SLICES, LARGEST_SIZE, MINUS_SMALLEST_SIZE,
@@ -21,13 +21,11 @@ from gpucomm._mpi.collectives cimport (
     EXSCAN, GATHER, REDUCE, REDUCE_SCATTER, SCAN, Operand, broadcast_number, find_maxima, kind_name,
 )
 from gpucomm._mpi.table cimport SYNCHRONOUS, Status, abort_job, mpi, mpi_result, post_send
-from gpucomm._progress.communicator cimport (
-    RECENT_CALLS, CallSize, Communicator, ErrorNotification, read_record, record_agreeing,
+from gpucomm._progress.api cimport (
+    CONTROL_AGREEING, CONTROL_ERROR, CONTROL_TAG, RECENT_CALLS, TEXT_SIZE, TRANSFER_FAILURE,
+    CallSize, Communicator, ErrorNotification, active_operations, fail, progress_lock,
+    read_controls, read_record, record_agreeing, request_is_over, set_control_handler,
 )
-from gpucomm._progress.control cimport read_controls, set_control_handler
-from gpucomm._progress.engine cimport active_operations
-from gpucomm._progress.operation cimport TRANSFER_FAILURE, fail, request_is_over
-from gpucomm._progress.wire cimport CONTROL_AGREEING, CONTROL_ERROR, CONTROL_TAG, TEXT_SIZE
 
 from gpucomm._base import settings
 
@@ -129,6 +127,7 @@ cdef bint gets_our_data(const Plan *plan, int rank) noexcept nogil:
 
 
 cdef SentNotifications *notify_error(Operation *operation, const Plan *plan) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Communicator *comm = plan.comm
     cdef SentNotifications *notifications
     cdef int rank
@@ -153,6 +152,7 @@ cdef SentNotifications *notify_error(Operation *operation, const Plan *plan) noe
 
 
 cdef bint is_heard(Operation *operation, SentNotifications *notifications) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Status status
     read_controls(operation.comm)  # another rank may have failed too
     while notifications.unheard:
@@ -166,6 +166,7 @@ cdef bint is_heard(Operation *operation, SentNotifications *notifications) noexc
 
 
 cdef void fail_if_notified(Operation *operation, const Plan *plan) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Communicator *comm = plan.comm
     cdef ErrorNotification **link = &comm.notifications
     cdef ErrorNotification *notification

@@ -4,9 +4,7 @@ from gpucomm._collectives.agreeing cimport SentNotifications
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._collectives.schedule.runner cimport Schedule, WorkspaceSize
 from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.engine cimport Caller
-from gpucomm._progress.events cimport Event
-from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.api cimport Caller, Event, Operation
 
 
 cdef struct Collective:

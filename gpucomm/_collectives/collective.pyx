@@ -29,15 +29,12 @@ from gpucomm._driver.context cimport let_go_of_context
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.collectives cimport EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective
 from gpucomm._mpi.table cimport Status, mpi
-from gpucomm._p2p.housekeeping cimport BlockedCall, begin_blocked_call, end_blocked_call
-from gpucomm._progress.control cimport has_delivered, read_controls
-from gpucomm._progress.engine cimport operations_needing_python, spin, submit, wake_progress_thread
-from gpucomm._progress.events cimport is_complete
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, check_mpi, check_result, fail_mpi, has_failed,
-    new_operation, request_is_over,
+from gpucomm._p2p.api cimport BlockedCall, begin_blocked_call, end_blocked_call
+from gpucomm._progress.api cimport (
+    FINISHED, FOR_ORDER, FOR_PEER, FOR_SLOT, MOVED, WAITING, Progress, check_mpi, check_result,
+    fail_mpi, has_delivered, has_failed, is_complete, new_operation, operations_needing_python,
+    read_controls, request_is_over, spin, submit, wake_progress_thread,
 )
-from gpucomm._progress.trace cimport FOR_ORDER, FOR_PEER, FOR_SLOT
 
 cdef enum:
     POLLS_BETWEEN_READS = 64

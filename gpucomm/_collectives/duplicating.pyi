@@ -1,8 +1,7 @@
 from mpi4py import MPI
 
-from gpucomm._p2p.comm_view import CommView
-from gpucomm._p2p.state import CommState
-from gpucomm._progress.request import Pending
+from gpucomm._p2p.api import CommState, CommView
+from gpucomm._progress.api import Pending
 
 def must_hold_back(comm_view: CommView, info: MPI.Info | None) -> bool: ...
 def await_idups(comm_view: CommView) -> None: ...

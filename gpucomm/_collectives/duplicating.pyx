@@ -1,4 +1,4 @@
-"""Idup: duplicating the private communicator is a collective on it, and so must wait its turn.
+"""Idup: duplicating the private communicator is a collective on it, and so is posted in sequence.
 
 Open MPI's Idup posts further collectives on the parent as it progresses, and the progress thread
 moves it on at another moment on each rank. So there, later calls on the parent wait until it is
@@ -16,19 +16,13 @@ from gpucomm._collectives.ordering cimport (
 )
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Handle, Status, comm_slot, mpi, request_slot
-from gpucomm._p2p.comm_view cimport CommView
-from gpucomm._p2p.state cimport CommState, attach_communicator, unattached
-from gpucomm._progress.communicator cimport CollectiveState, Communicator, release_communicator
-from gpucomm._progress.engine cimport (
-    FROM_CALL, FROM_INSIDE_MPI, current_caller, spin, submit, thread_is_wanted,
-    wake_progress_thread,
+from gpucomm._p2p.api cimport CommState, CommView, attach_communicator, unattached
+from gpucomm._progress.api cimport (
+    FINISHED, FOR_ORDER, FROM_CALL, FROM_INSIDE_MPI, MOVED, WAITING, CollectiveState, Communicator,
+    Operation, Pending, Progress, attach_grequest, current_caller, describe, fail_mpi, fail_with,
+    has_failed, is_tracing, label_of, new_operation, release_communicator, request_is_over, spin,
+    submit, thread_is_wanted, wake_progress_thread,
 )
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Operation, Progress, fail_mpi, fail_with, has_failed, new_operation,
-    request_is_over,
-)
-from gpucomm._progress.request cimport Pending, attach_grequest
-from gpucomm._progress.trace cimport FOR_ORDER, describe, is_tracing, label_of
 
 from mpi4py import MPI
 
@@ -197,8 +191,8 @@ def attach_when_made(
 ) -> Pending:
     """Make `request` stand for `making`, which is making `mpi_comm`, and for attaching `child`.
 
-    Without `making`, the Idup is made here when its turn comes, and only then has `mpi_comm` a
-    handle.
+    Without `making`, the Idup is made here once its sequence number is current, and only then has
+    `mpi_comm` a handle.
     """
     global idup_posts_later
     idup_posts_later = workarounds.IDUP_POSTS_LATER and MPI.Query_thread() == MPI.THREAD_MULTIPLE

@@ -1,10 +1,10 @@
+from typing import final
+
 from mpi4py import MPI
 
-from gpucomm._p2p.comm_view import CommView
+from gpucomm._p2p.api import CommView
 
 def start_broadcast(comm_view: CommView, buf: object, root: int) -> MPI.Request: ...
-
-from typing import final
 
 @final
 class SharedScratch: ...

@@ -31,26 +31,18 @@ from gpucomm._driver.pointer cimport is_on_device, query_memory
 from gpucomm._driver.table cimport Fault, driver_error, gc_stream
 from gpucomm._kernels.module cimport why_no_kernels
 from gpucomm._kernels.pack cimport prepare_layout
-from gpucomm._memory.scratch cimport borrow, would_overdraw
+from gpucomm._memory.api cimport borrow, would_overdraw
 from gpucomm._message.blocks cimport Argument, Side, stored_blocks
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.collectives cimport BCAST, NEIGHBOR_ALLTOALL, find_maxima, kind_name
 from gpucomm._mpi.table cimport Handle, mpi, mpi_result, request_slot
-from gpucomm._p2p.comm_view cimport CommView
-from gpucomm._p2p.housekeeping cimport BlockedCall, begin_blocked_call, end_blocked_call
-from gpucomm._progress.communicator cimport record_small_call
-from gpucomm._progress.control cimport has_delivered
-from gpucomm._progress.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, progress_lock, spin, submit_later, wake_progress_thread,
-)
-from gpucomm._progress.events cimport bind_to_stream, record_ready_event
-from gpucomm._progress.operation cimport (
-    UNSUPPORTED_FAILURE, Operation, fail_mpi, fail_with, failure_error, has_failed,
-    run_deferred_releases,
-)
-from gpucomm._progress.request cimport attach_grequest, new_request, set_pending
-from gpucomm._progress.trace cimport (
-    FOR_PEER, Activity, begin_activity, describe, end_activity, is_tracing, label_of,
+from gpucomm._p2p.api cimport BlockedCall, CommView, begin_blocked_call, end_blocked_call
+from gpucomm._progress.api cimport (
+    FOR_PEER, FROM_CALL, FROM_RELAXED_CALL, UNSUPPORTED_FAILURE, Activity, Operation,
+    attach_grequest, begin_activity, bind_to_stream, describe, end_activity, fail_mpi, fail_with,
+    failure_error, has_delivered, has_failed, is_tracing, label_of, new_request, progress_lock,
+    record_ready_event, record_small_call, run_deferred_releases, set_pending, spin, submit_later,
+    wake_progress_thread,
 )
 
 from mpi4py import MPI
@@ -306,6 +298,7 @@ cdef dict call_names = {}
 
 
 cdef bint needs_set_up(CollectiveCall call) noexcept:
+    """Whether the call has any dealings with a GPU, or copies to make for MPI's own collective."""
     cdef gc_stream stream = call.comm_view.stream
     if call.plan.is_small and call.plan.flags & NEEDS_SCHEDULE or call.error is not None:
         return True
@@ -429,6 +422,8 @@ cdef int take_device_memory(Pending pending, CollectiveCall call) except -1:
 
 
 cdef int set_up(Pending pending, CollectiveCall call) except -1:
+    """Marks the streams and takes the memory, on the caller's thread. A driver's failure goes into
+    the operation, which must still run, since the other ranks will."""
     cdef Operation *operation = pending.operation
     cdef Plan *plan = &call.plan
     cdef gc_stream view_stream = call.comm_view.stream
@@ -454,7 +449,7 @@ cdef int set_up(Pending pending, CollectiveCall call) except -1:
     return 0
 
 
-# Keeps many collectives in flight within the scratch pool's limit, by having them take turns.
+# Keeps many collectives in flight within the scratch pool's limit, by running them in sequence.
 
 @cython.final
 cdef class SharedScratch:
@@ -462,6 +457,8 @@ cdef class SharedScratch:
 
 
 cdef SharedScratch take_shared_scratch(object earlier, Context *context, size_t size):
+    """`earlier` maps to the scratch of collectives that every rank has started before this one, and
+    may be None. The result's `last_user`, if it has one, must finish before the memory is used."""
     cdef SharedScratch shared
     if earlier is not None and would_overdraw(size):
         for shared in list(earlier.values()):
@@ -473,6 +470,7 @@ cdef SharedScratch take_shared_scratch(object earlier, Context *context, size_t 
 
 
 cdef int pass_on(object earlier, SharedScratch shared, Pending user) except -1:
+    """Makes it available to later collectives."""
     shared.last_user = user
     # To the end, so that the first is the one that has waited longest.
     earlier.pop(id(shared), None)

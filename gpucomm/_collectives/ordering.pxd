@@ -3,8 +3,7 @@ from libc.stdint cimport int64_t
 
 from gpucomm._base.threads cimport atomic_add, atomic_load
 from gpucomm._mpi.table cimport Handle, mpi
-from gpucomm._progress.communicator cimport CollectiveState, Communicator, Nodes
-from gpucomm._progress.engine cimport FROM_CALL, spin
+from gpucomm._progress.api cimport FROM_CALL, CollectiveState, Communicator, Nodes, spin
 
 
 cdef enum:

@@ -6,11 +6,11 @@ from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport Memory, follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._kernels.reduce cimport gc_element, gc_operator
-from gpucomm._memory.pinned cimport Slot
+from gpucomm._memory.api cimport Slot
 from gpucomm._message.blocks cimport Side
 from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, CollectiveArguments, Kind
 from gpucomm._mpi.table cimport Handle, mpi
-from gpucomm._progress.communicator cimport Communicator, Nodes
+from gpucomm._progress.api cimport Communicator, Nodes
 
 
 # Where bytes are. The two buffers may be on different devices.

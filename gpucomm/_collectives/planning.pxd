@@ -1,9 +1,9 @@
 cimport cython
 
-from gpucomm._collectives.plan cimport Plan, Reduction
+from gpucomm._collectives.plan cimport Plan
 from gpucomm._message.blocks cimport Argument
 from gpucomm._mpi.collectives cimport Kind
-from gpucomm._p2p.comm_view cimport CommView
+from gpucomm._p2p.api cimport CommView
 
 
 # A topology's edges at this rank. Constant.
@@ -35,10 +35,3 @@ cdef bint means_in_place(spec) except -1
 cdef CollectiveCall plan_call(
     CommView comm_view, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
     bint blocks)
-
-
-# Checks the operation against the buffers, either of which may be None. It fills in all that
-# MPI's own collective needs.
-cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument received) except -1
-# The rest, which only a schedule needs.
-cdef int choose_arithmetic(Reduction *reduction, op) except -1

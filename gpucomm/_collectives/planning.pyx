@@ -6,13 +6,12 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from gpucomm._arrays.description cimport element_of
-from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER
+from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, element_of
 from gpucomm._collectives.agreeing cimport is_small_size
 from gpucomm._collectives.algorithms.stand_ins cimport may_overwrite_input
 from gpucomm._collectives.ordering cimport tag_of_call
 from gpucomm._collectives.plan cimport (
-    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, is_reduction, is_staged, op_handle,
+    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, Neighbours, Reduction, is_reduction, is_staged, op_handle,
     side_involves_gpu,
 )
 from gpucomm._driver.context cimport expect_foreign_code
@@ -33,7 +32,7 @@ from gpucomm._mpi.collectives cimport (
     Operand, in_place_address,
 )
 from gpucomm._mpi.table cimport Handle, mpi, op_slot
-from gpucomm._progress.communicator cimport CollectiveState
+from gpucomm._progress.api cimport CollectiveState
 
 from mpi4py import MPI
 
@@ -483,6 +482,8 @@ cdef int check_operation(Handle op, Facts facts) except -1:
 
 
 cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument received) except -1:
+    """Checks the operation against the buffers, either of which may be None. It fills in all that
+    MPI's own collective needs."""
     cdef Argument argument = received if sent is None else sent
     cdef Facts facts = argument.facts
     reduction.op = op_slot(op)
@@ -512,6 +513,7 @@ cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument receiv
 
 
 cdef int choose_arithmetic(Reduction *reduction, op) except -1:
+    """The rest, which only a schedule needs."""
     operator = operators.get(op_handle(reduction))
     reduction.commutes = operator is not None or op.Is_commutative()
     if reduction.is_half or operator is None:

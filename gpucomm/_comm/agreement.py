@@ -10,14 +10,13 @@ from mpi4py import MPI
 
 from gpucomm._base import log, route_table, settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._collectives.duplicating import attach_when_made, await_earlier_collectives
+from gpucomm._collectives.api import attach_when_made, await_earlier_collectives
 from gpucomm._comm import handles
 from gpucomm._driver import table as driver
-from gpucomm._memory.ipc_handle import identity_of_process
+from gpucomm._memory.api import identity_of_process
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep
-from gpucomm._p2p.comm_view import CommView
-from gpucomm._p2p.state import CommState
+from gpucomm._p2p.api import CommState, CommView
 
 # Goes up with every change to _progress/wire.pxd, to what its messages mean, or to a
 # collective's steps.

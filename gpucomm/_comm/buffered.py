@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from gpucomm._arrays.protocols import inspect
+from gpucomm._arrays.api import inspect
 from gpucomm._comm.guards import holds_device_memory
 from gpucomm._comm.handles import comm_view_of
-from gpucomm._p2p.state import open_states
+from gpucomm._p2p.api import open_states
 
 
 class _HostCopy(np.ndarray[Any, Any]):

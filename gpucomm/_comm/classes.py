@@ -22,7 +22,7 @@ from gpucomm._comm.handles import VIEW_SLOT, ViewOptions, handle_state, options_
 from gpucomm._comm.views import is_plain, new_view, with_view_slot
 from gpucomm._driver.streams import stream_handle
 from gpucomm._mpi.internals import replace
-from gpucomm._p2p.comm_view import CommView
+from gpucomm._p2p.api import CommView
 
 AnyComm = TypeVar("AnyComm", bound="Comm")
 AnyIntracomm = TypeVar("AnyIntracomm", bound="Intracomm")

@@ -2,17 +2,18 @@
 
 cimport cython
 
-from gpucomm._arrays.protocols cimport WITHOUT_DRIVER
+from gpucomm._arrays.api cimport WITHOUT_DRIVER
 from gpucomm._base.threads cimport atomic_add
-from gpucomm._collectives.execute cimport all_suit_mpi, run_planned, start_planned
-from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.planning cimport CollectiveCall, Edges, means_in_place, plan_call
+from gpucomm._collectives.api cimport (
+    CollectiveCall, Edges, Plan, all_suit_mpi, means_in_place, plan_call, run_planned,
+    start_planned,
+)
 from gpucomm._comm.handles cimport comm_view_of
 from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
 from gpucomm._mpi.internals cimport copy_handle
-from gpucomm._p2p.comm_view cimport CommView
-from gpucomm._progress.request cimport new_request, set_pending
+from gpucomm._p2p.api cimport CommView
+from gpucomm._progress.api cimport new_request, set_pending
 
 import array
 import contextlib
@@ -20,7 +21,7 @@ from operator import index
 
 from mpi4py import MPI
 
-from gpucomm._collectives.duplicating import await_idups
+from gpucomm._collectives.api import await_idups
 from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._mpi import originals
 from gpucomm._mpi.collectives import KINDS

@@ -9,7 +9,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._collectives.duplicating import (
+from gpucomm._collectives.api import (
     await_earlier_collectives,
     await_idups,
     must_hold_back,
@@ -28,8 +28,8 @@ from gpucomm._comm.handles import (
 from gpucomm._comm.views import copy_as, without_view
 from gpucomm._mpi import originals, workarounds
 from gpucomm._mpi.internals import copy_handle, keep
-from gpucomm._p2p.comm_view import CommView
-from gpucomm._progress.engine import pause_progress_thread, resume_progress_thread
+from gpucomm._p2p.api import CommView
+from gpucomm._progress.api import pause_progress_thread, resume_progress_thread
 
 Method = Callable[..., Any]
 

@@ -11,10 +11,11 @@ from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport monotonic_seconds
 from gpucomm._comm.handles cimport find_state
 from gpucomm._mpi.internals cimport comm_fields, is_null
-from gpucomm._p2p.comm_view cimport CommView
-from gpucomm._p2p.housekeeping cimport BlockedCall, begin_blocked_call, end_blocked_call
-from gpucomm._p2p.state cimport may_have_late_failures, raise_late_failure, start_transport
-from gpucomm._progress.trace cimport Activity, describe, is_reporting, label_of
+from gpucomm._p2p.api cimport (
+    BlockedCall, CommView, begin_blocked_call, end_blocked_call, may_have_late_failures,
+    raise_late_failure, start_p2p,
+)
+from gpucomm._progress.api cimport Activity, describe, is_reporting, label_of
 
 import functools
 from types import MethodType
@@ -87,7 +88,7 @@ cdef int begin_watch(Watch watch, const char *name, comm, CommView comm_view) ex
     if not isinstance(comm, MPI.Comm) or not comm or not MPI.Is_initialized() or MPI.Is_finalized():
         return 0
     if comm_view is None:
-        start_transport()
+        start_p2p()
         text = f"rank {comm.rank} of {comm.name or 'a communicator without a name'}"
         label = watch.kept = text.encode()
     else:

@@ -2,8 +2,7 @@
 
 from cpython.number cimport PyNumber_Index
 
-from gpucomm._arrays.description cimport Description
-from gpucomm._arrays.protocols cimport ONLY_LOOKING, WITH_STREAM, find_array
+from gpucomm._arrays.api cimport ONLY_LOOKING, WITH_STREAM, Description, find_array
 from gpucomm._driver.devices cimport context_of, wait_for_stream
 from gpucomm._driver.pointer cimport MEMORY_MANAGED, is_on_device
 from gpucomm._message.datatypes cimport Facts, facts_of, facts_of_typecode, reaches_device

@@ -1,6 +1,6 @@
 from cpython.object cimport PyObject
 
-from gpucomm._p2p.comm_view cimport CommView
+from gpucomm._p2p.api cimport CommView
 
 
 # Borrowed, for an MPI.Comm: an CommView, a HostOnly, or None if gpucomm leaves it to mpi4py.

@@ -12,7 +12,7 @@ from libc.string cimport memset
 from gpucomm._base.threads cimport atomic_load
 from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in, is_null
 from gpucomm._mpi.table cimport Handle, mpi
-from gpucomm._progress.engine cimport FROM_CALL, spin
+from gpucomm._progress.api cimport FROM_CALL, spin
 
 import enum
 

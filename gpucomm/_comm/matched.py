@@ -13,8 +13,8 @@ from mpi4py import MPI
 from gpucomm._comm.guards import guarded
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep, kept_by
-from gpucomm._objects import messages
-from gpucomm._p2p.comm_view import CommView, Match
+from gpucomm._objects.api import messages
+from gpucomm._p2p.api import CommView, Match
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,18 @@ from typing import Any
 import mpi4py
 from mpi4py import MPI
 
-from gpucomm._collectives.duplicating import await_idups
+from gpucomm._collectives.api import await_idups
 from gpucomm._comm.collectives import neighbors_of
 from gpucomm._comm.handles import comm_view_of
 from gpucomm._mpi import originals
-from gpucomm._objects import collectives, reductions
-from gpucomm._objects.collectives import ObjectCollective
-from gpucomm._objects.reductions import Combiner, fold, running_totals
+from gpucomm._objects.api import (
+    Combiner,
+    ObjectCollective,
+    collectives,
+    fold,
+    reductions,
+    running_totals,
+)
 
 # Otherwise mpi4py gathers the operands, and applies the operation from left to right.
 _FAST_REDUCE = getattr(mpi4py.rc, "fast_reduce", True) not in (False, "no")

@@ -7,8 +7,8 @@ from mpi4py.MPI import ANY_SOURCE, ANY_TAG
 
 from gpucomm._comm.handles import comm_view_of
 from gpucomm._comm.matched import matched_probe
-from gpucomm._objects import messages
-from gpucomm._p2p.comm_view import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE
+from gpucomm._objects.api import messages
+from gpucomm._p2p.api import BUFFERED_MODE, STANDARD_MODE, SYNCHRONOUS_MODE
 
 
 class Objects:

@@ -3,7 +3,7 @@ from typing import Any, final
 
 from mpi4py import MPI
 
-from gpucomm._p2p.comm_view import CommView
+from gpucomm._p2p.api import CommView
 
 METHODS: dict[str, Callable[..., Any]]
 

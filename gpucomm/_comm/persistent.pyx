@@ -9,7 +9,7 @@ cimport cython
 
 from gpucomm._mpi.internals cimport copy_handle, is_null, keep_in, kept_in, request_fields
 from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS
-from gpucomm._progress.request cimport Pending
+from gpucomm._progress.api cimport Pending
 
 import copy
 import weakref

@@ -4,7 +4,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
-from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.api cimport Description
 from gpucomm._comm.handles cimport comm_view_of
 from gpucomm._driver.context cimport (
     DEVICE_STREAM, Context, enter, internal_stream, leave, relax_capture, restore_capture,
@@ -12,14 +12,13 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.devices cimport context_at, wait_for_stream
 from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
 from gpucomm._driver.table cimport Fault, driver_error, gc_address, gc_stream
-from gpucomm._memory.scratch cimport is_overdrawn
+from gpucomm._memory.api cimport is_overdrawn
 from gpucomm._message.buffer cimport LAYOUT_BYTES, Buffer
 from gpucomm._message.message cimport Message, is_view, parse_message, refuse_mixed_orders
 from gpucomm._mpi.table cimport BUFFERED, STANDARD, SYNCHRONOUS, SendMode, mpi
-from gpucomm._objects.snapshots cimport order_after, queue_copy
-from gpucomm._p2p.comm_view cimport CommView
-from gpucomm._p2p.packing cimport peek_on_host
-from gpucomm._progress.request cimport new_request, set_pending
+from gpucomm._objects.api cimport order_after, queue_copy
+from gpucomm._p2p.api cimport CommView, peek_on_host
+from gpucomm._progress.api cimport new_request, set_pending
 
 from mpi4py import MPI
 
@@ -64,7 +63,7 @@ cdef Message copy_on_device(Message sent, Message received, gc_stream view_strea
     """Also makes `received` come after the copy, whatever stream it named."""
     cdef Buffer *buffer = &sent.buffer
     cdef gc_stream stream = view_stream if view_stream != NULL else received.buffer.stream
-    # Its pack is then the copy, and the transport unpacks only after that.
+    # Its pack is then the copy, and the receive unpacks only after that.
     cdef bint both_are_scattered = buffer.scattered != NULL and received.buffer.scattered != NULL
     if both_are_scattered and sent is not received:
         received.packed_first = sent

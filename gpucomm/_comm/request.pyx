@@ -11,15 +11,11 @@ from gpucomm._base.threads cimport atomic_load, atomic_publish
 from gpucomm._comm.persistent cimport Persistent, persistent_of
 from gpucomm._driver.worker cimport is_inside_pass
 from gpucomm._mpi.internals cimport is_null, kept_in, request_fields
-from gpucomm._p2p.native_receives cimport ShortReceive, record_truncation
-from gpucomm._progress.engine cimport (
-    FROM_CALL, active_operations, advance_now, attend, poll, spin, wait_for,
-)
-from gpucomm._progress.operation cimport (
-    Operation, finish_release, run_deferred_releases, take_over_release,
-)
-from gpucomm._progress.request cimport (
-    Awaited, Pending, linked_pending, linked_type, set_pending, wait_for_all, wait_for_one,
+from gpucomm._p2p.api cimport ShortReceive, record_truncation
+from gpucomm._progress.api cimport (
+    FROM_CALL, Awaited, Operation, Pending, active_operations, advance_now, attend, finish_release,
+    linked_pending, linked_type, poll, run_deferred_releases, set_pending, spin, take_over_release,
+    wait_for, wait_for_all, wait_for_one,
 )
 
 from mpi4py import MPI

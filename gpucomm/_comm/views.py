@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from gpucomm._comm.handles import VIEW_SLOT, ViewOptions, handle_state, options_of
 from gpucomm._mpi.internals import copy_handle
-from gpucomm._p2p.comm_view import CommView
+from gpucomm._p2p.api import CommView
 
 AnyComm = TypeVar("AnyComm", bound=MPI.Comm)
 

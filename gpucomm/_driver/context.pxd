@@ -70,7 +70,7 @@ cdef int close_mapping(Context *context, gc_address base) noexcept nogil
 cdef int unregister_memory(Context *context, void *address) noexcept nogil
 
 # These two need the context to be current.
-# A lane is a non-blocking stream that must never wait for a user's stream, since all share it.
+# An internal stream is non-blocking, and must never wait for a user's stream, since all share it.
 cdef gc_stream internal_stream(Context *context, StreamRole role, Fault *fault) noexcept nogil
 # A pooled event, recorded on the stream. Give it back with `recycle_event`.
 cdef gc_event record_event(Context *context, gc_stream stream, Fault *fault) noexcept nogil

@@ -11,7 +11,7 @@ cdef struct Dimension:
     int64_t stride
 
 
-# Ties a run table to one of its copies on a device, which run_tables.pyx owns.
+# Ties a run table to one of its copies on a device, which pack.pyx owns.
 cdef struct TableLink:
     int64_t is_abandoned  # set atomically when the table goes, which never touches the link again
     TableLink *next

@@ -26,7 +26,7 @@ cdef extern from "gpucomm/kernels/parameters.h" nogil:
 # NULL if the context has its kernels; else why not, as text for `count_fallback` that is never
 # freed. The first call for a context links and loads them, which may wait for the whole device.
 cdef const char *why_no_kernels(Context *context) noexcept nogil
-# Queues a kernel over `items` loop turns. The context must be current, and have its kernels.
+# Queues a kernel over `items` loop iterations. The context must be current, and have its kernels.
 cdef int launch(
     Context *context, gc_stream stream, gc_kernel kernel, void *parameters, int64_t items,
     Fault *fault) noexcept nogil

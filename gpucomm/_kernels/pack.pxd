@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t
 
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport Fault, gc_address, gc_stream
-from gpucomm._kernels.layout cimport LayoutData, RunTable
+from gpucomm._kernels.layout cimport LayoutData
 
 
 # All are safe on any thread without the GIL, and make the context current themselves. The first
@@ -32,21 +32,3 @@ cdef int prepare_layout(Context *context, const LayoutData *layout, Fault *fault
 # True where there are no kernels: the calls above may then wait for the work that is already
 # in their stream, so give them an idle one.
 cdef bint queueing_may_block(Context *context) noexcept nogil
-
-
-# Safe on any thread without the GIL. The context must be current, capture relaxed, and the table's
-# owner alive.
-
-# The table's copy in the context, ready for any stream. Zero means that `fault` is set.
-cdef gc_address table_on_device(Context *context, RunTable *table, Fault *fault) noexcept nogil
-# Keeps that copy as it is until the work now in the stream is done. Returns -1, with nothing left
-# running, on a fault.
-cdef int keep_for_stream(
-    Context *context, RunTable *table, gc_stream stream, Fault *fault) noexcept nogil
-
-
-# Packs or unpacks with the driver's copies alone, and may wait for the stream. The context must be
-# current, and capture relaxed. Returns -1, with nothing left running, on a fault.
-cdef int move_by_copies(
-    gc_stream stream, const LayoutData *layout, gc_address base, gc_address packed,
-    int64_t first_byte, int64_t nbytes, bint unpack, Fault *fault) noexcept nogil

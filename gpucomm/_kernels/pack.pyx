@@ -18,7 +18,7 @@ from gpucomm._driver.table cimport (
     failed, gc_copy_2d, gc_event, gc_result,
 )
 from gpucomm._driver.worker cimport assert_may_block
-from gpucomm._kernels.layout cimport TableLink
+from gpucomm._kernels.layout cimport RunTable, TableLink
 from gpucomm._kernels.module cimport GC_MOVE_FEW_AXES, GC_MOVE_MANY_AXES, launch, why_no_kernels
 
 from gpucomm._base import resources
@@ -315,6 +315,7 @@ cdef Upload *upload_table(Context *context, RunTable *table, Fault *fault) noexc
 
 
 cdef gc_address table_on_device(Context *context, RunTable *table, Fault *fault) noexcept nogil:
+    """The table's copy in the context, ready for any stream. Zero means that `fault` is set."""
     cdef Upload *upload = find_upload(context, table)
     if upload == NULL:
         pthread_mutex_lock(&pool_lock)
@@ -328,6 +329,8 @@ cdef gc_address table_on_device(Context *context, RunTable *table, Fault *fault)
 cdef int keep_for_stream(
     Context *context, RunTable *table, gc_stream stream, Fault *fault,
 ) noexcept nogil:
+    """Keeps that copy as it is until the work now in the stream is done. Returns -1, with nothing
+    left running, on a fault."""
     cdef Upload *upload = find_upload(context, table)
     drop_finished_readers(upload, True)
     cdef Reader *reader = <Reader *>calloc(1, sizeof(Reader))
@@ -613,6 +616,8 @@ cdef int move_by_copies(
     gc_stream stream, const LayoutData *layout, gc_address base, gc_address packed,
     int64_t first_byte, int64_t nbytes, bint unpack, Fault *fault,
 ) noexcept nogil:
+    """Packs or unpacks with the driver's copies alone, and may wait for the stream. The context
+    must be current, and capture relaxed. Returns -1, with nothing left running, on a fault."""
     cdef CopyJob job = CopyJob(stream, layout, unpack, fault, 0, 0, 0)
     cdef End strided = End(base + layout.offset, 0, False)
     if copy_range(&job, 0, strided, End(packed, 0, False), layout.size, first_byte, nbytes) == 0:

@@ -1,6 +1,5 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 
-from gpucomm._base.threads cimport pthread_cond_t, pthread_mutex_t
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport Fault, gc_address
 from gpucomm._driver.worker cimport Job
@@ -43,7 +42,7 @@ cdef void make_room_for(uint64_t process) noexcept nogil
 cdef void forget_unreachable(bint (*can_ask)(uint64_t process) noexcept nogil) noexcept nogil
 
 
-# For ipc_cache.pyx and eviction.pyx. Others use `Mapping.base` alone.
+# Other modules use `Mapping.base` alone.
 
 
 cdef struct Exporter
@@ -73,46 +72,3 @@ cdef struct Exporter:
     int mapping_count
     Mapping *latest  # the idle mapping that the limit does not count
     Exporter *next
-
-
-cdef struct Cache:
-    # Guards the rest. Never held across a driver call: open and close may wait for the GPU.
-    pthread_mutex_t lock
-    pthread_cond_t changed  # an open or a close has ended
-    Exporter *exporters
-    Mapping *oldest_idle
-    Mapping *newest_idle
-    int64_t mappings, mapped_bytes, idle_bytes
-    int64_t spare_bytes  # idle, and no peer's latest
-    int64_t hits, opens, closes
-    int closes_under_way
-    int unwanted
-
-
-cdef Cache cache
-
-# All of these need the lock.
-
-cdef Mapping *find_mapping(const IpcHandle *source, Context *context) noexcept nogil
-# Its mappings, in every context, are among this one and those that `next_in_bucket` leads to.
-cdef Mapping *bucket_of(uint64_t process, uint64_t buffer_id) noexcept nogil
-# One that is `changing`. NULL if memory ran out.
-cdef Mapping *add_entry(const IpcHandle *source, Context *context) noexcept nogil
-cdef void remove_entry(Mapping *mapping) noexcept nogil
-cdef void begin_idling(Mapping *mapping) noexcept nogil
-cdef void end_idling(Mapping *mapping) noexcept nogil
-cdef void set_unwanted(Mapping *mapping, bint is_unwanted) noexcept nogil
-# Whether closes have fallen so far behind the limit that nothing more should be mapped.
-cdef bint is_far_over_limit() noexcept nogil
-# The idle mapping to close first if the cache is over its limit, and else NULL.
-cdef Mapping *first_over_limit() noexcept nogil
-# For one that is neither used nor idling. Lets go of the lock meanwhile.
-cdef void close_unused(Mapping *mapping) noexcept nogil
-
-
-# Both need the cache's lock.
-
-
-cdef void start_eviction_thread() noexcept nogil
-# Call when a mapping has become idle or unwanted.
-cdef void wake_eviction_thread() noexcept nogil

@@ -1,13 +1,14 @@
 """The cache of mappings of peers' memory: what messages and views open, reuse and let go of."""
 
+from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from gpucomm._base.log cimport LOG_DEBUG, LOG_WARNING, log
 from gpucomm._base.threads cimport (
     assert_that, monotonic_seconds, pthread_atfork, pthread_cond_broadcast, pthread_cond_signal,
-    pthread_cond_wait, pthread_join, pthread_mutex_lock, pthread_mutex_unlock, pthread_t,
-    start_thread, use_monotonic_clock, wait_until,
+    pthread_cond_t, pthread_cond_wait, pthread_join, pthread_mutex_lock, pthread_mutex_t,
+    pthread_mutex_unlock, pthread_t, start_thread, use_monotonic_clock, wait_until,
 )
 from gpucomm._driver.context cimport (
     close_mapping, enter, is_alive, leave, relax_capture, restore_capture,
@@ -22,6 +23,23 @@ from gpucomm._memory.ipc_handle cimport process_identity
 import atexit
 
 from gpucomm._base import resources, settings
+
+
+cdef struct Cache:
+    # Guards the rest. Never held across a driver call: open and close may wait for the GPU.
+    pthread_mutex_t lock
+    pthread_cond_t changed  # an open or a close has ended
+    Exporter *exporters
+    Mapping *oldest_idle
+    Mapping *newest_idle
+    int64_t mappings, mapped_bytes, idle_bytes
+    int64_t spare_bytes  # idle, and no peer's latest
+    int64_t hits, opens, closes
+    int closes_under_way
+    int unwanted
+
+
+cdef Cache cache
 
 cdef double SECONDS_OUT_OF_STEADY_USE = 5
 
@@ -335,6 +353,7 @@ cdef inline Mapping **link_to_bucket(uint64_t process, uint64_t buffer_id) noexc
 
 
 cdef Mapping *bucket_of(uint64_t process, uint64_t buffer_id) noexcept nogil:
+    """Its mappings, in every context, are among this and those that `next_in_bucket` leads to."""
     return link_to_bucket(process, buffer_id)[0]
 
 
@@ -414,6 +433,7 @@ cdef void end_idling(Mapping *mapping) noexcept nogil:
 
 
 cdef void set_unwanted(Mapping *mapping, bint is_unwanted) noexcept nogil:
+    """One that is `changing`. NULL if memory ran out."""
     if is_unwanted != (mapping.unwanted_since != 0):
         cache.unwanted += 1 if is_unwanted else -1
         mapping.unwanted_since = monotonic_seconds() if is_unwanted else 0
@@ -421,10 +441,12 @@ cdef void set_unwanted(Mapping *mapping, bint is_unwanted) noexcept nogil:
 
 
 cdef bint is_far_over_limit() noexcept nogil:
+    """Whether closes have fallen so far behind the limit that nothing more should be mapped."""
     return cache.spare_bytes - spare_limit > max(spare_limit, <int64_t>LEAST_BACKLOG)
 
 
 cdef Mapping *first_over_limit() noexcept nogil:
+    """The idle mapping to close first if the cache is over its limit, and else NULL."""
     if cache.spare_bytes <= spare_limit:
         return NULL
     cdef Mapping *mapping = cache.oldest_idle
@@ -434,6 +456,7 @@ cdef Mapping *first_over_limit() noexcept nogil:
 
 
 cdef void close_unused(Mapping *mapping) noexcept nogil:
+    """For one that is neither used nor idling. Lets go of the lock meanwhile."""
     mapping.changing = True
     cache.closes_under_way += 1
     pthread_mutex_unlock(&cache.lock)
@@ -580,6 +603,7 @@ cdef void start_eviction_thread() noexcept nogil:
 
 
 cdef void wake_eviction_thread() noexcept nogil:
+    """Call when a mapping has become idle or unwanted."""
     if has_work() and not evictor.has_seen_work:
         pthread_cond_signal(&evictor.wake_up)
 

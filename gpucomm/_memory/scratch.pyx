@@ -124,8 +124,8 @@ cdef int give_back(ScratchBlock block) except -1:
 @cython.final
 @cython.no_gc
 cdef class Scratch:
-    """`size` bytes on loan until this object goes; an array of bytes whose stream is the one that
-    last wrote it. Whoever transfers it keeps it alive until the transfer is over."""
+    """`size` bytes of the pool, until this object goes; an array of bytes whose stream is the one
+    that last wrote it. Whoever transfers it keeps it alive until the transfer is over."""
 
     def __dealloc__(self):
         if self.block is not None:

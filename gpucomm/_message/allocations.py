@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpucomm._arrays.description import Description, describe_address
+from gpucomm._arrays.api import Description, describe_address
 from gpucomm._base.errors import BufferValueError, UnsupportedError
 from gpucomm._kernels.layout import Layout
 

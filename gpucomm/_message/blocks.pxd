@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.api cimport Description
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport gc_stream
 from gpucomm._kernels.layout cimport LayoutData

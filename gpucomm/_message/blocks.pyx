@@ -7,7 +7,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
+from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.layout cimport Layout
 from gpucomm._message.buffer cimport LAYOUT_BYTES

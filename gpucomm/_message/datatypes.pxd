@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
-from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.api cimport Description
 from gpucomm._message.buffer cimport Arrangement
 
 

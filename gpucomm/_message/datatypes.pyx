@@ -2,7 +2,7 @@
 
 cimport cython
 
-from gpucomm._arrays.description cimport Element
+from gpucomm._arrays.api cimport Element
 from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
 from gpucomm._driver.pointer cimport Memory, is_on_device, query_memory
 from gpucomm._driver.table cimport Fault, driver_error, driver_loaded

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.api cimport Description
 from gpucomm._kernels.layout cimport Layout
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._message.datatypes cimport Facts
@@ -12,7 +12,7 @@ cdef class Message:
     cdef object owner  # keeps the memory valid for as long as this object lives
     cdef object layout  # the same for `buffer.scattered`
     cdef bint owns_datatype  # so the program cannot free it
-    cdef bint awaits_pack  # the transport's
+    cdef bint awaits_pack  # for `_p2p`
     cdef Message packed_first  # if not this one itself: the send whose pack must precede its unpack
 
 
@@ -45,8 +45,6 @@ cdef Layout layout_of_view(Description array, bint writable)
 # For the two buffers of one call, neither with a derived datatype.
 cdef int refuse_mixed_orders(Description sent, Description received) except -1
 
-# Each finishes a message that has bytes, and whose count and size are set.
-cdef int lay_out_view(Message message, Description array, bint writable) except -1
 # For a type with gaps or a derived one that reaches device memory. `buffer.memory` is what lies
 # at the buffer's address, and becomes what lies under the data.
 cdef int lay_out_on_device(Message message, Facts facts, bint ordered) except -1

@@ -5,7 +5,7 @@ from cpython.number cimport PyNumber_Index
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
-from gpucomm._arrays.protocols cimport FOR_WRITING, WITH_STREAM, read_array
+from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, read_array
 from gpucomm._driver.pointer cimport Memory, is_on_device
 from gpucomm._driver.table cimport GC_STREAM_LEGACY
 from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_UNIFORM
@@ -338,6 +338,7 @@ cdef Layout layout_of_view(Description array, bint writable):
 
 
 cdef int lay_out_view(Message message, Description array, bint writable) except -1:
+    """Each finishes a message that has bytes, and whose count and size are set."""
     cdef Buffer *buffer = &message.buffer
     cdef Geometry geometry = usable_geometry(array, writable)
     if is_on_device(&buffer.memory):

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucomm._arrays import frameworks
-from gpucomm._arrays.description import describe_address
-from gpucomm._arrays.device_array import DeviceArray, empty
+from gpucomm._arrays.api import DeviceArray, describe_address, empty, frameworks
 from gpucomm._base.errors import TransferError
 from gpucomm._driver.objects import available
 from gpucomm._driver.streams import LEGACY_STREAM
-from gpucomm._memory.scratch import borrow_on
+from gpucomm._memory.api import borrow_on
 from gpucomm._objects import snapshots
 
 Shape = tuple[int, ...]
@@ -277,23 +275,23 @@ class _Jax(Kind):
         jax = self._require("jax", self._current_gpu)
         device, dtype = self._current_gpu(jax), jax.numpy.dtype(dtype_name)
         size, ordinal = math.prod(shape) * dtype.itemsize, device.local_hardware_id
-        landing = None
+        target = None
         if size:
             # JAX has no array that may be written, and its pool holds most of the GPU's memory.
-            loan = borrow_on(ordinal, size)
-            landing = DeviceArray._wrap(loan.address, shape, None, dtype, ordinal, False, loan)
+            scratch = borrow_on(ordinal, size)
+            target = DeviceArray._wrap(scratch.address, shape, None, dtype, ordinal, False, scratch)
 
         def finish() -> Any:
             with self._outside_mesh(jax):
-                if landing is None:
+                if target is None:
                     array = jax.device_put(np.empty(shape, dtype), device)
                 else:
-                    array = jax.dlpack.from_dlpack(landing).copy().block_until_ready()
+                    array = jax.dlpack.from_dlpack(target).copy().block_until_ready()
                 if is_weak:  # which no public function can say
                     array = jax._src.lax.lax._convert_element_type(array, dtype, weak_type=True)
             return array
 
-        return Room(landing, finish)
+        return Room(target, finish)
 
 
 KINDS = {kind.name: kind for kind in (_Plain(), _Numba(), _Cupy(), _Torch(), _Jax())}

@@ -10,11 +10,10 @@ from mpi4py import MPI
 
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._base.signals import uninterrupted
-from gpucomm._collectives.execute import start_broadcast
+from gpucomm._collectives.api import start_broadcast
 from gpucomm._objects import pickling
 from gpucomm._objects.pickled_objects import ARRAYS_AT_ONCE, PickledCall, PickledObject, make_rooms
-from gpucomm._p2p.comm_view import CommView
-from gpucomm._p2p.state import CommState, state_by_identity
+from gpucomm._p2p.api import CommState, CommView, state_by_identity
 
 
 def _take_part(

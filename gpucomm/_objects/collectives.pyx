@@ -7,7 +7,7 @@ it cannot pickle, it replaces by a pickle that raises on arrival.
 cimport cython
 from libc.stdint cimport int64_t
 
-from gpucomm._p2p.comm_view cimport CommView
+from gpucomm._p2p.api cimport CommView
 
 import pickle
 import threading
@@ -20,7 +20,7 @@ from gpucomm._mpi import originals
 from gpucomm._objects.broadcasts import announce, broadcast
 from gpucomm._objects.messages import serialise
 from gpucomm._objects.pickled_objects import PickledCall, PickledObject
-from gpucomm._p2p.comm_view import send_out_of_band
+from gpucomm._p2p.api import send_out_of_band
 
 cdef object loads = MPI.pickle.loads
 cdef object buffer_of = MPI.buffer

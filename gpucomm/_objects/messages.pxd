@@ -1,7 +1,6 @@
 cimport cython
 
 from gpucomm._message.message cimport Message
-from gpucomm._p2p.comm_view cimport CommView
 
 
 @cython.final
@@ -16,7 +15,3 @@ cdef class PickleBuffer:
     cdef bytes label_before
 
     cdef int settle(self) except -1
-
-
-# Call before the receive into `room` is posted.
-cdef PickleBuffer new_pickle_buffer(CommView comm_view, Message room)

@@ -1,9 +1,9 @@
-from typing import Any
+from typing import Any, final
 
 from mpi4py import MPI
 
 from gpucomm._objects.pickling import Arrays
-from gpucomm._p2p.comm_view import CommView, Match
+from gpucomm._p2p.api import CommView, Match
 
 def serialise(obj: object) -> tuple[bytes, Arrays]: ...
 def send(comm_view: CommView, obj: object, dest: int, tag: int, mode: int) -> None: ...
@@ -24,8 +24,6 @@ def exchange(
 ) -> Any: ...
 def ireceive(comm_view: CommView, buf: object, source: int, tag: int) -> MPI.Request: ...
 def ireceive_matched(comm_view: CommView, match: Match) -> MPI.Request: ...
-
-from typing import final
 
 @final
 class PickleBuffer: ...

@@ -9,10 +9,8 @@ from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport driver_loaded
 from gpucomm._message.message cimport host_bytes, parse_message
 from gpucomm._mpi.table cimport STANDARD, SYNCHRONOUS, SendMode, mpi
-from gpucomm._p2p.calls cimport Call
-from gpucomm._p2p.comm_view cimport Match, discard_message
-from gpucomm._p2p.eager_send cimport announce_error
-from gpucomm._progress.request cimport link_pending, new_request, set_pending
+from gpucomm._p2p.api cimport Call, CommView, Match, announce_error, discard_message
+from gpucomm._progress.api cimport link_pending, new_request, set_pending
 
 import contextlib
 import threading
@@ -278,6 +276,7 @@ cdef class PickleBuffer:
 
 
 cdef PickleBuffer new_pickle_buffer(CommView comm_view, Message room):
+    """Call before the receive into `room` is posted."""
     cdef PickleBuffer buffer = PickleBuffer.__new__(PickleBuffer)
     buffer.room = room
     if not comm_view.comm.has_devices:

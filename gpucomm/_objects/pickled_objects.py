@@ -19,9 +19,13 @@ from gpucomm._base.signals import uninterrupted
 from gpucomm._message.message import scrap
 from gpucomm._objects import pickling, snapshots
 from gpucomm._objects.array_kinds import KINDS, Kind, Room, Snapshot
-from gpucomm._p2p.comm_view import receive_out_of_band, send_out_of_band
-from gpucomm._p2p.out_of_band import has_room_for_snapshots
-from gpucomm._p2p.state import CommState, state_by_identity
+from gpucomm._p2p.api import (
+    CommState,
+    has_room_for_snapshots,
+    receive_out_of_band,
+    send_out_of_band,
+    state_by_identity,
+)
 
 # Each receive that is posted reserves address space.
 ARRAYS_AT_ONCE = 64

@@ -7,7 +7,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._arrays.device_array import DeviceArray, to_device
+from gpucomm._arrays.api import DeviceArray, to_device
 from gpucomm._objects import collectives
 from gpucomm._objects.collectives import ObjectCollective
 

@@ -1,7 +1,7 @@
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._kernels.layout cimport Layout
-from gpucomm._memory.scratch cimport Scratch
+from gpucomm._memory.api cimport Scratch
 
 
 # These need the GIL, and refuse a stream under capture. A stream may be in any context; the

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from gpucomm._memory.scratch import Scratch
+from gpucomm._memory.api import Scratch
 
 def pack(
     address: int, dims: Sequence[tuple[int, int]], itemsize: int, stream: int, owner: object

@@ -1,6 +1,6 @@
 """Copies of device arrays, queued in a stream, for sends that must not see later changes."""
 
-from gpucomm._arrays.dlpack cimport consumer_stream
+from gpucomm._arrays.api cimport consumer_stream
 from gpucomm._driver.context cimport context_from_handle, leave, order_streams
 from gpucomm._driver.devices cimport (
     choose_context, choose_device, context_at, context_of, make_current, make_current_for,
@@ -10,7 +10,7 @@ from gpucomm._driver.table cimport (
     GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, Fault, check, cu, driver_error, failed, gc_context,
 )
 from gpucomm._kernels.pack cimport queue_pack
-from gpucomm._memory.scratch cimport borrow
+from gpucomm._memory.api cimport borrow
 
 
 cdef Context *home_of(gc_stream stream, Context *context) except NULL:

@@ -4,7 +4,7 @@ from gpucomm._driver.pointer cimport follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport Handle, SendMode, mpi
-from gpucomm._progress.communicator cimport Communicator, Peer
+from gpucomm._progress.api cimport Communicator, Peer
 
 
 cdef struct Arguments:

@@ -3,8 +3,7 @@ from cpython.object cimport PyObject
 from gpucomm._message.message cimport Message
 from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._p2p.arguments cimport Arguments
-from gpucomm._progress.communicator cimport PostedReceive, Probed
-from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.api cimport Operation, PostedReceive, Probed
 
 
 # One direction of a call. MPI carries it alone where it can; otherwise an operation does.

@@ -4,7 +4,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from gpucomm._arrays.description cimport Description
+from gpucomm._arrays.api cimport Description
 from gpucomm._base.counters cimport ROUTE_HOST
 from gpucomm._base.threads cimport (
     acquire, atomic_add, atomic_load, atomic_store, monotonic_seconds, release,
@@ -12,7 +12,7 @@ from gpucomm._base.threads cimport (
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu
-from gpucomm._memory.scratch cimport is_overdrawn
+from gpucomm._memory.api cimport is_overdrawn
 from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_MIXED
 from gpucomm._message.message cimport hold_datatype
 from gpucomm._mpi.table cimport (
@@ -29,18 +29,13 @@ from gpucomm._p2p.receive cimport (
     adopt_received, post_prepared_receive, prepare_receive, watch_host_receive,
 )
 from gpucomm._p2p.rendezvous_send cimport prepare_rendezvous_send
-from gpucomm._progress.communicator cimport Communicator
-from gpucomm._progress.engine cimport (
-    FROM_CALL, FROM_RELAXED_CALL, Caller, active_operations, leave_unobserved, progress_lock, spin,
-    submit, submit_idle, submit_later, wait_for, wait_native, wake_progress_thread,
+from gpucomm._progress.api cimport (
+    FINISHED, FROM_CALL, FROM_RELAXED_CALL, RTS_SIZE, WAITING, Caller, Communicator, Pending,
+    Progress, active_operations, attach_grequest, describe, fail_mpi, failure_error, has_failed,
+    is_tracing, label_of, lacks_memory, leave_unobserved, new_operation, progress_lock,
+    record_transfer, release_operation, run_deferred_releases, spin, submit, submit_idle,
+    submit_later, take_over_release, wait_for, wait_native, wake_progress_thread,
 )
-from gpucomm._progress.operation cimport (
-    FINISHED, WAITING, Progress, fail_mpi, failure_error, has_failed, lacks_memory, new_operation,
-    record_transfer, release_operation, run_deferred_releases, take_over_release,
-)
-from gpucomm._progress.request cimport Pending, attach_grequest
-from gpucomm._progress.trace cimport describe, is_tracing, label_of
-from gpucomm._progress.wire cimport RTS_SIZE
 
 from mpi4py import MPI
 
@@ -520,7 +515,7 @@ cdef object error_of_call(const Call *call):
 
 
 cdef object close_call(Call *call, bint is_over):
-    """Lets go of what the leg holds. Returns its error, or None."""
+    """Lets go of what the call holds. Returns its error, or None."""
     error = None
     if call == NULL:
         return None

@@ -5,7 +5,7 @@ from gpucomm._message.message cimport Message
 from gpucomm._mpi.table cimport SendMode
 from gpucomm._p2p.calls cimport Call
 from gpucomm._p2p.state cimport CommState
-from gpucomm._progress.communicator cimport Communicator, Probed
+from gpucomm._progress.api cimport Communicator, Probed
 
 
 cdef class Match:

@@ -3,7 +3,7 @@ from typing import Any, final
 from mpi4py import MPI
 
 from gpucomm._p2p.state import CommState
-from gpucomm._progress.request import Pending
+from gpucomm._progress.api import Pending
 
 STANDARD_MODE: int
 SYNCHRONOUS_MODE: int

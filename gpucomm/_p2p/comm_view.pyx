@@ -20,8 +20,9 @@ from gpucomm._p2p.matching cimport ProbeResult, probe
 from gpucomm._p2p.native_receives cimport is_short_receive, watch_short_receive
 from gpucomm._p2p.out_of_band cimport start_out_of_band
 from gpucomm._p2p.packing cimport add_scratch
-from gpucomm._progress.communicator cimport out_of_band_tag, out_of_band_tags
-from gpucomm._progress.request cimport Pending, new_request, set_pending
+from gpucomm._progress.api cimport (
+    Pending, new_request, out_of_band_tag, out_of_band_tags, set_pending,
+)
 
 import contextlib
 import time

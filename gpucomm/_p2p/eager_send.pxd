@@ -1,5 +1,5 @@
 from gpucomm._p2p.arguments cimport Arguments, SendSequence
-from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.api cimport Operation
 
 
 # On the user's thread; nothing reaches MPI yet. NULL if memory ran out.

@@ -7,27 +7,24 @@ from libc.string cimport memcpy
 
 from gpucomm._base.counters cimport NO_PINNED_SLOT, ROUTE_HOST, ROUTE_INLINE, count_fallback
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport acquire, release
+from gpucomm._base.threads cimport acquire, assert_held, release
 from gpucomm._driver.context cimport DOWNLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault
-from gpucomm._memory.pinned cimport (
+from gpucomm._memory.api cimport (
     GROWING, POOL_SMALL, Shortage, Slot, return_slot, slot_size, take_slot,
 )
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport STANDARD, Handle, mpi, post_send
 from gpucomm._p2p.arguments cimport advance_send_sequence, anchor_comm, involves_gpu, is_next_send
 from gpucomm._p2p.packing cimport Packing, end_pack, has_moved, prepare_pack
-from gpucomm._progress.engine cimport progress_lock, submit_later, wake_progress_thread
-from gpucomm._progress.events cimport (
-    Event, bind_to_stream, download_in_stream, is_complete, record_ready_event, start_copy,
+from gpucomm._progress.api cimport (
+    FINISHED, FOR_ORDER, FOR_SLOT, MOVED, RTS_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Event,
+    Progress, RtsBytes, bind_to_stream, check_mpi, download_in_stream, fail, fail_mpi, fail_with,
+    has_failed, is_complete, lacks_memory, new_operation, progress_lock, record_ready_event,
+    record_transfer, release_operation, request_is_over, start_copy, submit_later,
+    wake_progress_thread,
 )
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, check_mpi, fail, fail_mpi, fail_with,
-    has_failed, lacks_memory, new_operation, record_transfer, release_operation, request_is_over,
-)
-from gpucomm._progress.trace cimport FOR_ORDER, FOR_SLOT
-from gpucomm._progress.wire cimport RTS_SIZE, TEXT_SIZE, RtsBytes
 
 from gpucomm._base.errors import DriverError
 
@@ -216,6 +213,7 @@ cdef bint send_notice(
 cdef bint announce_failure(
     Operation *send, const Arguments *args, SendSequence *sequence,
 ) noexcept nogil:
+    assert_held(&progress_lock)
     # On the private communicator, whoever started the send tells the peer in a way of its own.
     if send.failure.fault.call == NULL or args.mpi_comm != args.comm.mpi_comm:
         return False

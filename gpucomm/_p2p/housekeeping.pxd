@@ -1,5 +1,4 @@
-from gpucomm._progress.communicator cimport Communicator
-from gpucomm._progress.trace cimport Activity
+from gpucomm._progress.api cimport Activity, Communicator
 
 
 # The list of open communicators. Safe anywhere. A communicator must be off it before its last
@@ -10,7 +9,7 @@ cdef int count_open_communicators() noexcept nogil
 # With a new reference; NULL if there is none.
 cdef Communicator *any_open_communicator() noexcept nogil
 
-# Afterwards an idle helper makes no MPI call.
+# Afterwards an idle progress thread makes no MPI call.
 cdef void stop_housekeeping() noexcept nogil
 
 

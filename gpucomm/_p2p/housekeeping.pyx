@@ -13,16 +13,11 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
     pthread_mutex_unlock,
 )
-from gpucomm._memory.ipc_cache cimport forget_freed, forget_unreachable, make_room_for
-from gpucomm._memory.ipc_handle cimport check_exports
-from gpucomm._progress.communicator cimport CallSize, read_record, release_communicator
-from gpucomm._progress.control cimport notify, read_controls, set_control_handler
-from gpucomm._progress.engine cimport (
-    keep_ticking, run_as_pass, set_tick_callback, start_housekeeping,
-)
-from gpucomm._progress.trace cimport check_activity
-from gpucomm._progress.wire cimport (
-    CONTROL_AGREEING, CONTROL_FREED, CONTROL_SHORT_OF_MEMORY, Control, ControlKind,
+from gpucomm._memory.api cimport check_exports, forget_freed, forget_unreachable, make_room_for
+from gpucomm._progress.api cimport (
+    CONTROL_AGREEING, CONTROL_FREED, CONTROL_SHORT_OF_MEMORY, CallSize, Control, ControlKind,
+    check_activity, keep_ticking, notify, read_controls, read_record, release_communicator,
+    run_as_pass, set_control_handler, set_tick_callback, start_housekeeping,
 )
 
 cdef enum:
@@ -53,7 +48,7 @@ cdef void list_communicator(Communicator *comm) noexcept nogil:
     communicator_count += 1
     pthread_mutex_unlock(&list_lock)
     if comm.has_devices:
-        start_housekeeping(keep_house)
+        start_housekeeping(housekeeping_callback)
 
 
 cdef void unlist_communicator(Communicator *comm) noexcept nogil:
@@ -167,7 +162,7 @@ cdef void look_after_communicators() noexcept nogil:
     free(comms)
 
 
-cdef void keep_house() noexcept nogil:
+cdef void housekeeping_callback() noexcept nogil:
     global rounds
     if atomic_load(&is_off):
         return

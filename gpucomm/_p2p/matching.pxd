@@ -1,6 +1,6 @@
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Status
-from gpucomm._progress.communicator cimport Communicator, Probed
+from gpucomm._progress.api cimport Communicator, Probed
 
 
 cdef struct ProbeResult:

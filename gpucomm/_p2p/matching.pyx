@@ -8,23 +8,19 @@ there first.
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from gpucomm._base.threads cimport acquire, atomic_load, release, sched_yield
+from gpucomm._base.threads cimport acquire, assert_held, atomic_load, release, sched_yield
 from gpucomm._mpi.table cimport (
     Handle, bytes_in, mpi, mpi_result, post_matched_receive, source_of, tag_of,
 )
-from gpucomm._progress.communicator cimport is_rts
-from gpucomm._progress.control cimport notify
-from gpucomm._progress.engine cimport (
-    FROM_CALL, poll, progress_lock, spin, wait_native, wake_progress_thread,
+from gpucomm._progress.api cimport (
+    CONTROL_RTS_ACK, FOR_PEER, FROM_CALL, RTS_SIZE, Activity, Rts, begin_activity, check_activity,
+    describe, end_activity, is_rts, is_tracing, label_of, notify, poll, progress_lock, spin,
+    wait_native, wake_progress_thread,
 )
-from gpucomm._progress.trace cimport (
-    FOR_PEER, Activity, begin_activity, check_activity, describe, end_activity, is_tracing,
-    label_of,
-)
-from gpucomm._progress.wire cimport CONTROL_RTS_ACK, RTS_SIZE, Rts
 
 
 cdef Probed *find_unexpected(Communicator *comm, int source, int tag) noexcept nogil:
+    assert_held(&comm.match_lock)
     cdef Probed *probed = comm.unexpected
     while probed != NULL:
         if source == mpi.any_source or source == source_of(&probed.status)[0]:
@@ -42,6 +38,7 @@ cdef Probed **link_to(Communicator *comm, Probed *probed) noexcept nogil:
 
 
 cdef void remove_unexpected(Communicator *comm, Probed *probed) noexcept nogil:
+    assert_held(&comm.match_lock)
     link_to(comm, probed)[0] = probed.next
 
 

@@ -3,8 +3,7 @@ cimport cython
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport mpi
 from gpucomm._p2p.arguments cimport Arguments
-from gpucomm._progress.communicator cimport Communicator, PostedReceive
-from gpucomm._progress.wire cimport RTS_SIZE
+from gpucomm._progress.api cimport RTS_SIZE, Communicator, PostedReceive
 
 
 # What has become of an RTS that was matched, unless an operation has it.

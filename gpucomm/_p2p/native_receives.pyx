@@ -9,18 +9,16 @@ from libc.stdlib cimport malloc
 from libc.string cimport memcmp, memset
 
 from gpucomm._base.threads cimport (
-    acquire, atomic_add, monotonic_seconds, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock, release, try_acquire,
+    acquire, assert_held, atomic_add, monotonic_seconds, pthread_atfork, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock, release, try_acquire,
 )
 from gpucomm._driver.table cimport Fault
 from gpucomm._p2p.packing cimport peek_on_host
-from gpucomm._progress.communicator cimport Truncation, release_communicator
-from gpucomm._progress.control cimport Partner, notify, read_controls, set_control_handler
-from gpucomm._progress.engine cimport ask_for_full_pass, full_passes, submit_later
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Operation, Progress, new_operation, release_operation,
+from gpucomm._progress.api cimport (
+    CONTROL_PING, CONTROL_PONG, FINISHED, MOVED, WAITING, Control, Operation, Partner, Progress,
+    Rts, Truncation, ask_for_full_pass, full_passes, new_operation, notify, read_controls,
+    release_communicator, release_operation, set_control_handler, submit_later,
 )
-from gpucomm._progress.wire cimport CONTROL_PING, CONTROL_PONG, Control, Rts
 
 
 cdef struct Ping:
@@ -71,6 +69,7 @@ cdef ShortReceive watch_short_receive(const Arguments *args, object owner):
 cdef void list_receive(
     Communicator *comm, PostedReceive *entry, const Buffer *buffer,
 ) noexcept nogil:
+    assert_held(&comm.match_lock)
     entry[0] = PostedReceive(True, buffer, comm.posted_receives)
     comm.posted_receives = entry
 

@@ -1,8 +1,6 @@
 from gpucomm._message.message cimport Message
 from gpucomm._p2p.calls cimport Call
-from gpucomm._progress.communicator cimport Communicator
-from gpucomm._progress.operation cimport Operation
-from gpucomm._progress.request cimport Pending
+from gpucomm._progress.api cimport Communicator, Operation, Pending
 
 
 # These two need the GIL. The call is a synchronous send on the private communicator.
@@ -20,14 +18,6 @@ cdef struct Credit:
     bint is_granted
     bint is_eager  # granted before its receiver asked
     Credit *next
-
-
-# All of these need the progress lock.
-
-cdef void add_credit(Credit *credit) noexcept nogil
-cdef void remove_credit(Credit *credit) noexcept nogil
-# True if that has granted it.
-cdef bint grant_if_room(Credit *credit) noexcept nogil
 
 
 # Safe anywhere, under the progress lock too.

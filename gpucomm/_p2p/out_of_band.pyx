@@ -6,23 +6,19 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport atomic_add, atomic_load
-from gpucomm._memory.scratch cimport capacity_for
+from gpucomm._base.threads cimport assert_held, atomic_add, atomic_load
+from gpucomm._memory.api cimport capacity_for
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, Status, mpi, post_send, tag_of
 from gpucomm._p2p.arguments cimport Arguments
 from gpucomm._p2p.calls cimport start_call
 from gpucomm._p2p.receive cimport post_prepared_receive, prepare_discarding_receive
-from gpucomm._progress.communicator cimport Peer, is_out_of_band_tag, out_of_band_tag
-from gpucomm._progress.control cimport notify, set_control_handler, start_listening, stop_listening
-from gpucomm._progress.engine cimport (
-    advance_now, mark_recent, poll_every_pass, run_as_pass, submit, submit_later,
+from gpucomm._progress.api cimport (
+    CONTROL_FETCH, FINISHED, MOVED, WAITING, Control, Peer, Progress, advance_now, fail_mpi,
+    has_failed, is_out_of_band_tag, mark_recent, new_operation, notify, out_of_band_tag,
+    poll_every_pass, progress_lock, release_operation, request_is_over, run_as_pass,
+    set_control_handler, start_listening, stop_listening, submit, submit_later,
     wake_progress_thread,
 )
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Progress, fail_mpi, has_failed, new_operation, release_operation,
-    request_is_over,
-)
-from gpucomm._progress.wire cimport CONTROL_FETCH, Control
 
 from gpucomm._base import settings
 
@@ -150,11 +146,13 @@ cdef inline Credit **bucket_of(int peer, int tag) noexcept nogil:
 
 
 cdef void add_credit(Credit *credit) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Credit **bucket = bucket_of(credit.peer, credit.tag)
     credit.next, bucket[0] = bucket[0], credit
 
 
 cdef void remove_credit(Credit *credit) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Credit **link = bucket_of(credit.peer, credit.tag)
     while link[0] != credit:
         link = &link[0].next
@@ -163,6 +161,8 @@ cdef void remove_credit(Credit *credit) noexcept nogil:
 
 
 cdef bint grant_if_room(Credit *credit) noexcept nogil:
+    """True if that has granted it."""
+    assert_held(&progress_lock)
     cdef Peer *peer = &credit.holder.comm.peers[credit.peer]
     if credit.is_granted or peer.eager_out_of_band == EAGER_BUFFERS:
         return False
@@ -238,6 +238,7 @@ cdef void discard_later(Communicator *comm, int source, int sequence_number) noe
 
 
 cdef void discard_out_of_band_from(Communicator *comm, int source) noexcept nogil:
+    assert_held(&progress_lock)
     # Any other message at the head of the queue has a receive to come, and the next look gets past.
     cdef Status status
     cdef int arrived = 0

@@ -7,8 +7,7 @@ from gpucomm._message.buffer cimport Buffer
 from gpucomm._message.message cimport Message
 from gpucomm._mpi.table cimport Handle
 from gpucomm._p2p.arguments cimport Arguments
-from gpucomm._progress.events cimport Event
-from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.api cimport Event, Operation
 
 
 # The move between a scattered array and the scratch that stands in for it. All zero for a
@@ -20,8 +19,8 @@ cdef struct Packing:
     bint *awaits_pack  # set while a late pack has yet to read the array
     bint is_unpacking
     bint is_due  # it has not been queued yet
-    # It is queued only on a lane, once the host has seen all that comes before it end. So no
-    # earlier event can stand for its end.
+    # It is queued only on an internal stream, once the host has seen all that comes before it end.
+    # So no earlier event can stand for its end.
     bint is_late
     bint was_put_off
     Event done
@@ -40,7 +39,7 @@ cdef int prepare_unpack(Operation *operation, Packing *packing, Arguments *args)
 # The rest needs the progress lock.
 
 # Queues the unpack, unless it is late, behind the copies that fill the scratch. A null stream
-# means the lane's own.
+# means the internal one.
 cdef void unpack_behind(
     Operation *operation, Packing *packing, StreamRole role, gc_stream stream, int64_t size
 ) noexcept nogil

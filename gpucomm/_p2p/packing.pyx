@@ -8,17 +8,19 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+from gpucomm._base.threads cimport assert_held
 from gpucomm._driver.context cimport (
     DEVICE_STREAM, Context, context_of_memory, enter, internal_stream, leave,
 )
 from gpucomm._driver.pointer cimport query_memory
 from gpucomm._driver.table cimport driver_error
 from gpucomm._kernels.pack cimport prepare_layout, queue_pack, queue_unpack, queueing_may_block
-from gpucomm._memory.scratch cimport Scratch, borrow
+from gpucomm._memory.api cimport Scratch, borrow
 from gpucomm._message.buffer cimport LAYOUT_BYTES
 from gpucomm._mpi.table cimport mpi, mpi_result, pack_items, unpack_items
-from gpucomm._progress.events cimport is_complete, record_done_event, stream_takes_work
-from gpucomm._progress.operation cimport fail_with, has_failed
+from gpucomm._progress.api cimport (
+    fail_with, has_failed, is_complete, progress_lock, record_done_event, stream_takes_work,
+)
 
 from mpi4py import MPI
 
@@ -114,13 +116,15 @@ cdef int prepare_unpack(Operation *operation, Packing *packing, Arguments *args)
 cdef void unpack_behind(
     Operation *operation, Packing *packing, StreamRole role, gc_stream stream, int64_t size,
 ) noexcept nogil:
+    assert_held(&progress_lock)
     if packing.is_due and not packing.is_late and not has_failed(operation):
         start_move(operation, packing, role, stream, size)
 
 
 cdef bint has_moved(Operation *operation, Packing *packing, int64_t size) noexcept nogil:
+    assert_held(&progress_lock)
     if packing.is_due and not has_failed(operation):
-        # One turn's delay keeps it out of the nonblocking call that starts the operation.
+        # The delay of one pass keeps it out of the nonblocking call that starts the operation.
         if not packing.was_put_off or packing.is_unpacking and packing.awaits_pack[0]:
             packing.was_put_off = True
             return False
@@ -131,6 +135,7 @@ cdef bint has_moved(Operation *operation, Packing *packing, int64_t size) noexce
 
 
 cdef bint end_pack(Operation *operation, Packing *packing) noexcept nogil:
+    assert_held(&progress_lock)
     if not is_complete(operation, &packing.done):
         return False
     if packing.is_late:

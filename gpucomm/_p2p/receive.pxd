@@ -1,7 +1,6 @@
 from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._p2p.arguments cimport Arguments
-from gpucomm._progress.communicator cimport Probed
-from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.api cimport Operation, Probed
 
 
 # All run on the user's thread, before the operation is submitted.

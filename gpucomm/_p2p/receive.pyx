@@ -9,8 +9,10 @@ from gpucomm._base.counters cimport ROUTE_HOST, ROUTE_INLINE
 from gpucomm._driver.context cimport UPLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport Fault
-from gpucomm._memory.host_buffers cimport HostRecvBuffer, take_recv_buffer
-from gpucomm._memory.pinned cimport ALL_OUT, GROWING, POOL_SMALL, POOL_UPLOAD, Shortage, slot_size
+from gpucomm._memory.api cimport (
+    ALL_OUT, GROWING, POOL_SMALL, POOL_UPLOAD, HostRecvBuffer, Shortage, slot_size,
+    take_recv_buffer,
+)
 from gpucomm._message.buffer cimport LAYOUT_MIXED, Buffer
 from gpucomm._mpi.table cimport (
     bytes_in, mend_null_status, mpi, post_matched_receive, post_receive, source_of,
@@ -22,19 +24,15 @@ from gpucomm._p2p.packing cimport (
 )
 from gpucomm._p2p.receive_state cimport Receive, end_receive, expect_message, unpack_once_queued
 from gpucomm._p2p.rendezvous_recv cimport accept_rts
-from gpucomm._progress.communicator cimport is_rts
-from gpucomm._progress.events cimport (
-    bind_to_stream, is_complete, place_in_stream, record_ready_event,
+from gpucomm._progress.api cimport (
+    FINISHED, MOVED, RTS_SIZE, TRANSFER_FAILURE, WAITING, Progress, Rts, bind_to_stream,
+    cancellable_is_over, check_mpi, fail, fail_with, has_failed, is_complete, is_rts, new_operation,
+    place_in_stream, record_ready_event, record_transfer, release_operation, was_cancelled,
 )
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, cancellable_is_over, check_mpi, fail,
-    fail_with, has_failed, new_operation, record_transfer, release_operation, was_cancelled,
+from gpucomm._routes.api cimport (
+    Chunk, Pipeline, Stages, Transfer, bytes_left, end_upload, pull, start_in_slot, upload_chunk,
+    usual_depth,
 )
-from gpucomm._progress.wire cimport RTS_SIZE, Rts
-from gpucomm._routes.pipeline cimport (
-    Chunk, Pipeline, Stages, bytes_left, end_upload, pull, start_in_slot, upload_chunk, usual_depth,
-)
-from gpucomm._routes.route cimport Transfer
 
 from gpucomm._base import route_table, settings
 from gpucomm._mpi import workarounds

@@ -2,16 +2,14 @@
 # turns out to be an RTS. There is no module behind this file.
 from libc.stdint cimport int64_t
 
-from gpucomm._memory.host_buffers cimport HostRecvBuffer, return_recv_buffer
+from gpucomm._memory.api cimport HostRecvBuffer, return_recv_buffer
 from gpucomm._mpi.table cimport Handle, mpi
 from gpucomm._p2p.arguments cimport Arguments
 from gpucomm._p2p.packing cimport Packing, unpack_behind
-from gpucomm._progress.events cimport release_event
-from gpucomm._progress.operation cimport (
-    FINISHED, Operation, Progress, fail_mpi, has_failed, record_transfer,
+from gpucomm._progress.api cimport (
+    FINISHED, Operation, Progress, fail_mpi, has_failed, record_transfer, release_event,
 )
-from gpucomm._routes.peer_check cimport PeerCheck
-from gpucomm._routes.route cimport Transfer
+from gpucomm._routes.api cimport PeerCheck, Transfer
 
 
 cdef struct Receive:

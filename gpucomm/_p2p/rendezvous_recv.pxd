@@ -1,9 +1,7 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._p2p.receive_state cimport Receive
-from gpucomm._progress.communicator cimport Communicator
-from gpucomm._progress.operation cimport Progress
-from gpucomm._progress.wire cimport Rts
+from gpucomm._progress.api cimport Communicator, Progress, Rts
 
 
 cdef int64_t unconfirmed_receives  # atomic; over all communicators

@@ -10,37 +10,28 @@ from libc.string cimport memset, strncpy
 
 from gpucomm._base.counters cimport NOT_ALLOWED, PEER_CHECK_FAILED, RECEIVES_ON_HOST
 from gpucomm._base.threads cimport (
-    acquire, assert_that, atomic_add, atomic_exchange, atomic_load, atomic_store, monotonic_seconds,
-    release,
+    acquire, assert_held, assert_that, atomic_add, atomic_exchange, atomic_load, atomic_store,
+    monotonic_seconds, release,
 )
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport Fault
 from gpucomm._driver.worker cimport is_idle
-from gpucomm._memory.host_buffers cimport take_recv_buffer
+from gpucomm._memory.api cimport take_recv_buffer
 from gpucomm._message.buffer cimport LAYOUT_BYTES
 from gpucomm._p2p.packing cimport has_moved, unpack_on_host
 from gpucomm._p2p.receive_state cimport end_receive, expect_message, unpack_once_queued
-from gpucomm._progress.communicator cimport Withdrawal, drop_routes
-from gpucomm._progress.control cimport (
-    fail_protocol, read_controls, send_control, set_control_handler, start_listening,
-    stop_listening,
-)
-from gpucomm._progress.engine cimport FROM_CALL, advance_now, attend, progress_lock, spin
-from gpucomm._progress.events cimport is_complete
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Operation, fail, fail_with, has_failed,
-    keep_late_failure, release_operation,
-)
-from gpucomm._progress.wire cimport (
+from gpucomm._progress.api cimport (
     CONTROL_CHECK_PATTERN, CONTROL_FAILED, CONTROL_FIN, CONTROL_NACK, CONTROL_READY,
-    CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, REFUSAL_SIZE, TEXT_SIZE, Control, Nack,
-    RemoteKey,
+    CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED, FROM_CALL, MOVED,
+    REFUSAL_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Nack, Operation, RemoteKey,
+    Withdrawal, advance_now, attend, drop_routes, fail, fail_protocol, fail_with, has_failed,
+    is_complete, keep_late_failure, progress_lock, read_controls, release_operation, send_control,
+    set_control_handler, spin, start_listening, stop_listening,
 )
-from gpucomm._routes.peer_check cimport PeerCheck, awaits_pattern, check_peer
-from gpucomm._routes.route cimport Refusal, Route, Transfer
-from gpucomm._routes.table cimport (
-    count_refusal, enter_route, find_route, leave_route, pass_to_route, refuse, route_bit,
-    routes_between_gpus, routes_into_host_buffers,
+from gpucomm._routes.api cimport (
+    PeerCheck, Refusal, Route, Transfer, awaits_pattern, check_peer, count_refusal, enter_route,
+    find_route, leave_route, pass_to_route, refuse, route_bit, routes_between_gpus,
+    routes_into_host_buffers,
 )
 
 # A sender's word takes a tick of its progress thread. One that is held up must not hold up the
@@ -123,6 +114,7 @@ cdef inline bint must_stop(Receive *receive) noexcept nogil:
 
 
 cdef Progress accept_rts(Receive *receive, const Rts *rts) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Operation *operation = &receive.operation
     cdef Transfer *transfer = &receive.transfer
     transfer.peer.id, transfer.is_ready, transfer.peer_stream = rts.sender, rts.ready, rts.stream

@@ -17,25 +17,17 @@ from gpucomm._p2p.arguments cimport SendSequence, advance_send_sequence, is_next
 from gpucomm._p2p.eager_send cimport announce_failure
 from gpucomm._p2p.native_receives cimport FATE_FOREIGN, FATE_TRUNCATED, Fate
 from gpucomm._p2p.packing cimport Packing, end_pack, has_moved, prepare_pack
-from gpucomm._progress.communicator cimport Peer, drop_routes
-from gpucomm._progress.control cimport fail_protocol, send_control, start_listening, stop_listening
-from gpucomm._progress.events cimport (
-    bind_to_stream, is_complete, place_in_stream, record_ready_event, release_event,
-)
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, check_mpi, fail, has_failed,
-    new_operation, record_transfer, request_is_over,
-)
-from gpucomm._progress.trace cimport FOR_ORDER
-from gpucomm._progress.wire cimport (
+from gpucomm._progress.api cimport (
     CONTROL_CHECK_REQUEST, CONTROL_CTS, CONTROL_FAILED, CONTROL_FIN, CONTROL_NACK, CONTROL_PING,
-    CONTROL_PONG, CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, RTS_SIZE,
-    TEXT_SIZE, Control, RemoteKey, Rts, RtsBytes,
+    CONTROL_PONG, CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED,
+    FOR_ORDER, MOVED, RTS_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Peer, Progress,
+    RemoteKey, Rts, RtsBytes, bind_to_stream, check_mpi, drop_routes, fail, fail_protocol,
+    has_failed, is_complete, new_operation, place_in_stream, record_ready_event, record_transfer,
+    release_event, request_is_over, send_control, start_listening, stop_listening,
 )
-from gpucomm._routes.peer_check cimport ShownPattern, release_pattern, show_pattern
-from gpucomm._routes.route cimport Refusal, Route, Transfer
-from gpucomm._routes.table cimport (
-    count_refusal, enter_route, first_route, leave_route, pass_to_route, refuse, route_bit,
+from gpucomm._routes.api cimport (
+    Refusal, Route, ShownPattern, Transfer, count_refusal, enter_route, first_route, leave_route,
+    pass_to_route, refuse, release_pattern, route_bit, show_pattern,
 )
 
 from gpucomm._base import settings

@@ -5,8 +5,7 @@ from gpucomm._base.threads cimport atomic_load
 from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Handle
 from gpucomm._p2p.rendezvous_recv cimport unconfirmed_receives
-from gpucomm._progress.communicator cimport Communicator
-from gpucomm._progress.operation cimport late_failures
+from gpucomm._progress.api cimport Communicator, late_failures
 
 
 @cython.final
@@ -24,7 +23,7 @@ cdef class CommState:
 cdef int64_t unattached  # atomic; communicators that an operation is about to attach
 
 # Starts the engine, once. MPI must be running.
-cdef int start_transport() except -1
+cdef int start_p2p() except -1
 # From here on it belongs to `mpi_comm`, and closes when that is freed.
 cdef int attach_communicator(
     Communicator *comm, Handle mpi_comm, Handle private_comm, Fault *fault) noexcept nogil

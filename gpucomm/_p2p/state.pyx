@@ -24,19 +24,13 @@ from gpucomm._p2p.housekeeping cimport (
 from gpucomm._p2p.out_of_band cimport ask_for_out_of_band, discard_later, discard_out_of_band_from
 from gpucomm._p2p.packing cimport end_repacking, prepare_repacking
 from gpucomm._p2p.rendezvous_recv cimport confirm_receives
-from gpucomm._progress.communicator cimport (
-    CollectiveState, Nodes, Peer, out_of_band_tags, release_communicator,
+from gpucomm._progress.api cimport (
+    FINISHED, FROM_CALL, FROM_INSIDE_MPI, MOVED, WAITING, CollectiveState, Nodes, Operation, Peer,
+    Progress, advance_now, current_caller, new_operation, operations_needing_python,
+    out_of_band_tags, poll, read_controls, release_communicator, release_operation, request_is_over,
+    spin, start_engine, stop_engine, stop_progress_thread, submit_later, wake_progress_thread,
 )
-from gpucomm._progress.control cimport read_controls
-from gpucomm._progress.engine cimport (
-    FROM_CALL, FROM_INSIDE_MPI, advance_now, current_caller, operations_needing_python, poll, spin,
-    start_engine, stop_engine, stop_progress_thread, submit_later, wake_progress_thread,
-)
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Operation, Progress, new_operation, release_operation,
-    request_is_over,
-)
-from gpucomm._routes.table cimport load_routes
+from gpucomm._routes.api cimport load_routes
 
 import atexit
 import hashlib
@@ -291,7 +285,7 @@ cdef class LastExitHandler:
                 stop_using_python()
 
 
-cdef int start_transport() except -1:
+cdef int start_p2p() except -1:
     global starting_process
     cdef int code
     with start_lock:
@@ -365,7 +359,7 @@ cdef class CommState:
         """Still to be attached. For each rank: a mask of routes, its process identity, and a label
         that is equal among the ranks of a node."""
         cdef int size = len(routes), index
-        start_transport()
+        start_p2p()
         cdef Communicator *comm = <Communicator *>calloc(1, sizeof(Communicator))
         if comm == NULL:
             raise MemoryError

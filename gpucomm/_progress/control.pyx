@@ -4,12 +4,12 @@ from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy, memset
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport assert_that
+from gpucomm._base.threads cimport assert_held, assert_that
 from gpucomm._mpi.table cimport (
     STANDARD, Handle, Status, bytes_in, mpi, post_receive, post_send, source_of,
 )
 from gpucomm._progress.communicator cimport IncomingControl
-from gpucomm._progress.engine cimport mark_recent, submit_later
+from gpucomm._progress.engine cimport mark_recent, progress_lock, submit_later
 from gpucomm._progress.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, new_operation, release_operation,
     request_is_over,
@@ -71,6 +71,7 @@ cdef int start_listener(Communicator *comm) noexcept nogil:
 
 cdef int start_listening(Operation *operation) noexcept nogil:
     global first_free
+    assert_held(&progress_lock)
     cdef Communicator *comm = operation.comm
     if start_listener(comm) < 0 or (first_free < 0 and add_entries() < 0):
         return fail(operation, TRANSFER_FAILURE, "out of host memory")
@@ -85,6 +86,7 @@ cdef int start_listening(Operation *operation) noexcept nogil:
 
 cdef void stop_listening(Operation *operation) noexcept nogil:
     global first_free
+    assert_held(&progress_lock)
     cdef int index = <int>(operation.id & 0xffffffffu)
     if operation.id == 0:
         return
@@ -164,6 +166,7 @@ cdef bint deliver_if_arrived(Communicator *comm, IncomingControl *incoming) noex
 
 
 cdef bint read_controls(Communicator *comm) noexcept nogil:
+    assert_held(&progress_lock)
     cdef IncomingControl **link = &comm.incoming
     cdef IncomingControl *incoming
     cdef IncomingControl *last_kept = NULL
@@ -212,6 +215,7 @@ cdef void notify(
     Communicator *comm, int rank, ControlKind kind, uint64_t target, int64_t number=0,
     int64_t extra=0,
 ) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Control control
     memset(&control, 0, sizeof(Control))
     control.kind, control.target, control.number, control.extra = kind, target, number, extra
@@ -222,6 +226,7 @@ cdef void send_control(
     Operation *operation, const Partner *partner, ControlKind kind, int64_t number=0,
     int64_t extra=0, const void *body=NULL, size_t body_size=0,
 ) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Control control
     memset(&control, 0, sizeof(Control))
     control.kind = kind

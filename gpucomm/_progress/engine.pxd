@@ -6,7 +6,7 @@ from gpucomm._mpi.table cimport Handle, Status
 from gpucomm._progress.operation cimport Operation, Progress
 
 
-# Who is turning the engine.
+# Who is making a progress pass.
 cdef enum Caller:
     FROM_CALL
     FROM_RELAXED_CALL  # this thread's stream capture mode is relaxed already
@@ -39,7 +39,7 @@ cdef void stop_engine() noexcept nogil
 
 # The engine takes a reference of its own. This one advances the operation at once.
 cdef void submit(Operation *operation) noexcept nogil
-# This one leaves its first step to the next turn.
+# This one leaves its first step to the next pass.
 cdef void submit_idle(Operation *operation) noexcept nogil
 # This one is safe anywhere, under the lock and inside MPI callbacks too.
 cdef void submit_later(Operation *operation) noexcept nogil
@@ -49,26 +49,26 @@ cdef void leave_unobserved(Operation *operation) noexcept nogil
 # Call when leaving operations behind: the progress thread then sees them through.
 cdef void wake_progress_thread() noexcept nogil
 
-# Advances every operation once, patient ones aside when they are many, unless another thread is
-# doing so. True if anything moved.
+# Advances every operation once, lazily polled ones aside when they are many, unless another thread
+# is doing so. True if anything moved.
 cdef bint poll(Caller caller) noexcept nogil
 # Advances this operation and its parts, if it is one that `poll` may leave out. True if any moved.
 cdef bint attend(Operation *operation, Caller caller) noexcept nogil
 # The same for any operation, and waits for the lock to do so.
 cdef void advance_now(Operation *operation) noexcept nogil
-# For MPI's cancel callback. If that may not take a turn now, the next round visits everything.
+# For MPI's cancel callback. If that may not make a pass now, the next one visits everything.
 cdef void advance_soon(Operation *operation) noexcept nogil
 # Under the lock. Once `full_passes` has reached the result, every operation has been advanced anew.
 cdef int64_t ask_for_full_pass() noexcept nogil
 # Waits for the lock, and calls `callback` in the state in which operations are advanced.
 cdef void run_as_pass(void (*callback)(void *) noexcept nogil, void *argument) noexcept nogil
 # Under the lock: counts MPI's requests on device addresses. MPI may move them in any call, so
-# while there are some, every turn runs in the context that was named last.
+# while there are some, every pass runs in the context that was named last.
 cdef void count_passed_requests(Context *context, int change) noexcept nogil
-# One turn of a waiting loop; `idle_passes` starts at zero.
+# One pass of a waiting loop; `idle_passes` starts at zero.
 cdef void spin(Caller caller, int *idle_passes) noexcept nogil
 cdef void wait_for(Operation *operation, Caller caller) noexcept nogil
-# MPI_Wait that keeps the engine turning.
+# MPI_Wait that makes progress meanwhile.
 cdef int wait_native(Handle *request, Status *status) noexcept nogil
 
 
@@ -78,16 +78,8 @@ ctypedef Progress (*Visit)(Operation *) noexcept nogil
 # All need the progress lock.
 
 cdef void enqueue(Operation *operation) noexcept nogil
-cdef void dequeue(Operation *operation) noexcept nogil
 # For an unfinished operation that is likely to move soon.
 cdef void mark_recent(Operation *operation) noexcept nogil
 
-# Whether a round now leaves some patient operations out. Without the lock, this is a hint.
-cdef bint has_many_lazy() noexcept nogil
-# `visit` may strike off its own operation, and no other. True if any visit was not WAITING.
-cdef bint visit_all(Visit visit) noexcept nogil
-# The same for those that are due. `rate` is how many visits to spend on searching a crowd, for
-# each second since the last round.
-cdef bint visit_due(Visit visit, double rate) noexcept nogil
 # For one that is about to move, and to finish soon.
 cdef void poll_every_pass(Operation *operation) noexcept nogil

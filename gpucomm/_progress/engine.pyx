@@ -1,12 +1,13 @@
 """The progress engine: unfinished operations, advanced by whichever thread is waiting.
 
-MPI's poll hook turns it inside MPI's own waits. A progress thread covers the time that the program
-spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and parks when idle.
+MPI's poll hook makes passes inside MPI's own waits. A progress thread covers the time that the
+program spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and parks when
+idle.
 """
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
-    acquire, atomic_add, atomic_exchange, atomic_load, atomic_publish, atomic_store,
+    acquire, assert_held, atomic_add, atomic_exchange, atomic_load, atomic_publish, atomic_store,
     monotonic_seconds, pthread_cond_signal, pthread_cond_t, pthread_cond_wait, pthread_join,
     pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_t, release,
     sched_yield, start_thread, try_acquire, use_monotonic_clock, usleep, wait_until,
@@ -42,7 +43,7 @@ cdef double THREAD_SEARCH_RATE = 3e5
 cdef double DEFERENT_SEARCH_RATE = 1e4
 
 
-# What a turn changes in its thread, and must put back.
+# What a pass changes in its thread, and must put back.
 cdef struct Setup:
     bint is_relaxed
     int capture_mode
@@ -72,14 +73,14 @@ cdef int64_t pause_ends = 0  # in milliseconds
 cdef pthread_t progress_thread
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
-cdef void (*keep_house)() noexcept nogil  # under the side lock
+cdef void (*housekeeping_callback)() noexcept nogil  # under the side lock
 cdef unsigned tick_microseconds = 1000
 cdef bint cancel_may_call_mpi = False
 # About any buffer, which on a thread with no context may make one on GPU 0.
 cdef bint mpi_asks_cuda = False
 
 
-cdef void enlist(Operation *operation) noexcept nogil:
+cdef void register_operation(Operation *operation) noexcept nogil:
     atomic_add(&operation.references, 1)
     atomic_publish(&operation.polled_at, atomic_load(&passes))
     if is_tracing:
@@ -153,7 +154,7 @@ cdef Progress advance(Operation *operation) noexcept nogil:
 
 cdef void submit(Operation *operation) noexcept nogil:
     global current_caller
-    enlist(operation)
+    register_operation(operation)
     acquire(&progress_lock)
     current_caller = FROM_CALL
     atomic_publish(&thread_in_pass, pthread_self())
@@ -164,7 +165,7 @@ cdef void submit(Operation *operation) noexcept nogil:
 
 
 cdef void submit_idle(Operation *operation) noexcept nogil:
-    enlist(operation)
+    register_operation(operation)
     acquire(&progress_lock)
     link(operation)
     release(&progress_lock)
@@ -172,7 +173,7 @@ cdef void submit_idle(Operation *operation) noexcept nogil:
 
 cdef void submit_later(Operation *operation) noexcept nogil:
     global arrivals
-    enlist(operation)
+    register_operation(operation)
     pthread_mutex_lock(&side_lock)
     operation.next = arrivals
     arrivals = operation
@@ -193,12 +194,14 @@ cdef void admit_arrivals() noexcept nogil:
 
 cdef void count_passed_requests(Context *context, int change) noexcept nogil:
     global passed_context, passed_requests
+    assert_held(&progress_lock)
     passed_context = context
     passed_requests += change
 
 
 cdef inline void begin_pass(Setup *setup, Caller caller) noexcept nogil:
     global current_caller
+    assert_held(&progress_lock)
     cdef Fault fault
     if atomic_load(&has_arrivals):
         admit_arrivals()
@@ -258,6 +261,7 @@ cdef bint run_pass(Caller caller, Operation *only, double search_rate) noexcept 
 
 
 cdef int64_t ask_for_full_pass() noexcept nogil:
+    assert_held(&progress_lock)
     atomic_store(&full_pass_is_wanted, 1)
     return full_passes_begun + 1
 
@@ -359,17 +363,17 @@ cdef void keep_ticking() noexcept nogil:
 
 
 cdef void start_housekeeping(void (*callback)() noexcept nogil) noexcept nogil:
-    global keep_house
+    global housekeeping_callback
     pthread_mutex_lock(&side_lock)
-    if keep_house == NULL:
-        keep_house = callback
+    if housekeeping_callback == NULL:
+        housekeeping_callback = callback
         pthread_cond_signal(&wake_up)
     pthread_mutex_unlock(&side_lock)
 
 
 cdef void run_housekeeping() noexcept nogil:
     pthread_mutex_lock(&side_lock)
-    callback = keep_house
+    callback = housekeeping_callback
     pthread_mutex_unlock(&side_lock)
     if callback != NULL:
         callback()
@@ -391,7 +395,7 @@ cdef void park(double housekeeping_is_due) noexcept nogil:
     pthread_mutex_lock(&side_lock)
     atomic_store(&thread_is_parked, 1)
     while not has_work() and not atomic_load(&thread_must_stop):
-        if keep_house == NULL:
+        if housekeeping_callback == NULL:
             pthread_cond_wait(&wake_up, &side_lock)
         elif monotonic_seconds() < housekeeping_is_due:
             wait_until(&wake_up, &side_lock, housekeeping_is_due)
@@ -447,7 +451,7 @@ cdef void *run_progress_thread(void *_unused) noexcept nogil:
         atomic_store(&thread_is_working, 0)
         usleep(tick_microseconds)
         wait_out_pause()
-        # A thread that is already turning the engine is better left alone.
+        # A thread that is already making passes is better left alone.
         if atomic_exchange(&thread_is_wanted, 0) or atomic_load(&passes) == passes_before:
             count = 0
             rate = DEFERENT_SEARCH_RATE if atomic_load(&program_is_calling) else THREAD_SEARCH_RATE
@@ -512,12 +516,12 @@ cdef void stop_engine() noexcept nogil:
         mpi.progress_unregister(progress_hook)
 
 
-# The unfinished operations, and which of them a turn of the engine looks at.
+# The unfinished operations, and which of them a pass looks at.
 #
 # A program may leave thousands of requests open, and a look at one costs a call into MPI. So once
-# the patient operations are a crowd, a round visits only the oldest, those that last moved or got a
-# control message, and the next few of a search that goes round them all. Every other one is visited
-# every round.
+# the lazily polled operations are many, a pass visits only the oldest, those that last moved or got
+# a control message, and the next few of a search that goes round them all. Every other one is
+# visited at every pass.
 
 # A visit that finds something to do is not counted against these.
 cdef enum:
@@ -546,6 +550,7 @@ cdef double last_pass = 0
 
 
 cdef void enqueue(Operation *operation) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Queue *queue = &lazy if operation.polls_lazily else &every_pass
     operation.previous, operation.next = queue.last, NULL
     if queue.last == NULL:
@@ -559,6 +564,7 @@ cdef void enqueue(Operation *operation) noexcept nogil:
 
 cdef void dequeue(Operation *operation) noexcept nogil:
     global search_position
+    assert_held(&progress_lock)
     cdef Queue *queue = &lazy if operation.polls_lazily else &every_pass
     if operation.previous == NULL:
         queue.first = operation.next
@@ -577,6 +583,7 @@ cdef void dequeue(Operation *operation) noexcept nogil:
 
 cdef void mark_recent(Operation *operation) noexcept nogil:
     global next_recent_index
+    assert_held(&progress_lock)
     if operation.polls_lazily and recent[operation.recent_index] != operation:
         operation.recent_index = next_recent_index
         recent[next_recent_index] = operation
@@ -584,6 +591,7 @@ cdef void mark_recent(Operation *operation) noexcept nogil:
 
 
 cdef void poll_every_pass(Operation *operation) noexcept nogil:
+    assert_held(&progress_lock)
     if operation.polls_lazily and not atomic_load(&operation.finished):
         dequeue(operation)
         operation.polls_lazily = False
@@ -591,6 +599,8 @@ cdef void poll_every_pass(Operation *operation) noexcept nogil:
 
 
 cdef bint has_many_lazy() noexcept nogil:
+    """Whether a pass now leaves some lazily polled operations out. Without the lock, this is a
+    hint."""
     return lazy.length > MANY
 
 
@@ -624,11 +634,14 @@ cdef bint search_lazy(int64_t idle_visits, Visit visit) noexcept nogil:
 
 
 cdef bint visit_all(Visit visit) noexcept nogil:
+    """`visit` may dequeue its own operation, and no other. True if any visit was not WAITING."""
     cdef bint moved = visit_oldest(&every_pass, every_pass.length, visit)
     return visit_oldest(&lazy, lazy.length, visit) or moved
 
 
 cdef bint visit_due(Visit visit, double rate) noexcept nogil:
+    """The same for those that are due. `rate` is how many visits to spend on searching the lazily
+    polled, for each second since the last pass."""
     global last_pass
     cdef int index
     if not has_many_lazy():

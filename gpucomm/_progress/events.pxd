@@ -40,8 +40,8 @@ cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexc
 
 # The rest is for any thread.
 
-# Queues a copy in the direction that the lane names, and marks its end. A null stream means the
-# lane's own. Returns -1, with nothing left running, on a fault.
+# Queues a copy in the direction that the role names, and marks its end. A null stream means the
+# internal one. Returns -1, with nothing left running, on a fault.
 cdef int start_copy(
     Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
     size_t size,

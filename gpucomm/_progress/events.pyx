@@ -1,6 +1,6 @@
 """An operation's dealings with the GPU: coming after the user's stream, and copying.
 
-The engine waits for a user's stream on the host and only then copies, on a lane of its own. So a
+The engine waits for a user's stream on the host and only then copies, on a stream of its own. So a
 busy stream never holds up the transfers of another.
 """
 

@@ -47,7 +47,7 @@ cdef struct Operation:
     int64_t claimed  # a caller will raise the failure, so it need not be logged
     int64_t polled_at
     int64_t grequest_is_freed
-    int64_t release_state  # see keep_alive.pyx
+    int64_t release_state  # see `defer_release`
 
     # The outcome; constant once it has finished.
     Status status
@@ -66,7 +66,7 @@ cdef struct Operation:
     bint has_grequest
     uint64_t id  # nonzero while it takes control messages
     Activity activity  # `describe` it before it is submitted, or it is never shown
-    # Set before it is submitted: among many such, it need not be advanced at every turn.
+    # Set before it is submitted: among many such, it need not be advanced at every pass.
     bint polls_lazily
     int recent_index
     # Set before it is submitted: operations that it holds until it finishes, and only waits for.

@@ -27,6 +27,6 @@ cdef struct Awaited:
     Operation *operation  # what the handle stands for, if that is unfinished; else NULL
 
 
-# These keep the engine turning, and return MPI's error code. No request may be persistent.
+# These make progress while they wait, and return MPI's error code. No request may be persistent.
 cdef int wait_for_one(const Awaited *awaited) noexcept nogil
 cdef int wait_for_all(const Awaited *awaited, int count) noexcept nogil

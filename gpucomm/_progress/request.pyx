@@ -222,7 +222,7 @@ cdef int wait_for_all(const Awaited *awaited, int count) noexcept nogil:
             return mpi.err_other
     cdef char *requests = <char *>(statuses + count)
 
-    # One by one, in order: testing them all at every turn would take quadratic time.
+    # One by one, in order: testing them all at every pass would take quadratic time.
     for index in range(count):
         if awaited[index].operation != NULL:
             wait_for(awaited[index].operation, FROM_CALL)

@@ -54,11 +54,3 @@ cdef void begin_activity(Activity *activity) noexcept nogil
 # After each look at something unfinished. Reports it, once, when it has been still for too long.
 cdef void check_activity(Activity *activity, bint has_moved) noexcept nogil
 cdef void end_activity(Activity *activity) noexcept nogil
-
-
-# Whether GPUCOMM_NVTX is on and a profiler listens. Constant after import.
-cdef bint has_profiler
-
-# Only if there is a profiler. Safe without the GIL, and a range may end on another thread.
-cdef uint64_t start_range(const char *text) noexcept nogil
-cdef void end_range(uint64_t range_id) noexcept nogil

@@ -16,6 +16,9 @@ import os
 from gpucomm._base import settings
 from gpucomm._base.log import warning
 
+# Whether GPUCOMM_NVTX is on and a profiler listens. Constant after import.
+cdef bint has_profiler
+
 cdef enum:
     LINE_SIZE = 256
     OBSTACLE_KINDS = 4
@@ -25,9 +28,8 @@ obstacle_names[:] = [
     b"a peer", b"work in a stream", b"a free slot in a pool", b"its turn, behind an earlier call",
 ]
 
-cdef double patience = settings.REPORT_WAITS or 0
-is_reporting = patience > 0
-is_tracing = has_profiler or is_reporting
+cdef double report_after = settings.REPORT_WAITS or 0
+is_reporting = report_after > 0
 cdef bytes host_name = os.fsencode(os.uname().nodename)
 cdef const char *host = host_name
 
@@ -96,12 +98,12 @@ cdef void report(const Activity *activity, double seconds) noexcept nogil:
 
 
 cdef void check_activity(Activity *activity, bint has_moved) noexcept nogil:
-    if activity.kind == NULL or patience == 0 or activity.was_reported:
+    if activity.kind == NULL or report_after == 0 or activity.was_reported:
         return
     cdef double now = monotonic_seconds()
     if has_moved:
         activity.last_moved = now
-    elif now - activity.last_moved >= patience:
+    elif now - activity.last_moved >= report_after:
         activity.was_reported = True
         report(activity, now - activity.last_moved)
 
@@ -219,6 +221,7 @@ cdef str attach_profiler():
 
 
 cdef uint64_t start_range(const char *text) noexcept nogil:
+    """Only if there is a profiler. Safe without the GIL, and a range may end on another thread."""
     # Read at each call, since a profiler may change its entries later.
     cdef StartRange start = <StartRange>functions[<int>MODULE_DOMAINS][<int>DOMAIN_RANGE_START]
     cdef Attributes attributes
@@ -242,3 +245,4 @@ if settings.NVTX:
             f"GPUCOMM_NVTX is on, but no profiler listens ({_problem}). Install NVIDIA Nsight "
             "Systems, and start each rank under `nsys profile --trace=cuda,nvtx`."
         )
+is_tracing = has_profiler or is_reporting

@@ -21,7 +21,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.table cimport gc_ipc_event
-from gpucomm._memory.ipc_handle cimport IpcHandle
+from gpucomm._memory.api cimport IpcHandle
 
 
 cdef enum:

@@ -8,17 +8,15 @@ from gpucomm._base.threads cimport atomic_load, atomic_store, pthread_atfork
 from gpucomm._driver.context cimport BOUNCE_RING, DEVICE_STREAM, Context
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault
-from gpucomm._memory.context_buffers cimport (
-    ContextBuffer, ContextBuffers, acquire_context_buffer, forget_context_buffers,
-    release_context_buffer, trim_context_buffers,
+from gpucomm._memory.api cimport (
+    ContextBuffer, ContextBuffers, IpcHandle, MappingRequest, acquire_context_buffer, add_importer,
+    export_memory, forget_context_buffers, release_context_buffer, release_requested_mapping,
+    trim_context_buffers,
 )
-from gpucomm._memory.ipc_cache cimport MappingRequest, release_requested_mapping
-from gpucomm._memory.ipc_handle cimport IpcHandle, add_importer, export_memory
-from gpucomm._progress.control cimport send_control
-from gpucomm._progress.events cimport is_complete
-from gpucomm._progress.operation cimport FINISHED, WAITING, has_failed
-from gpucomm._progress.trace cimport FOR_SLOT
-from gpucomm._progress.wire cimport CONTROL_CHUNK, CONTROL_CREDIT, Control, RemoteKey
+from gpucomm._progress.api cimport (
+    CONTROL_CHUNK, CONTROL_CREDIT, FINISHED, FOR_SLOT, WAITING, Control, RemoteKey, has_failed,
+    is_complete, send_control,
+)
 from gpucomm._routes.pipeline cimport (
     LARGEST_CHUNK, MAX_DEPTH, Chunk, Pipeline, Stages, bytes_left, clear_to_send, copy_chunk,
     is_empty, pull, push, start_chunk,

@@ -21,14 +21,13 @@ from gpucomm._driver.table cimport (
     GC_STREAM_NON_BLOCKING, Fault, cu, failed, gc_event, gc_stream, result_name,
 )
 from gpucomm._driver.worker cimport is_idle
-from gpucomm._memory.ipc_cache cimport MappingRequest, has_room_for, release_requested_mapping
-from gpucomm._memory.ipc_handle cimport IpcHandle, add_importer, export_memory, process_identity
-from gpucomm._progress.control cimport send_control
-from gpucomm._progress.events cimport StreamOrder, is_complete
-from gpucomm._progress.operation cimport FINISHED, MOVED, WAITING, Operation
-from gpucomm._progress.wire cimport (
-    CONTROL_DONE_EVENT, CONTROL_EVENT_ACK, CONTROL_READY_EVENT, Control, ControlKind,
-    IpcEventHandle, RemoteKey,
+from gpucomm._memory.api cimport (
+    IpcHandle, MappingRequest, add_importer, export_memory, has_room_for, process_identity,
+    release_requested_mapping,
+)
+from gpucomm._progress.api cimport (
+    CONTROL_DONE_EVENT, CONTROL_EVENT_ACK, CONTROL_READY_EVENT, FINISHED, MOVED, WAITING, Control,
+    ControlKind, IpcEventHandle, Operation, RemoteKey, StreamOrder, is_complete, send_control,
 )
 from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free, peer_process
 from gpucomm._routes.table cimport copy_directly, map_remote_key, refuse, refuse_after, route_named

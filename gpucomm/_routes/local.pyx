@@ -1,8 +1,6 @@
 """The local route, from a rank to itself: one copy, from the sender's own address."""
 
-from gpucomm._progress.events cimport is_complete
-from gpucomm._progress.operation cimport FINISHED, WAITING
-from gpucomm._progress.wire cimport RemoteKey
+from gpucomm._progress.api cimport FINISHED, WAITING, RemoteKey, is_complete
 from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free
 from gpucomm._routes.table cimport copy_directly, route_named
 

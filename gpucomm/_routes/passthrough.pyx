@@ -6,9 +6,7 @@ from gpucomm._base.counters cimport NOT_FOR_THIS_MPI
 from gpucomm._driver.context cimport UPLOAD_STREAM, enter, expect_foreign_code, leave
 from gpucomm._driver.pointer cimport MEMORY_DEVICE
 from gpucomm._driver.table cimport Fault
-from gpucomm._progress.engine cimport count_passed_requests
-from gpucomm._progress.operation cimport FINISHED, Progress
-from gpucomm._progress.wire cimport RemoteKey
+from gpucomm._progress.api cimport FINISHED, Progress, RemoteKey, count_passed_requests
 from gpucomm._routes.pipeline cimport (
     LARGEST_CHUNK, Chunk, Pipeline, Stages, bytes_left, clear_to_send, has_crossed, is_empty,
     probe_chunk, pull, push, receive_chunk, send_chunk, start_chunk, usual_depth,

@@ -2,8 +2,7 @@ from libc.stdint cimport uint64_t
 
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.worker cimport Job
-from gpucomm._memory.context_buffers cimport ContextBuffer
-from gpucomm._memory.ipc_handle cimport IpcHandle
+from gpucomm._memory.api cimport ContextBuffer, IpcHandle
 from gpucomm._routes.route cimport Refusal, Transfer
 
 

@@ -8,8 +8,8 @@ from libc.stdlib cimport free, malloc
 
 from gpucomm._base.counters cimport PEER_CHECK_FAILED
 from gpucomm._base.threads cimport (
-    atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock,
+    assert_held, atomic_add, atomic_load, atomic_store, pthread_atfork, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport (
     CHECK_PATTERN, CHECKED_PATHS, DEVICE_STREAM, enter, internal_stream, leave,
@@ -17,15 +17,14 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault, cu, failed, gc_address, gc_stream
 from gpucomm._driver.worker cimport assert_may_block, is_idle, poll_job, start_job
-from gpucomm._memory.context_buffers cimport (
-    ContextBuffers, acquire_context_buffer, forget_context_buffers, release_context_buffer,
+from gpucomm._memory.api cimport (
+    ContextBuffers, Mapping, acquire_context_buffer, acquire_mapping, add_importer, export_memory,
+    forget_context_buffers, process_identity, release_context_buffer, release_mapping,
     trim_context_buffers,
 )
-from gpucomm._memory.ipc_cache cimport Mapping, acquire_mapping, release_mapping
-from gpucomm._memory.ipc_handle cimport add_importer, export_memory, process_identity
-from gpucomm._progress.control cimport send_control
-from gpucomm._progress.operation cimport FINISHED, WAITING
-from gpucomm._progress.wire cimport CONTROL_CHECK_PATTERN, CONTROL_CHECK_REQUEST
+from gpucomm._progress.api cimport (
+    CONTROL_CHECK_PATTERN, CONTROL_CHECK_REQUEST, FINISHED, WAITING, progress_lock, send_control,
+)
 from gpucomm._routes.route cimport peer_process
 from gpucomm._routes.table cimport refuse, refuse_after
 
@@ -92,6 +91,7 @@ cdef int write_pattern(ContextBuffer *own, Fault *fault) noexcept nogil:
 
 
 cdef int show_pattern(Transfer *transfer, ShownPattern *shown, Refusal *refusal) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Memory memory
     cdef Fault fault
     cdef int result = 1
@@ -188,6 +188,7 @@ cdef Path *path_of(const Transfer *transfer) noexcept nogil:
 
 
 cdef int check_peer(Transfer *transfer, PeerCheck *check, Refusal *refusal) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Fault fault = Fault("malloc", GC_OUT_OF_MEMORY)
     cdef int result
     if transfer.key.gpu == transfer.operation.context.gpu:

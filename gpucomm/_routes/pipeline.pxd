@@ -1,10 +1,9 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._driver.context cimport StreamRole
-from gpucomm._memory.pinned cimport PoolName, Shortage, Slot
+from gpucomm._memory.api cimport PoolName, Shortage, Slot
 from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.events cimport Event
-from gpucomm._progress.operation cimport Progress
+from gpucomm._progress.api cimport Event, Progress
 from gpucomm._routes.route cimport Transfer
 
 

@@ -2,19 +2,16 @@
 
 from libc.string cimport memset
 
-from gpucomm._base.threads cimport assert_that
+from gpucomm._base.threads cimport assert_held, assert_that
 from gpucomm._driver.context cimport UPLOAD_STREAM
 from gpucomm._driver.table cimport Fault
-from gpucomm._memory.pinned cimport CANNOT_GROW, POOL_SMALL, return_slot, take_slot
+from gpucomm._memory.api cimport CANNOT_GROW, POOL_SMALL, return_slot, take_slot
 from gpucomm._mpi.table cimport SYNCHRONOUS, Status, bytes_in, mpi, post_receive, post_send
-from gpucomm._progress.control cimport send_control
-from gpucomm._progress.events cimport is_complete, start_copy
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Operation, check_mpi, fail, fail_with, has_failed,
-    request_is_over,
+from gpucomm._progress.api cimport (
+    CONTROL_CTS, FINISHED, FOR_SLOT, MOVED, TRANSFER_FAILURE, WAITING, Operation, check_mpi,
+    chunk_tag, fail, fail_with, has_failed, is_complete, progress_lock, request_is_over,
+    send_control, start_copy,
 )
-from gpucomm._progress.trace cimport FOR_SLOT
-from gpucomm._progress.wire cimport CONTROL_CTS, chunk_tag
 from gpucomm._routes.route cimport is_buffer_free
 
 from gpucomm._base import settings
@@ -46,6 +43,7 @@ cdef void advance_chunks(
 
 
 cdef bint push(Transfer *transfer, Pipeline *pipeline, const Stages *stages) noexcept nogil:
+    assert_held(&progress_lock)
     cdef int64_t before = steps_made(pipeline)
     if not (transfer.is_ready and transfer.is_cleared):
         return False
@@ -59,6 +57,7 @@ cdef bint push(Transfer *transfer, Pipeline *pipeline, const Stages *stages) noe
 cdef Progress pull(
     Transfer *transfer, Pipeline *pipeline, const Stages *stages, StreamRole role,
 ) noexcept nogil:
+    assert_held(&progress_lock)
     cdef int64_t before = steps_made(pipeline)
     # One at a time: filling a slot takes the CPU, and the upload before it should be running.
     if stages.start != NULL and can_start(transfer, pipeline, stages):

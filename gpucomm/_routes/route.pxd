@@ -5,10 +5,9 @@ from gpucomm._base.counters cimport Reason
 from gpucomm._driver.context cimport Context, StreamRole
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport Fault, gc_stream
-from gpucomm._progress.control cimport Partner
-from gpucomm._progress.events cimport Event, StreamOrder
-from gpucomm._progress.operation cimport Operation
-from gpucomm._progress.wire cimport REFUSAL_SIZE, Control, RemoteKey
+from gpucomm._progress.api cimport (
+    REFUSAL_SIZE, Control, Event, Operation, Partner, RemoteKey, StreamOrder,
+)
 
 
 cdef enum:

@@ -4,10 +4,8 @@ from libc.stdint cimport int64_t
 
 from gpucomm._driver.context cimport DOWNLOAD_STREAM, UPLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
-from gpucomm._memory.pinned cimport POOL_DOWNLOAD, POOL_UPLOAD, Shortage, return_slot, slot_size
-from gpucomm._progress.events cimport is_complete
-from gpucomm._progress.operation cimport FINISHED
-from gpucomm._progress.wire cimport RemoteKey
+from gpucomm._memory.api cimport POOL_DOWNLOAD, POOL_UPLOAD, Shortage, return_slot, slot_size
+from gpucomm._progress.api cimport FINISHED, RemoteKey, is_complete
 from gpucomm._routes.pipeline cimport (
     LARGEST_CHUNK, Chunk, Pipeline, Stages, bytes_left, clear_to_send, copy_chunk, end_upload,
     has_crossed, is_empty, probe_chunk, pull, push, receive_chunk, send_chunk, start_chunk,

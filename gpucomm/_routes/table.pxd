@@ -3,8 +3,8 @@ from libc.stdint cimport int64_t
 
 from gpucomm._base.counters cimport Reason
 from gpucomm._driver.table cimport Fault, gc_address, gc_stream
-from gpucomm._memory.ipc_cache cimport MappingRequest
-from gpucomm._progress.wire cimport Control
+from gpucomm._memory.api cimport MappingRequest
+from gpucomm._progress.api cimport Control
 from gpucomm._routes.route cimport Refusal, Route, Transfer
 
 

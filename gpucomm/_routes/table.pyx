@@ -10,11 +10,10 @@ from gpucomm._base.threads cimport assert_that
 from gpucomm._base.varargs cimport va_end, va_list, va_start, vsnprintf
 from gpucomm._driver.context cimport DEVICE_STREAM
 from gpucomm._driver.table cimport GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY, result_name
-from gpucomm._memory.ipc_cache cimport request_mapping
-from gpucomm._progress.control cimport fail_protocol
-from gpucomm._progress.events cimport start_copy
-from gpucomm._progress.operation cimport FINISHED, MOVED, WAITING
-from gpucomm._progress.wire cimport CONTROL_FIN, REFUSAL_SIZE, TEXT_SIZE
+from gpucomm._memory.api cimport request_mapping
+from gpucomm._progress.api cimport (
+    CONTROL_FIN, FINISHED, MOVED, REFUSAL_SIZE, TEXT_SIZE, WAITING, fail_protocol, start_copy,
+)
 from gpucomm._routes.route cimport STATE_WORDS
 
 import importlib

@@ -9,8 +9,9 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.devices cimport choose_context
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu, driver_error, gc_address, gc_result
-from gpucomm._memory.ipc_cache cimport Mapping, acquire_mapping, release_and_close_mapping
-from gpucomm._memory.ipc_handle cimport IpcHandle, process_identity
+from gpucomm._memory.api cimport (
+    IpcHandle, Mapping, acquire_mapping, process_identity, release_and_close_mapping,
+)
 
 from gpucomm._base.errors import SharingError
 

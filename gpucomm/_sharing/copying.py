@@ -1,7 +1,6 @@
 """The snapshot that ``copy=True`` shares: the array's elements and nothing else."""
 
-from gpucomm._arrays.description import Description
-from gpucomm._arrays.device_array import DeviceArray
+from gpucomm._arrays.api import Description, DeviceArray
 from gpucomm._kernels.layout import Layout
 from gpucomm._sharing.source import describe_device_array, packed_copy
 

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from gpucomm._arrays.description import Element, describe_memory, element_of
+from gpucomm._arrays.api import Element, describe_memory, element_of
 from gpucomm._base.errors import SharingError
 from gpucomm._driver.devices import device_count, device_facts
 from gpucomm._sharing.source import Source

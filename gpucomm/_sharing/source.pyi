@@ -1,8 +1,8 @@
 from typing import final
 
-from gpucomm._arrays.description import Description
+from gpucomm._arrays.api import Description
 from gpucomm._kernels.layout import Layout
-from gpucomm._memory.allocation import Allocation
+from gpucomm._memory.api import Allocation
 
 def describe_device_array(array: object) -> Description: ...
 

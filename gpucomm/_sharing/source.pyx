@@ -2,8 +2,7 @@
 
 cimport cython
 
-from gpucomm._arrays.description cimport Description
-from gpucomm._arrays.protocols cimport WITH_STREAM, read_array
+from gpucomm._arrays.api cimport WITH_STREAM, Description, read_array
 from gpucomm._driver.context cimport (
     DEVICE_STREAM, Context, enter, internal_stream, is_alive, leave, record_event, recycle_event,
     relax_capture, restore_capture,
@@ -18,10 +17,10 @@ from gpucomm._driver.table cimport (
 )
 from gpucomm._kernels.layout cimport Layout, LayoutData
 from gpucomm._kernels.pack cimport queue_pack
-from gpucomm._memory.ipc_handle cimport IpcHandle, export_memory
+from gpucomm._memory.api cimport IpcHandle, export_memory
 
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
-from gpucomm._memory.allocation import Allocation
+from gpucomm._memory.api import Allocation
 
 cdef dict ALLOCATOR_CURES = {
     "pool": (

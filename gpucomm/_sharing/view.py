@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gpucomm._arrays.device_array import DeviceArray
+from gpucomm._arrays.api import DeviceArray
 from gpucomm._base.errors import BufferAccessError
 
 

@@ -71,7 +71,7 @@ def test_torch_storage_is_kept_until_the_description_goes(torch, tensor_of):
     assert watched() is None
 
 
-def test_m13_lazy_bits(torch, tensor_of):
+def test_lazily_conjugated_or_negated_tensors_are_refused(torch, tensor_of):
     conjugate = torch.ones(1, dtype=torch.complex64).conj()
     for tensor, cure in [(conjugate, "resolve_conj"), (conjugate.imag, "resolve_neg")]:
         for writable in (False, True):
@@ -190,7 +190,7 @@ def test_jax_arrays(on_cpu, ordered):
         np.testing.assert_array_equal(values_of(found), host, strict=True)
 
 
-def test_m13_jax_arrays_cannot_be_received_into(on_cpu):
+def test_jax_arrays_cannot_be_received_into(on_cpu):
     with pytest.raises(gpucomm.BufferAccessError, match="JAX arrays are read-only"):
         describe(on_cpu(np.zeros(3)), writable=True)
 

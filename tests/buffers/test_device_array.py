@@ -308,7 +308,7 @@ def test_the_last_view_frees_the_memory_from_any_thread():
 
 
 @pytest.mark.emulator
-def test_m9_devices_and_contexts(run_python):
+def test_a_pointer_names_its_device_and_context(run_python):
     program = """
 import gpucomm
 from tests.support import cuda
@@ -325,7 +325,7 @@ print(cuda.current_context() == context)
     assert run_python(program) == "True"
 
 
-def test_r4_r5_fork_reset_and_exit_are_safe(run_python):
+def test_fork_reset_and_exit_are_safe(run_python):
     program = """
 import os, warnings, gpucomm
 from tests.support import cuda

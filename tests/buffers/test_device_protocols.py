@@ -74,7 +74,7 @@ def test_strides_and_types(framework, memory):
 
 
 @pytest.mark.parametrize("framework", TYPED)
-def test_m12_unusual_shapes(framework, memory):
+def test_unusual_shapes_are_described_as_they_are(framework, memory):
     for shape, strides, nbytes in [
         ((0, 3), None, 0),
         ((), None, 4),
@@ -143,7 +143,7 @@ def test_unordered_reading_asks_for_no_stream(framework, memory, stream):
 
 
 @pytest.mark.emulator
-def test_m9_a_second_device_gets_its_own_stream_and_the_first_no_context(run_python):
+def test_a_second_device_gets_its_own_stream_and_the_first_no_context(run_python):
     program = """
 import threading
 from gpucomm._arrays.protocols import describe
@@ -194,7 +194,7 @@ def test_the_stream_is_in_the_memorys_context_when_another_is_current():
 
 
 @pytest.mark.parametrize("framework", TYPED)
-def test_m12_a_cuda_claim_over_host_memory_is_host(framework):
+def test_a_cuda_claim_over_host_memory_is_host(framework):
     host = np.zeros(4)
     found = describe(export(framework, host.ctypes.data, 4, "f8"))
     assert (found.kind, found.address, found.stream_handle) == ("host", host.ctypes.data, None)
@@ -304,7 +304,7 @@ class Owner:
 
 
 @pytest.mark.parametrize("framework", exporters.FRAMEWORKS)
-def test_m11_a_temporary_lives_as_long_as_its_description(framework, memory):
+def test_a_temporary_lives_as_long_as_its_description(framework, memory):
     owner = Owner()
     watched = weakref.ref(owner)
     array = export(framework, memory.address, 4, "f4", owner=owner)
@@ -372,7 +372,7 @@ def test_a_capsule_is_taken_only_once(memory):
 
 
 @pytest.mark.parametrize("framework", exporters.CAN_BE_READONLY)
-def test_m13_read_only_device_arrays(framework, memory):
+def test_read_only_device_arrays_cannot_be_written(framework, memory):
     array = export(framework, memory.address, 4, "f4", readonly=framework != "jax")
     assert describe(array).readonly
     with pytest.raises(gpucomm.BufferAccessError, match="read-only"):

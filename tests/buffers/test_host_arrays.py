@@ -81,7 +81,7 @@ def test_a_buffer_is_held_exactly_as_long_as_its_description():
 
 
 @pytest.mark.parametrize("source", [b"abc", VIEWS["broadcast"][0]], ids=["bytes", "numpy"])
-def test_m13_read_only_arrays_cannot_be_written(source):
+def test_read_only_arrays_cannot_be_written(source):
     with pytest.raises(gpucomm.BufferAccessError, match="read-only"):
         describe(source, writable=True)
 

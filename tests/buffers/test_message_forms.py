@@ -104,11 +104,11 @@ def test_forms_read_as_mpi4py_reads_them():
     ]
 
     def sent(spec):
-        landing, status = bytearray(4096), MPI.Status()
+        target, status = bytearray(4096), MPI.Status()
         request = comm.Isend(spec, 0)
-        comm.Recv([landing, MPI.BYTE], 0, status=status)
+        comm.Recv([target, MPI.BYTE], 0, status=status)
         request.Wait()
-        return bytes(landing[: status.count])
+        return bytes(target[: status.count])
 
     def receivable(spec):
         comm.Recv_init(spec, 0).Free()

@@ -71,7 +71,7 @@ def test_the_check_notices_a_contender_that_drops_a_byte(comm):
         message = [buffers.source if comm.rank == 0 else buffers.target, 4999, MPI.BYTE]
         (comm.Send if comm.rank == 0 else comm.Recv)(message, buffers.peer)
 
-    buffers = contenders.Buffers(job.Team(comm, 0, {}), "gpucomm", 5000)
+    buffers = contenders.Buffers(job.RankGroup(comm, 0, {}), "gpucomm", 5000)
     buffers.check(contenders.GPUCOMM)
     with pytest.raises(library.TransferError, match=f"wrong bytes on rank {comm.rank} from faulty"):
         buffers.check(contenders.Contender("faulty", "", all_but_the_last_byte, uses_mpi=True))

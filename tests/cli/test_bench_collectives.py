@@ -30,11 +30,11 @@ def test_each_operation_is_timed_beside_staging_on_three_ranks(tmp_path):
 @pytest.mark.mpi(ranks=3)
 def test_the_check_passes_both_ways_and_notices_work_that_was_not_done(comm):
 
-    team = job.Team(comm, 0, {})
-    memory = collective_work.Memory(team, "gpucomm", 4000)
+    group = job.RankGroup(comm, 0, {})
+    memory = collective_work.Memory(group, "gpucomm", 4000)
     for name, operation in collective_work.OPERATIONS.items():
         for size in (1, 4000):  # less than an element for each rank, and no multiple of them
-            work = operation(team, memory, size)
+            work = operation(group, memory, size)
             work.check("staging")
             work.check("gpucomm")
         work.loops["idle"] = lambda repeats: None

@@ -65,7 +65,7 @@ def test_the_count_of_driver_calls_is_the_emulators_own(comm):
 @pytest.mark.mpi(ranks=2)
 def test_the_check_notices_work_that_was_not_done(comm):
 
-    work = host_work.PingPong(job.Team(comm, 0, {}), 64)
+    work = host_work.PingPong(job.RankGroup(comm, 0, {}), 64)
     work.check(comm)
     work.loop = lambda comm, repeats: None
     with pytest.raises(library.TransferError, match="from gpucomm at 64 B"):

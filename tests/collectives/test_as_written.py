@@ -315,7 +315,7 @@ def test_a_barrier_does_not_overtake_the_calls_that_an_idup_has_held_back(comm):
 
 
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none", "MPI4PY_RC_THREAD_LEVEL": "funneled"})
-def test_two_open_idups_need_no_helper_thread(comm):
+def test_two_open_idups_need_no_progress_thread(comm):
     (first, one), (second, other) = comm.Idup(), comm.Idup()
     copy, requests = gpucomm.Intracomm(second), [one, other]
     assert {gpucomm.Request.Waitany(requests) for _ in requests} == {0, 1}
@@ -324,7 +324,7 @@ def test_two_open_idups_need_no_helper_thread(comm):
 
 @pytest.mark.mpi(fresh=True)
 @pytest.mark.parametrize("is_flawed", [False, True])
-def test_the_program_may_call_mpi_while_the_helper_runs_its_operation(comm, is_flawed):
+def test_the_program_may_call_mpi_while_the_progress_thread_runs_its_operation(comm, is_flawed):
     import threading
     import time
 

@@ -203,7 +203,8 @@ def test_many_in_flight_share_their_scratch(comm):
 @pytest.mark.emulator
 @pytest.mark.mpi(ranks=4, env=TWO_NODES)
 def test_a_late_rank_hears_of_a_failure_in_a_small_collective(comm):
-    """Its data comes from a rank on its own node, and may be there before the root's note."""
+    """Its data comes from a rank on its own node, and may be there before the root's control
+    message."""
     for is_blocking in (True, False):
         array = gpucomm.to_device(np.ones(2)) if comm.rank == 0 else np.zeros(2)
         comm.Barrier()

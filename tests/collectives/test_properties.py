@@ -39,7 +39,7 @@ def run_all(comms, seeds, names=None):
 
 @pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.mpi(ranks=5, env=SMALL_LIMITS, timeout=170)
-def test_c3_c4_one_to_five_ranks_on_one_node(comm, seeds):
+def test_one_to_five_ranks_on_one_node(comm, seeds):
     run_all(jobs.every_size(comm), seeds)
 
 

@@ -165,7 +165,7 @@ def same_bits(comm):
 
 @pytest.mark.parametrize("env", SETTINGS)
 @pytest.mark.mpi(ranks=3, timeout=170)
-def test_c2_operations_and_types(comm, env):
+def test_each_operation_reduces_each_type(comm, env):
     if "MPIR_CVAR_NUM_CLIQUES" in env and not jobs.has_two_nodes(comm):
         return
     predefined_operations(comm, [5000] if env == SMALL_LIMITS else [64, 5000, 20000])

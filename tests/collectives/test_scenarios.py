@@ -10,7 +10,7 @@ from tests.support.messages import KIB, MIB, Buffer, filled, held, pattern, unin
 
 
 @pytest.mark.mpi
-def test_c1_iallreduce_of_one_element_and_of_64_mib(comm):
+def test_iallreduce_of_one_element_and_of_64_mib(comm):
     from mpi4py import MPI
 
     for length in (1, 16 * MIB):
@@ -22,7 +22,7 @@ def test_c1_iallreduce_of_one_element_and_of_64_mib(comm):
 
 @pytest.mark.compact
 @pytest.mark.mpi(ranks=3)
-def test_c5_a_slow_fill_then_two_iallreduces_and_a_plain_barrier(comm):
+def test_a_slow_fill_then_two_iallreduces_and_a_plain_barrier(comm):
     """Rank 0's stream is held until after the barrier, and rank 2 has host buffers."""
     from mpi4py import MPI
 
@@ -131,7 +131,7 @@ def transposed(comm, side):
 
 @pytest.mark.compact
 @pytest.mark.mpi
-def test_m15_alltoallw_over_subarrays_of_a_cube(comm):
+def test_alltoallw_over_subarrays_of_a_cube(comm):
     calls = []
     for side in (96, 256):
         again = transposed(comm, side)
@@ -146,7 +146,7 @@ def test_m15_alltoallw_over_subarrays_of_a_cube(comm):
 
 
 @pytest.mark.mpi
-def test_m13_a_read_only_array_can_only_be_sent(comm):
+def test_a_read_only_array_can_only_be_sent(comm):
     sent, received = Buffer(8, seed=comm.rank), Buffer(16)
     frozen = export("jax", sent.address, 8, np.uint8)
     with pytest.raises(gpucomm.BufferAccessError, match="read-only"):

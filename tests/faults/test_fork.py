@@ -1,40 +1,37 @@
 """A forked child must not wait for a lock that one of its parent's threads held."""
 
+import os
+import signal
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.sharing.peer import Peer
+import gpucomm
+from tests.support import cuda
+from tests.support.messages import KIB, Buffer, eventually, held, only
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize(
-    ("module", "name"), [("samples", "acquire_sample"), ("ring", "acquire_ring")]
-)
-def test_a_child_can_trim_while_its_parent_allocates(module, name):
-    peer = Peer()
-    try:
-        peer.run(
-            f"""
-            import signal, threading
-            from gpucomm._memory import {module}
-            from tests.sharing import cache
-            from tests.sharing.cache import Fault, byref, c_void_p
-            from tests.support.messages import eventually
-            acquire = cache._function({module}, "{name}", c_void_p, c_void_p, c_void_p)
-            context = cache._context(cuda.use_device(0), byref(Fault()))
-            latch = cuda.Stream().hold()
+@pytest.mark.mpi
+@pytest.mark.parametrize("env", [only("ipc"), only("bounce")])  # the check's pattern; the ring
+def test_a_child_can_trim_while_its_parent_allocates(comm, env):
+    cuda.use_device(comm.rank)
+    buffer = Buffer(300 * KIB, seed=None if comm.rank else 1)
+    if comm.rank:
+        comm.Recv(buffer.array, 0)
+        buffer.check_seed(1)
+        return
+    warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+    with ThreadPoolExecutor(1) as pool:
+        with held(cuda.Stream()):
             cuda.reset_counters()
-            thread = threading.Thread(target=acquire, args=(context, byref(Fault())))
-            thread.start()
+            sending = pool.submit(comm.Send, buffer.array, 1)
             eventually(lambda: cuda.counters()["cuMemAlloc"])
             child = os.fork()
             if child == 0:
                 signal.alarm(5)
                 gpucomm.trim()
                 os._exit(0)
-            latch.release()
-            thread.join()
-            """
-        )
-        assert peer.run("os.waitpid(child, 0)[1]") == 0
-    finally:
-        peer.discard()
+        sending.result()
+    assert os.waitpid(child, 0)[1] == 0

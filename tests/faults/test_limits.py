@@ -65,7 +65,7 @@ class Huge:
         pytest.param(*only("staged").values, "host", id="to the host"),
     ],
 )
-def test_m14_more_bytes_than_an_int_counts(comm, env, kind):
+def test_more_bytes_than_an_int_counts(comm, env, kind):
     from mpi4py import MPI
 
     data, status = Huge(kind if comm.rank else "device"), MPI.Status()
@@ -84,7 +84,7 @@ def test_m14_more_bytes_than_an_int_counts(comm, env, kind):
 
 @pytest.mark.slow
 @pytest.mark.mpi(ranks=1, timeout=600)
-def test_m14_to_the_same_rank(comm):
+def test_more_bytes_than_an_int_counts_to_the_same_rank(comm):
     sent, received = Huge(), Huge()
     sent.fill()
     comm.Sendrecv(sent.array, 0, recvbuf=received.array)

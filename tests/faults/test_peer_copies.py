@@ -1,4 +1,4 @@
-"""R3: copies between two GPUs that succeed with wrong bytes never reach a receive buffer."""
+"""Copies between two GPUs that succeed with wrong bytes never reach a receive buffer."""
 
 import numpy as np
 import pytest
@@ -18,12 +18,12 @@ def checks():
 @pytest.mark.parametrize(
     ("kind", "in_stream"), [("device", False), ("pool", False), ("device", True)]
 )
-def test_r3_a_corrupt_path_is_caught_on_first_use(comm, kind, in_stream):
+def test_a_corrupt_path_is_caught_on_first_use(comm, kind, in_stream):
     cuda.use_device(comm.rank)
     cuda.corrupt_peer_copies()
     stream, duplicate = cuda.Stream(), comm.Dup()
-    for turn, channel in enumerate((comm, comm, duplicate)):
-        view = channel.on_stream(stream.handle) if in_stream else channel
+    for turn, each in enumerate((comm, comm, duplicate)):
+        view = each.on_stream(stream.handle) if in_stream else each
         buffers = [Buffer(MIB, kind, seed=None if comm.rank else n) for n in range(4)]
         stream.delay(0.01)
         if comm.rank == 0:
@@ -41,7 +41,7 @@ def test_r3_a_corrupt_path_is_caught_on_first_use(comm, kind, in_stream):
 
 
 @pytest.mark.mpi(ranks=1)
-def test_r3_between_two_gpus_of_one_process(comm):
+def test_a_corrupt_path_between_two_gpus_of_one_process_is_caught(comm):
     for is_corrupt, route in ((False, "local"), (True, "staged")):
         with cuda.pushed(cuda.create_context(0)):
             sent = Buffer(MIB, seed=1)
@@ -56,7 +56,7 @@ def test_r3_between_two_gpus_of_one_process(comm):
 
 
 @pytest.mark.mpi(ranks=1, fresh=True)
-def test_r3_between_the_two_buffers_of_a_collective(comm):
+def test_a_corrupt_path_between_the_two_buffers_of_a_collective_is_caught(comm):
     values = np.arange(MIB // 4, dtype=np.int32)
     sent = gpucomm.to_device(values, device=0)
     cuda.corrupt_peer_copies()
@@ -67,7 +67,7 @@ def test_r3_between_the_two_buffers_of_a_collective(comm):
 
 
 @pytest.mark.mpi(env={"GPUCOMM_ROUTES": "ipc,bounce"})
-def test_r3_with_no_other_route_both_ends_raise(comm):
+def test_with_no_other_route_both_ends_raise(comm):
     cuda.use_device(comm.rank)
     cuda.corrupt_peer_copies()
     buffer = Buffer(MIB, seed=None if comm.rank else 1)

@@ -34,8 +34,8 @@ def assert_filled(address, nbytes, byte, when):
 
 
 def check_stream_order(comm, allocate, stream_handle, routes):
-    """M1 to M3 and M6. `allocate(nbytes)` gives an array whose current stream has that handle,
-    which must be a non-blocking one, and its address."""
+    """Messages follow their streams. `allocate(nbytes)` gives an array whose current stream has
+    that handle, which must be a non-blocking one, and its address."""
     stream = cuda.Stream(handle=stream_handle)
     for nbytes in SIZES:
         array, address = allocate(nbytes)

@@ -90,9 +90,9 @@ def test_messages_wait_for_the_computation(comm):
         # The first turn compiles and sets up the route, either of which may wait for the device.
         for byte in range(1, 5):
             if comm.rank == 1:
-                landing = gpucomm.empty(nbytes, np.uint8)
-                comm.Recv(landing, 0)
-                assert (np.asarray(jax.dlpack.from_dlpack(landing)) == byte).all()
+                target = gpucomm.empty(nbytes, np.uint8)
+                comm.Recv(target, 0)
+                assert (np.asarray(jax.dlpack.from_dlpack(target)) == byte).all()
             elif byte % 2:
                 comm.Send(slow_fill(byte, nbytes), 1)
             else:

@@ -51,7 +51,7 @@ def test_bfloat16(torch):
     assert torch.from_dlpack(gpucomm.empty(4, "bfloat16")).dtype == torch.bfloat16
 
 
-def test_m13_tensors_that_must_be_refused(torch):
+def test_tensors_that_must_be_refused(torch):
     with pytest.raises(gpucomm.BufferAccessError, match="resolve_conj"):
         describe(torch.empty(2, dtype=torch.complex64, device="cuda").conj())
     parameter = torch.empty(2, device="cuda", requires_grad=True)

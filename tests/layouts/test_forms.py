@@ -18,9 +18,9 @@ EITHER_WAY = pytest.mark.parametrize("env", WITH_AND_WITHOUT_KERNELS)
 def bytes_sent(comm, spec):
     from mpi4py import MPI
 
-    landing, status = np.zeros(1024 * KIB, np.uint8), MPI.Status()
-    comm.Sendrecv(spec, 0, 0, landing, 0, 0, status)
-    return landing[: status.count].tobytes()
+    target, status = np.zeros(1024 * KIB, np.uint8), MPI.Status()
+    comm.Sendrecv(spec, 0, 0, target, 0, 0, status)
+    return target[: status.count].tobytes()
 
 
 @EITHER_WAY

@@ -78,7 +78,7 @@ def test_nonblocking_calls_come_after_a_held_stream_without_waiting_for_it(comm,
                 comm.Isendrecv_replace(backwards, peer, 1, peer, 1),
                 comm.Isend(b"later", peer, 0),
             ]
-            swap(other, *free)  # no lane is waiting for the stream
+            swap(other, *free)  # no internal stream is waiting for the stream
             assert not any(request.Test() for request in requests[:3])
             comm.Barrier()
         later = bytearray(5)
@@ -156,7 +156,7 @@ def test_on_stream_and_another_contexts_stream_give_the_right_data(comm, env):
 
 
 @EITHER_WAY
-def test_m15_halo(comm, env):
+def test_a_halo_exchange_moves_every_face(comm, env):
     """One column, as a view and as a subarray, and in place with Sendrecv_replace."""
     from mpi4py import MPI
 
@@ -184,7 +184,7 @@ def test_m15_halo(comm, env):
 
 
 @pytest.mark.emulator
-def test_m15_driver_calls_do_not_depend_on_the_number_of_runs(comm):
+def test_driver_calls_do_not_depend_on_the_number_of_runs(comm):
     polls = ("cuEventQuery", "cuThreadExchangeStreamCaptureMode", "cuCtx", "cuStreamGetCtx")
     cube, peer = gpucomm.empty((256, 256, 256), "f4"), 1 - comm.rank
 

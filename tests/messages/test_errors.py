@@ -20,7 +20,7 @@ def check_still_usable(comm):
 
 
 @pytest.mark.mpi
-def test_m13_bad_buffers_raise_before_anything_is_sent(comm):
+def test_bad_buffers_raise_before_anything_is_sent(comm):
     from mpi4py import MPI
 
     peer, good = 1 - comm.rank, Buffer(MIB)

@@ -1,4 +1,4 @@
-"""R5: however a program ends, it neither crashes nor hangs."""
+"""However a program ends, it neither crashes nor hangs."""
 
 import subprocess
 from pathlib import Path
@@ -83,7 +83,7 @@ if comm.rank == 0:
 
 @pytest.mark.mpi(launches_itself=True)
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_r5_exit_is_clean(ending, capfd):
+def test_exit_is_clean(ending, capfd):
     try:
         status = run_ranks(2, ["-c", PRELUDE + ENDINGS[ending]], timeout=60)
     except subprocess.TimeoutExpired:

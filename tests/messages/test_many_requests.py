@@ -18,12 +18,12 @@ from tests.support.messages import (
     unintercepted,
 )
 
-CROWD, LARGE = 200, 70 * KIB
+MANY, LARGE = 200, 70 * KIB
 
 
 def post_idle_receives(comm, tag):
     room = np.empty(2 * RTS_SIZE, np.uint8)
-    return [comm.Irecv(room, 1 - comm.rank, tag) for _ in range(CROWD)]
+    return [comm.Irecv(room, 1 - comm.rank, tag) for _ in range(MANY)]
 
 
 def cancel_all(requests):
@@ -37,7 +37,7 @@ def cancel_all(requests):
 
 
 @pytest.mark.mpi
-def test_a_request_in_the_middle_of_a_crowd_completes(comm):
+def test_a_request_in_the_middle_of_many_completes(comm):
     from mpi4py import MPI
 
     ways = [
@@ -68,7 +68,7 @@ def test_a_request_in_the_middle_of_a_crowd_completes(comm):
 
 
 @pytest.mark.mpi
-def test_a_receive_is_answered_while_a_crowd_behind_it_keeps_changing(comm):
+def test_a_receive_is_answered_while_many_behind_it_keep_changing(comm):
     from mpi4py import MPI
 
     if comm.rank == 0:
@@ -99,7 +99,7 @@ def test_a_receive_is_answered_while_a_crowd_behind_it_keeps_changing(comm):
 
 
 @pytest.mark.mpi(ranks=1, env={"MPI4PY_RC_THREAD_LEVEL": "single", "GPUCOMM_DRIVER": "none"})
-def test_a_test_of_an_exchange_in_a_crowd_advances_its_halves(comm):
+def test_a_test_of_an_exchange_among_many_advances_its_halves(comm):
     from mpi4py import MPI
 
     def exchange(room, tag):
@@ -108,10 +108,10 @@ def test_a_test_of_an_exchange_in_a_crowd_advances_its_halves(comm):
     received, room = np.zeros(4), np.zeros(4)
     idle = [exchange(room, 2) for _ in range(5000)]
     request = exchange(received, 1)
-    idle += [exchange(room, 2) for _ in range(CROWD)]
+    idle += [exchange(room, 2) for _ in range(MANY)]
     comm.Send(np.ones(4), 0, 1)
     later = exchange(received, 1)
-    idle += [exchange(room, 2) for _ in range(CROWD)]
+    idle += [exchange(room, 2) for _ in range(MANY)]
     request.Wait()  # spends the long search that the pause has earned
     comm.Send(np.full(4, 2.0), 0, 1)
     assert later.Test() or later.Test()
@@ -120,7 +120,7 @@ def test_a_test_of_an_exchange_in_a_crowd_advances_its_halves(comm):
 
 
 @pytest.mark.mpi
-def test_a_crowd_of_mixed_transfers_keeps_its_order(comm):
+def test_many_mixed_transfers_keep_their_order(comm):
     from mpi4py import MPI
 
     from gpucomm._mpi import originals

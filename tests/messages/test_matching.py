@@ -44,7 +44,7 @@ def receive(comm, how, *arguments):
 
 @pytest.mark.compact
 @pytest.mark.mpi
-def test_m10_any_ends_wildcards_and_a_larger_receive(comm):
+def test_any_ends_wildcards_and_a_larger_receive(comm):
     cases = itertools.product(SIZES, ENDS)
     ways = itertools.cycle(("blocking", "Wait", "Waitall"))
     for tag, ((size, (source_kind, target_kind)), how) in enumerate(zip(cases, ways, strict=False)):
@@ -58,7 +58,7 @@ def test_m10_any_ends_wildcards_and_a_larger_receive(comm):
 
 
 @pytest.mark.mpi(ranks=3)
-def test_m10_any_source_keeps_each_senders_order(comm):
+def test_any_source_keeps_each_senders_order(comm):
     from mpi4py import MPI
 
     sizes = [MIB, 8, INLINE + 1, RTS_SIZE, 100]
@@ -96,7 +96,7 @@ def test_the_count_reads_back_in_the_messages_datatype(comm):
 @pytest.mark.needs("no overruns")
 @pytest.mark.compact
 @pytest.mark.mpi(env=NO_OVERRUN)
-def test_m10_truncation(comm):
+def test_a_message_that_is_too_long_raises_err_truncate(comm):
     from mpi4py import MPI
 
     cases = [(100, 40), (INLINE, 16), (INLINE, 8000), (MIB, RTS_SIZE), (MIB, MIB - 1), (MIB, 16)]
@@ -121,7 +121,7 @@ def test_m10_truncation(comm):
 
 @pytest.mark.needs("no overruns")
 @pytest.mark.mpi
-def test_m10_an_overlong_host_message_damages_no_other(comm):
+def test_an_overlong_host_message_damages_no_other(comm):
     """With Open MPI's overrun left on."""
     from mpi4py import MPI
 
@@ -227,7 +227,7 @@ def test_host_receives_of_derived_types_take_device_messages(comm):
 
 
 @pytest.mark.mpi
-def test_m12_odd_but_legal_arrays(comm):
+def test_odd_but_legal_arrays_arrive_whole(comm):
     from mpi4py import MPI
 
     def arrays(buffer):
@@ -289,7 +289,7 @@ TINY_POOLS = {"GPUCOMM_PINNED_LIMIT": "64K", "GPUCOMM_BOUNCE_SIZE": "64K"}
 @pytest.mark.parametrize(
     "env", [{"GPUCOMM_ROUTES": route} for route in ("bounce", "staged")], ids=["bounce", "staged"]
 )
-def test_m4_many_messages_both_ways_through_tiny_pools(comm, env):
+def test_many_messages_both_ways_through_tiny_pools(comm, env):
     from mpi4py import MPI
 
     peer, size = 1 - comm.rank, 100 * KIB + 1
@@ -310,7 +310,7 @@ def test_m4_many_messages_both_ways_through_tiny_pools(comm, env):
     [{"GPUCOMM_ROUTES": "inline,staged", "GPUCOMM_PINNED_LIMIT": limit} for limit in ("1M", "0")],
     ids=["small", "none"],
 )
-def test_m17_more_unmatched_sends_than_slots(comm, env):
+def test_more_unmatched_sends_than_slots(comm, env):
     from mpi4py import MPI
 
     sizes = [(INLINE, 3 * INLINE)[tag % 2] for tag in range(24)]

@@ -65,7 +65,7 @@ def test_every_way_of_completing_waits_for_the_data(comm):
 
 
 @pytest.mark.mpi
-def test_m11_a_temporary_lives_until_its_send_is_done(comm):
+def test_a_temporary_lives_until_its_send_is_done(comm):
     from mpi4py import MPI
 
     stream = cuda.Stream()
@@ -218,12 +218,12 @@ def test_a_cancelled_receive_takes_no_later_message(comm, env):
 
     idle, room = [], np.empty(8000, np.uint8)
     forms = itertools.product(("host", "device"), (8, 4000), (comm.Irecv, as_pair))
-    for crowd, (kind, size, receive) in itertools.product((0, 40), forms):
+    for idle_count, (kind, size, receive) in itertools.product((0, 40), forms):
         for how in ("Cancel", "cancel"):
             unused, received = Buffer(size, kind), Buffer(size, "host")
             sent = Buffer(size, "host", seed=1)
             request = receive(unused.array, 0, 1)
-            idle += [comm.Irecv(room, 0, 2) for _ in range(crowd)]
+            idle += [comm.Irecv(room, 0, 2) for _ in range(idle_count)]
             getattr(request, how)()
             request.Free()
             requests = [comm.Isend(sent.array, 0, 1), comm.Irecv(received.array, 0, 1)]

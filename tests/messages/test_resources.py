@@ -33,7 +33,7 @@ def test_a_repeated_large_message_is_one_device_copy(comm):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
-def test_r7_steady_traffic_sets_nothing_up(comm, env):
+def test_steady_traffic_sets_nothing_up(comm, env):
     pairs = [(Buffer(size, seed=size), Buffer(size)) for size in (8, 50_000, 3 * MIB)]
 
     def rounds(count):
@@ -74,7 +74,7 @@ def test_trim_releases_everything_and_traffic_goes_on(comm):
 
 
 @pytest.mark.mpi(env={"GPUCOMM_LANDING_LIMIT": "3M"})
-def test_idle_landing_areas_stay_within_their_limit(comm):
+def test_idle_host_receive_buffers_stay_within_their_limit(comm):
     peer, received = 1 - comm.rank, [Buffer(MIB) for _ in range(8)]
     requests = [comm.Irecv(buffer.array, peer) for buffer in received]
     requests += [comm.Isend(Buffer(MIB, "host", seed=seed).array, peer) for seed in range(8)]

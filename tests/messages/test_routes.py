@@ -83,7 +83,7 @@ def test_ranks_on_two_nodes_are_staged(comm):
 
 
 @pytest.mark.mpi
-def test_m5_arrays_inside_one_allocation(comm):
+def test_arrays_inside_one_allocation_arrive_whole(comm):
     for size in SMALL_AND_LARGE:
         block = Buffer(4 * size, seed=7 if comm.rank == 0 else None)
         expected = block.read().copy()
@@ -102,7 +102,7 @@ def test_m5_arrays_inside_one_allocation(comm):
 
 
 @pytest.mark.mpi(env={"GPUCOMM_BOUNCE_SIZE": "1M"})
-def test_m6_every_allocator_at_either_end(comm):
+def test_every_allocator_at_either_end(comm):
     kinds = ("device", "pool", "vmm", "managed")
     for size in (1000, 3 * MIB + 1):
         for source_kind in kinds:
@@ -127,7 +127,7 @@ def test_m6_every_allocator_at_either_end(comm):
 
 
 @pytest.mark.mpi
-def test_m7_a_new_allocation_at_an_old_address(comm):
+def test_a_new_allocation_at_an_old_address_gives_the_new_bytes(comm):
     addresses = []
     received = Buffer(4 * MIB)
     for seed in range(6):
@@ -146,7 +146,7 @@ def test_m7_a_new_allocation_at_an_old_address(comm):
 
 @pytest.mark.emulator
 @pytest.mark.mpi
-def test_m8_a_failed_open_is_remembered_by_both(comm):
+def test_a_failed_open_is_remembered_by_both(comm):
     if comm.rank == 1:
         cuda.inject_fault("cuIpcOpenMemHandle", 801)
     for turn in range(3):
@@ -169,7 +169,7 @@ def test_m8_a_failed_open_is_remembered_by_both(comm):
 
 @pytest.mark.emulator
 @pytest.mark.mpi(env={"GPUCOMM_EMULATOR_FAULTS": "deny-hidden-devices"})
-def test_m8_each_rank_sees_another_gpu_as_device_0():
+def test_each_rank_sees_another_gpu_as_device_0():
     import os
 
     from mpi4py import MPI

@@ -27,7 +27,7 @@ def fill_slowly(stream, buffer, byte):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
-def test_m1_a_send_comes_after_its_stream(comm, env):
+def test_a_send_comes_after_its_stream(comm, env):
     stream = cuda.Stream()
     for size in SMALL_AND_LARGE:
         for byte, framework in enumerate(WITH_STREAM):
@@ -41,7 +41,7 @@ def test_m1_a_send_comes_after_its_stream(comm, env):
 
 
 @pytest.mark.mpi
-def test_m1_the_default_streams(comm):
+def test_a_send_comes_after_the_default_streams(comm):
     """An array that names no stream is on the legacy one, which comes after blocking streams."""
     cuda.use_device()
     per_thread = cuda.per_thread_stream()
@@ -59,7 +59,7 @@ def test_m1_the_default_streams(comm):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
-def test_m1_an_unrelated_stream_is_not_waited_for(comm, env):
+def test_an_unrelated_stream_is_not_waited_for(comm, env):
     own, unrelated = cuda.Stream(), cuda.Stream()
     for size in SMALL_AND_LARGE:
         sent, received = Buffer(size, seed=comm.rank, stream=own), Buffer(size, stream=own)
@@ -72,7 +72,7 @@ def test_m1_an_unrelated_stream_is_not_waited_for(comm, env):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
-def test_m2_m3_a_receive_comes_after_its_stream_and_is_then_visible_everywhere(comm, env):
+def test_a_receive_comes_after_its_stream_and_is_then_visible_everywhere(comm, env):
     """`check` reads on a non-blocking stream of its own, at once."""
     stream = cuda.Stream()
     for size in SMALL_AND_LARGE:
@@ -177,7 +177,7 @@ def test_messages_do_not_break_another_streams_capture(comm):
 
 @pytest.mark.emulator
 @pytest.mark.mpi
-def test_m9_a_gpu_picked_after_wrap_is_the_only_one_used(comm):
+def test_a_gpu_picked_after_wrap_is_the_only_one_used(comm):
     assert not cuda.primary_is_active(0)
     context = cuda.use_device(1) or cuda.current_context()
     for size in SMALL_AND_LARGE:
@@ -190,7 +190,7 @@ def test_m9_a_gpu_picked_after_wrap_is_the_only_one_used(comm):
 
 
 @pytest.mark.mpi
-def test_m9_a_fresh_thread_and_a_foreign_context(comm):
+def test_a_fresh_thread_and_a_foreign_context(comm):
     foreign = cuda.create_context(0)
     for size in SMALL_AND_LARGE:
         sent, received = Buffer(size, seed=comm.rank), Buffer(size)

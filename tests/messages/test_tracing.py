@@ -86,7 +86,7 @@ def test_every_transfer_is_a_range(recorder, tmp_path):
 
 def warnings_at_import(**environment):
     inherited = {name: value for name, value in os.environ.items() if "NVTX" not in name}
-    command = [sys.executable, "-c", "import gpucomm._base.nvtx"]
+    command = [sys.executable, "-c", "import gpucomm._progress.trace"]
     result = subprocess.run(command, env=inherited | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stderr

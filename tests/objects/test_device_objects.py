@@ -134,7 +134,7 @@ def test_types_shapes_and_orders(comm):
 
 @pytest.mark.emulator
 @pytest.mark.mpi(env={"GPUCOMM_EMULATOR_DEVICES": "4"})
-def test_m16_arrays_arrive_on_the_current_device(comm):
+def test_arrays_arrive_on_the_current_device(comm):
     cuda.use_device(2 if comm.rank == 0 else 1)
     if comm.rank == 0:
         comm.send([on_device(size, device=3) for size in (0, *SMALL_AND_LARGE)], 1)

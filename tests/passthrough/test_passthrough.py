@@ -103,7 +103,7 @@ def test_it_moves_while_the_program_is_elsewhere_and_on_a_fresh_thread(comm):
 
 @aware
 @pytest.mark.mpi(env=ALONE)
-def test_it_moves_in_calls_that_the_helper_makes_for_other_requests(comm):
+def test_it_moves_in_calls_that_the_progress_thread_makes_for_other_requests(comm):
     peer, room = 1 - comm.rank, np.empty(8000, np.uint8)
     sent, received = Buffer(SIZE, seed=comm.rank), Buffer(SIZE)
     idle = [comm.Irecv(room, peer, 1) for _ in range(100)]

@@ -20,7 +20,7 @@ def export_and_watch():
     return gpucomm.share(array), weakref.ref(array)
 
 
-def test_r6_views_outlive_the_producers_array_and_its_revocation(consumer):
+def test_views_outlive_the_producers_array_and_its_revocation(consumer):
     export, array = export_and_watch()
     consumer.run("view = handle.open()", handle=export.handle)
     export.revoke()
@@ -36,7 +36,7 @@ def test_r6_views_outlive_the_producers_array_and_its_revocation(consumer):
     eventually(lambda: array() is None)
 
 
-def test_r6_revoking_frees_an_export_that_was_never_opened(consumer):
+def test_revoking_frees_an_export_that_was_never_opened(consumer):
     export, array = export_and_watch()
     assert export.wait_closed(0)
     assert array() is not None
@@ -46,7 +46,7 @@ def test_r6_revoking_frees_an_export_that_was_never_opened(consumer):
         consumer.run("handle.open()", handle=export.handle)
 
 
-def test_r6_the_producer_is_killed(consumer, new_peer):
+def test_a_consumer_survives_a_killed_producer(consumer, new_peer):
     exporter, latecomer = new_peer(), new_peer()
     exporter.run(EXPORT)
     handle = exporter.run("export.handle")
@@ -234,7 +234,7 @@ FORK_AND_LINGER = """
 """
 
 
-def test_r4_a_child_forked_after_import_can_share(new_peer):
+def test_a_child_forked_after_import_can_share(new_peer):
     peer = new_peer()
     with gpucomm.share(gpucomm.to_device(np.arange(4))) as export:
         peer.run(
@@ -251,7 +251,7 @@ def test_r4_a_child_forked_after_import_can_share(new_peer):
         assert peer.run("handle.open().to_numpy().tolist()") == [9, 1, 2, 3]
 
 
-def test_r4_a_childs_exit_leaves_the_parents_views_and_exports_alone(new_peer):
+def test_a_childs_exit_leaves_the_parents_views_and_exports_alone(new_peer):
     peer = new_peer()
     with gpucomm.share(gpucomm.to_device(np.arange(4))) as export:
         peer.run("view = handle.open()", handle=export.handle)

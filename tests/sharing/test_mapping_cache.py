@@ -39,7 +39,7 @@ def importer(allocate, new_peer):
 
 
 @pytest.mark.emulator
-def test_r7_a_hit_costs_no_driver_call(allocate, importer):
+def test_a_hit_costs_no_driver_call(allocate, importer):
     peer, (memory, exported) = importer(), allocate(1)
     assert peer.run("use(exported)", exported=exported) == 1
     cuda.reset_counters()
@@ -54,7 +54,7 @@ def test_r7_a_hit_costs_no_driver_call(allocate, importer):
     assert peer.run("figures('mappings', 'mapped_bytes', 'idle_bytes', 'closes')") == (0, 0, 0, 1)
 
 
-def test_m7_a_new_allocation_at_an_old_address(allocate, importer):
+def test_a_new_allocation_at_an_old_address_gives_the_new_bytes(allocate, importer):
     peer, addresses = importer(), set()
     for byte in range(8):
         memory, exported = allocate(byte)
@@ -64,7 +64,7 @@ def test_m7_a_new_allocation_at_an_old_address(allocate, importer):
     assert peer.run("figures('mappings', 'opens')") == (len(addresses), 8)
 
 
-def test_r1_the_limit_spares_the_latest_and_evicts_the_least_recently_used(allocate, importer):
+def test_the_limit_spares_the_latest_and_evicts_the_least_recently_used(allocate, importer):
     peer = importer(GPUCOMM_IPC_CACHE_LIMIT=str(2 * SIZE))
     peer.run(
         "[use(exported[n]) for n in (0, 1, 2, 0, 3)]", exported=[allocate(0)[1] for _ in "0123"]
@@ -106,7 +106,7 @@ def test_a_message_leaves_what_is_in_its_way_to_be_closed_later(allocate, import
     assert peer.run("use(exported, may_close=False), first_byte(held)") == (3, 2)
 
 
-def test_r2_threads_churn_a_tiny_cache_while_one_allocation_is_shared(allocate, importer):
+def test_threads_churn_a_tiny_cache_while_one_allocation_is_shared(allocate, importer):
     peer = importer(GPUCOMM_IPC_CACHE_LIMIT="1")
     shared = gpucomm.to_device(np.zeros(SIZE, np.uint8))
     exported = [cache.export(shared.address), *(allocate(byte)[1] for byte in range(1, 20))]
@@ -166,7 +166,7 @@ def test_a_close_that_waits_for_the_gpu_holds_up_no_hit(allocate, importer):
     assert peer.run("first_byte(again), figures('opens', 'closes')") == (2, (2, 1))
 
 
-def test_r4_a_forked_child_forgets_the_mappings(allocate, importer):
+def test_a_forked_child_forgets_the_mappings(allocate, importer):
     peer = importer()
     peer.run("use(idle); held = acquire(busy)", idle=allocate(1)[1], busy=allocate(2)[1])
     peer.run(
@@ -182,7 +182,7 @@ def test_r4_a_forked_child_forgets_the_mappings(allocate, importer):
     assert peer.run("(use(idle), first_byte(held), *figures('opens', 'closes'))") == (1, 2, 2, 0)
 
 
-def test_r5_a_mapping_dies_with_its_context(allocate, importer):
+def test_a_mapping_dies_with_its_context(allocate, importer):
     peer = importer()
     peer.run("context = cuda.create_context()", exported=allocate(4)[1])
     peer.run("with cuda.pushed(context): use(exported)")

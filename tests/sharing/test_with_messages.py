@@ -25,7 +25,7 @@ def plain_world():
 
 
 @pytest.mark.mpi(ranks=2, env={"GPUCOMM_IPC_CACHE_LIMIT": "1", "GPUCOMM_ROUTES": "ipc"})
-def test_r2_slices_of_twenty_allocations_in_flight_and_one_shared(comm):
+def test_slices_of_twenty_allocations_in_flight_and_one_shared(comm):
     world = plain_world()
     if comm.rank == 0:
         arrays = [filled(n) for n in range(20)]
@@ -109,7 +109,7 @@ def in_a_child(action):
 
 
 @pytest.mark.mpi(ranks=2, fresh=True)
-def test_r4_forks_before_and_after_device_traffic(comm):
+def test_forks_before_and_after_device_traffic(comm):
     other = 1 - comm.rank
     comm.Sendrecv(np.zeros(1 << 20), other, recvbuf=np.empty(1 << 20), source=other)
 

@@ -403,6 +403,10 @@ def inject_fault(symbol, code, nth=None):
     call("gpucomm_emulator_inject", fault.encode())
 
 
+def make_opens_wait():
+    call("gpucomm_emulator_inject", b"opens-wait")
+
+
 def corrupt_peer_copies():
     """Copies through an IPC mapping, or from or to another device, deliver inverted bytes."""
     call("gpucomm_emulator_inject", b"corrupt-peer-copies")

@@ -14,7 +14,7 @@ import numpy as np
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays, raw
-from gpucomm._cli.job import Team
+from gpucomm._cli.job import RankGroup
 from gpucomm._cli.output import size_text
 
 _ITEM = 4
@@ -25,12 +25,12 @@ _PERIOD = 4093
 class Memory:
     """One rank's buffers, allocated once for the largest size."""
 
-    def __init__(self, team: Team, kind: str, largest: int) -> None:
-        count = max(largest // _ITEM, team.plain.size)
+    def __init__(self, group: RankGroup, kind: str, largest: int) -> None:
+        count = max(largest // _ITEM, group.plain.size)
         self.source, self.target = (
-            arrays.allocate_as(kind, (count,), "float32", team.device) for _ in range(2)
+            arrays.allocate_as(kind, (count,), "float32", group.device) for _ in range(2)
         )
-        raw.use_device(team.device)
+        raw.use_device(group.device)
         self.outgoing, self.incoming = (
             np.frombuffer(raw.pinned(count * _ITEM), np.float32) for _ in range(2)
         )
@@ -44,9 +44,9 @@ class Collective:
     is_in_blocks = False
     sends_one_block = False
 
-    def __init__(self, team: Team, memory: Memory, size: int) -> None:
-        self.team, self.memory, self.name = team, memory, type(self).__name__
-        self.rank, self.ranks = team.plain.rank, team.plain.size
+    def __init__(self, group: RankGroup, memory: Memory, size: int) -> None:
+        self.group, self.memory, self.name = group, memory, type(self).__name__
+        self.rank, self.ranks = group.plain.rank, group.plain.size
         blocks = self.ranks if self.is_in_blocks else 1
         self.block = max(size // _ITEM // blocks, 1)
         self.count = self.block * blocks
@@ -72,12 +72,12 @@ class Collective:
         return [self.mpi.buffer.fromaddress(address, count * _ITEM), self.mpi.FLOAT]
 
     def gpucomm(self, repeats: int) -> None:
-        call, source, target = getattr(self.team.comm, self.name), self.source, self.target
+        call, source, target = getattr(self.group.comm, self.name), self.source, self.target
         for _ in range(repeats):
             call(source, target)
 
     def mpi_device(self, repeats: int) -> None:
-        call, synchronize = getattr(self.team.plain, self.name), raw.synchronize
+        call, synchronize = getattr(self.group.plain, self.name), raw.synchronize
         source, target = self.device_source, self.device_target
         for _ in range(repeats):
             synchronize()  # MPI knows no streams
@@ -88,7 +88,7 @@ class Collective:
         return self.outgoing.ctypes.data, self.message(self.outgoing.ctypes.data, self.sent)
 
     def staging(self, repeats: int) -> None:
-        call, download, upload = getattr(self.team.plain, self.name), raw.download, raw.upload
+        call, download, upload = getattr(self.group.plain, self.name), raw.download, raw.upload
         source, target, pinned = self.source_address, self.target_address, self.pinned_address
         (area, outgoing), incoming = self.staged_source, self.pinned_message
         sent, received = self.sent * _ITEM, self.count * _ITEM
@@ -100,11 +100,11 @@ class Collective:
     def run(self, contender: str, repeats: int) -> float:
         """Seconds for one operation, on the slowest rank."""
         loop = self.loops[contender]
-        self.team.plain.Barrier()
+        self.group.plain.Barrier()
         start = perf_counter()
         loop(repeats)
         took = np.array(perf_counter() - start)
-        self.team.plain.Allreduce(self.mpi.IN_PLACE, took, self.mpi.MAX)
+        self.group.plain.Allreduce(self.mpi.IN_PLACE, took, self.mpi.MAX)
         return float(took) / repeats
 
     def values(self, rank: int, start: int, count: int) -> Any:
@@ -163,18 +163,18 @@ class Bcast(Collective):
     """The root moves on each time. One that stayed could run ahead of the other ranks."""
 
     def gpucomm(self, repeats: int) -> None:
-        call, target, ranks = self.team.comm.Bcast, self.target, self.ranks
+        call, target, ranks = self.group.comm.Bcast, self.target, self.ranks
         for turn in range(repeats):
             call(target, turn % ranks)
 
     def mpi_device(self, repeats: int) -> None:
-        call, target, ranks = self.team.plain.Bcast, self.device_target, self.ranks
+        call, target, ranks = self.group.plain.Bcast, self.device_target, self.ranks
         for turn in range(repeats):
             raw.synchronize()
             call(target, turn % ranks)
 
     def staging(self, repeats: int) -> None:
-        call, download, upload = self.team.plain.Bcast, raw.download, raw.upload
+        call, download, upload = self.group.plain.Bcast, raw.download, raw.upload
         target, pinned, message = self.target_address, self.pinned_address, self.pinned_message
         size, rank, ranks = self.count * _ITEM, self.rank, self.ranks
         for turn in range(repeats):

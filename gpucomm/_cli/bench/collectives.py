@@ -39,14 +39,14 @@ def _start(options: argparse.Namespace) -> int:
     return job.run_on_all(partial(_compare, options), options, {})
 
 
-def _compare(options: argparse.Namespace, team: job.Team) -> None:
+def _compare(options: argparse.Namespace, group: job.RankGroup) -> None:
     contenders = ["gpucomm", "staging"]
     if options.mpi_device:
-        require_mpi_device_path(team)
+        require_mpi_device_path(group)
         contenders.append("MPI device")
-    report = Report("collectives", options, team)
+    report = Report("collectives", options, group)
     with setting_up_buffers(options):
-        memory = Memory(team, options.array, options.sizes[-1])
+        memory = Memory(group, options.array, options.sizes[-1])
     headings = time_headings(contenders) + ratio_cells(f"vs {name}" for name in contenders[1:])
     report.say(_line("operation", "size", headings))
 
@@ -54,7 +54,7 @@ def _compare(options: argparse.Namespace, team: job.Team) -> None:
     for name in options.only:
         by_size = {}
         for size in options.sizes:
-            work = OPERATIONS[name](team, memory, size)
+            work = OPERATIONS[name](group, memory, size)
             timings = by_size[size] = report.measure(
                 f"{name}, {size_text(size)}",
                 {contender: partial(work.run, contender) for contender in contenders},
@@ -71,7 +71,7 @@ def _compare(options: argparse.Namespace, team: job.Team) -> None:
                 {"work": name, "size": size, "seconds": as_json(timings), "ratios": ratios},
                 _line(name, size_text(size), cells),
             )
-        judged += targets.of_collective(name, by_size, team.testbed)
+        judged += targets.of_collective(name, by_size, group.testbed)
 
     legend = [
         "The slowest rank's times: the median, ± half the interquartile range.",

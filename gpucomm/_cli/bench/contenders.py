@@ -14,7 +14,7 @@ from gpucomm._base.errors import TransferError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays, raw
 from gpucomm._cli.bench.host_work import ping_pong
-from gpucomm._cli.job import Team
+from gpucomm._cli.job import RankGroup
 from gpucomm._cli.output import size_text
 
 _SHIFTS = 4096
@@ -24,7 +24,7 @@ _COMPARED_AT_ONCE = 1 << 20
 class Buffers:
     """One rank's memory, allocated once for the largest size."""
 
-    def __init__(self, pair: Team, kind: str, largest: int) -> None:
+    def __init__(self, pair: RankGroup, kind: str, largest: int) -> None:
         self.pair = pair
         self.peer = 1 - pair.plain.rank
         self._target = arrays.allocate(kind, largest, pair.device)

@@ -51,7 +51,7 @@ def _index(axis: int, layer: int) -> tuple[Any, ...]:
 class _Halo:
     """Rank 0's layer 1 goes to rank 1's layer 0, and from there to rank 0's layer 0."""
 
-    def __init__(self, pair: job.Team, kind: str, side: int) -> None:
+    def __init__(self, pair: job.RankGroup, kind: str, side: int) -> None:
         self.pair, self.kind, self.side = pair, kind, side
         self.cube = arrays.allocate_as(kind, (side, side, side), "int32", pair.device)
         self.packed = arrays.allocate_as(kind, (side, side), "int32", pair.device)
@@ -111,7 +111,7 @@ class _Halo:
                 raise TransferError(f"wrong values on rank {rank} from '{name}' for {_FACES[axis]}")
 
 
-def _compare(options: argparse.Namespace, pair: job.Team) -> None:
+def _compare(options: argparse.Namespace, pair: job.RankGroup) -> None:
     side = options.side
     report = Report("halo", options, pair)
     report.say(f"u is {side} x {side} x {side} int32, so a face has {size_text(side**2 * _ITEM)}.")

@@ -58,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _start(options: argparse.Namespace) -> int:
     options.sizes = sizes(options)
     machine.require_devices()  # with no driver gpucomm asks no questions, and would look better
-    return job.run_on_pair(lambda team: _Table(options, team).fill(), options, {})
+    return job.run_on_pair(lambda group: _Table(options, group).fill(), options, {})
 
 
 def _line(work: str, size: str, times: str, figure: str, goal: str, verdict: str) -> str:
@@ -68,12 +68,12 @@ def _line(work: str, size: str, times: str, figure: str, goal: str, verdict: str
 class _Table:
     """Each of `_PARTS` is a method."""
 
-    def __init__(self, options: argparse.Namespace, team: job.Team) -> None:
+    def __init__(self, options: argparse.Namespace, group: job.RankGroup) -> None:
         from gpucomm._mpi import originals  # it needs MPI
 
-        self._options, self._team = options, team
-        self._report = Report("host", options, team)
-        self._comms = {"gpucomm": team.comm, "mpi4py": team.plain}
+        self._options, self._team = options, group
+        self._report = Report("host", options, group)
+        self._comms = {"gpucomm": group.comm, "mpi4py": group.plain}
         self._ends = sorted({options.sizes[0], options.sizes[-1]})
         self._waits = {"gpucomm": gpucomm.Request.Waitall, "mpi4py": originals.Request.Waitall}
         self._targets: list[Target] = []
@@ -192,26 +192,26 @@ class _Table:
         )
 
 
-def _count_calls(team: job.Team, size: int) -> tuple[dict[str, float], float]:
+def _count_calls(group: job.RankGroup, size: int) -> tuple[dict[str, float], float]:
     """For each message: the calls by symbol, and the polls."""
     patterns = [np.random.default_rng(rank).integers(1, 256, size, np.uint8) for rank in (0, 1)]
-    source = gpucomm.to_device(patterns[team.plain.rank], device=team.device)
-    warming, target = (gpucomm.to_device(0 * patterns[0], device=team.device) for _ in range(2))
+    source = gpucomm.to_device(patterns[group.plain.rank], device=group.device)
+    warming, target = (gpucomm.to_device(0 * patterns[0], device=group.device) for _ in range(2))
     # As in any program that runs kernels, the device's context is current.
-    raw.use_device(team.device)
-    host_work.ping_pong(team.comm, 3, source, warming)  # first use sets up pools and mappings
-    team.plain.Barrier()
+    raw.use_device(group.device)
+    host_work.ping_pong(group.comm, 3, source, warming)  # first use sets up pools and mappings
+    group.plain.Barrier()
     gpucomm.reset_stats()
     driver_calls.start()
     try:
-        team.plain.Barrier()
-        host_work.ping_pong(team.comm, _COUNTED_ROUND_TRIPS, source, target)
-        team.plain.Barrier()
+        group.plain.Barrier()
+        host_work.ping_pong(group.comm, _COUNTED_ROUND_TRIPS, source, target)
+        group.plain.Barrier()
     finally:
         calls, polls = driver_calls.stop()
-    if not np.array_equal(target.to_numpy(), patterns[1 - team.plain.rank]):
-        raise TransferError(f"wrong bytes on rank {team.plain.rank} at {size_text(size)}")
+    if not np.array_equal(target.to_numpy(), patterns[1 - group.plain.rank]):
+        raise TransferError(f"wrong bytes on rank {group.plain.rank} at {size_text(size)}")
     messages = 2 * _COUNTED_ROUND_TRIPS
-    both = team.plain.allreduce(Counter(calls))
+    both = group.plain.allreduce(Counter(calls))
     each = {symbol: count / messages for symbol, count in both.most_common()}
-    return each, team.plain.allreduce(polls) / messages
+    return each, group.plain.allreduce(polls) / messages

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpucomm._base.errors import TransferError
-from gpucomm._cli.job import Team
+from gpucomm._cli.job import RankGroup
 from gpucomm._cli.output import size_text
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ class Work:
 
     operations = 1  # in one pass of the loop
 
-    def __init__(self, team: Team, size: int, dtype: str = "uint8") -> None:
-        self.team, self.peer = team, 1 - team.plain.rank
+    def __init__(self, group: RankGroup, size: int, dtype: str = "uint8") -> None:
+        self.group, self.peer = group, 1 - group.plain.rank
         self.source = np.ones(max(size // np.dtype(dtype).itemsize, 1), dtype)
         self.target = np.ones_like(self.source)
         self._checks = 0
@@ -40,7 +40,7 @@ class Work:
 
     def run(self, comm: "MPI.Intracomm", repeats: int) -> float:
         """Seconds for one operation."""
-        self.team.plain.Barrier()
+        self.group.plain.Barrier()
         start = perf_counter()
         self.loop(comm, repeats)
         return (perf_counter() - start) / repeats / self.operations
@@ -51,7 +51,7 @@ class Work:
         self.target[:] = 0
         self.run(comm, 1)
         if not np.array_equal(self.target, self.expected()):
-            who = "mpi4py" if type(comm) is type(self.team.plain) else "gpucomm"
+            who = "mpi4py" if type(comm) is type(self.group.plain) else "gpucomm"
             size = size_text(self.source.nbytes)
             raise TransferError(f"wrong data on rank {comm.rank} from {who} at {size}")
 
@@ -59,8 +59,8 @@ class Work:
 class PingPong(Work):
     operations = 2
 
-    def __init__(self, team: Team, size: int, framework: str | None = None) -> None:
-        super().__init__(team, size)
+    def __init__(self, group: RankGroup, size: int, framework: str | None = None) -> None:
+        super().__init__(group, size)
         convert = np.asarray if framework is None else importlib.import_module(framework).from_numpy
         self._arrays = convert(self.source), convert(self.target)
 
@@ -84,12 +84,12 @@ def ping_pong(comm: "MPI.Intracomm", repeats: int, outgoing: Any, incoming: Any)
 class Exchange(Work):
     """Both ranks receive and send at once."""
 
-    def __init__(self, team: Team, size: int, ours: Waitall, theirs: Waitall) -> None:
-        super().__init__(team, size)
+    def __init__(self, group: RankGroup, size: int, ours: Waitall, theirs: Waitall) -> None:
+        super().__init__(group, size)
         self._ours, self._theirs = ours, theirs
 
     def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
-        wait = self._ours if comm is self.team.comm else self._theirs
+        wait = self._ours if comm is self.group.comm else self._theirs
         send, receive, peer = comm.Isend, comm.Irecv, self.peer
         source, target = self.source, self.target
         for _ in range(repeats):
@@ -99,8 +99,8 @@ class Exchange(Work):
 class Flood(Work):
     """Each rank has `requests` in flight: it posts half as receives, and then half as sends."""
 
-    def __init__(self, team: Team, size: int, requests: int, wait: Waitall) -> None:
-        super().__init__(team, size * (requests // 2))
+    def __init__(self, group: RankGroup, size: int, requests: int, wait: Waitall) -> None:
+        super().__init__(group, size * (requests // 2))
         self.operations, self._wait = requests, wait
         self._sources = list(self.source.reshape(-1, size))
         self._targets = list(self.target.reshape(-1, size))
@@ -109,14 +109,14 @@ class Flood(Work):
         send, receive, peer = comm.Isend, comm.Irecv, self.peer
         for _ in range(repeats):
             requests = [receive(target, peer) for target in self._targets]
-            self.team.plain.Barrier()  # else chance decides how many messages come unexpected
+            self.group.plain.Barrier()  # else chance decides how many messages come unexpected
             requests += [send(source, peer) for source in self._sources]
             self._wait(requests)
 
 
 class Allreduce(Work):
-    def __init__(self, team: Team, size: int) -> None:
-        super().__init__(team, size, "float64")
+    def __init__(self, group: RankGroup, size: int) -> None:
+        super().__init__(group, size, "float64")
 
     def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
         allreduce, source, target = comm.Allreduce, self.source, self.target

@@ -82,13 +82,13 @@ def add_mpi_device_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def require_mpi_device_path(team: job.Team) -> None:
+def require_mpi_device_path(group: job.RankGroup) -> None:
     """Collective. An MPI can answer only once it runs, and one that cannot would crash."""
     from gpucomm._mpi.table import supports_cuda  # which starts MPI
 
-    if not all(team.plain.allgather(supports_cuda())):
+    if not all(group.plain.allgather(supports_cuda())):
         raise failure.RefusalError(
-            f"--mpi-device: {team.testbed['mpi']} does not report CUDA support: load a CUDA-aware "
+            f"--mpi-device: {group.testbed['mpi']} does not report CUDA support: load a CUDA-aware "
             "build, or switch its support on, or leave the flag out"
         )
 

@@ -68,7 +68,7 @@ def _start(comparison: _Comparison, options: argparse.Namespace) -> int:
     return job.run_on_pair(partial(_compare, comparison, options), options, comparison.settings)
 
 
-def _compare(comparison: _Comparison, options: argparse.Namespace, pair: job.Team) -> None:
+def _compare(comparison: _Comparison, options: argparse.Namespace, pair: job.RankGroup) -> None:
     if options.mpi_device:
         require_mpi_device_path(pair)
         more = {"vs MPI device": (MPI_DEVICE,)}

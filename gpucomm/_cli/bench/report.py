@@ -37,19 +37,19 @@ def as_json(timings: Mapping[str, Timing]) -> dict[str, Any]:
 
 
 class Report:
-    """Every rank of a team makes the same calls, and the first one prints."""
+    """Every rank of a group makes the same calls, and the first one prints."""
 
     def __init__(
         self,
         name: str,
         options: argparse.Namespace,
-        team: job.Team | None,
+        group: job.RankGroup | None,
         testbed: dict[str, Any] | None = None,
         hardware: Sequence[str] = (),
     ) -> None:
-        """Without a team, `testbed` and `hardware` describe the machine."""
-        self._options, self._team = options, team
-        self._leads = team is None or team.leads
+        """Without a group, `testbed` and `hardware` describe the machine."""
+        self._options, self._team = options, group
+        self._leads = group is None or group.leads
         self._has_terminal = job.has_terminal()
         self._fallbacks: Counter[str] = Counter()
         self._rows: list[dict[str, Any]] = []
@@ -58,8 +58,8 @@ class Report:
         if "array" in options:
             self._results["array"] = options.array
             title += f", on {arrays.KINDS[options.array]}"
-        if team is not None:
-            testbed, hardware = team.testbed, machine.testbed_lines(team.testbed)
+        if group is not None:
+            testbed, hardware = group.testbed, machine.testbed_lines(group.testbed)
         self._results |= {"heading": [title, *hardware], **(testbed or {})}
         self.say(title, *hardware, "")
 

@@ -16,20 +16,22 @@ from gpucomm._cli.output import size_text
 RESULTS_MARK = "gpucomm trial: "
 _SMALL_SIZES = (16 << 10, 64 << 10, 256 << 10, 1 << 20)
 
-# Given the team, the kind of array, the sizes and the seconds to take: named timings.
-Probe = Callable[[job.Team, str, list[int], float], Iterator[tuple[str, Timing]]]
+# Given the group, the kind of array, the sizes and the seconds to take: named timings.
+Probe = Callable[[job.RankGroup, str, list[int], float], Iterator[tuple[str, Timing]]]
 
 
 def _messages(
-    route: str | None, team: job.Team, kind: str, sizes: list[int], seconds: float
+    route: str | None, group: job.RankGroup, kind: str, sizes: list[int], seconds: float
 ) -> Iterator[tuple[str, Timing]]:
     from gpucomm._comm.restricted import wrap_restricted  # it needs MPI
 
-    takes_part = team.plain.rank in (0, team.plain.size - 1)
-    ends = team.plain.Split(0 if takes_part else machine.load_mpi().UNDEFINED)
+    takes_part = group.plain.rank in (0, group.plain.size - 1)
+    ends = group.plain.Split(0 if takes_part else machine.load_mpi().UNDEFINED)
     if not takes_part:
         return
-    pair = job.Team(wrap_restricted(ends, None if route is None else [route]), team.device, {})
+    pair = job.RankGroup(
+        wrap_restricted(ends, None if route is None else [route]), group.device, {}
+    )
     buffers = contenders.Buffers(pair, kind, sizes[-1])
     for size in sizes:
         buffers.resize(size)
@@ -39,14 +41,14 @@ def _messages(
 
 
 def _collectives(
-    team: job.Team, kind: str, sizes: list[int], seconds: float
+    group: job.RankGroup, kind: str, sizes: list[int], seconds: float
 ) -> Iterator[tuple[str, Timing]]:
-    memory = Memory(team, kind, sizes[-1])
+    memory = Memory(group, kind, sizes[-1])
     for size in sizes:
         for operation in (Allreduce, Bcast):
-            work = operation(team, memory, size)
+            work = operation(group, memory, size)
             runs = {f"{work.name}, {size_text(size)}": partial(work.run, "gpucomm")}
-            yield from measure(runs, seconds / len(sizes) / 2, agree=team.plain.bcast).items()
+            yield from measure(runs, seconds / len(sizes) / 2, agree=group.plain.bcast).items()
             work.check("gpucomm")
 
 
@@ -94,17 +96,17 @@ THRESHOLDS = (
 SMALLEST_LARGE_SIZE = 2 * _SMALL_SIZES[-1]
 
 
-def run(options: argparse.Namespace, team: job.Team) -> None:
+def run(options: argparse.Namespace, group: job.RankGroup) -> None:
     """Prints the results as one line, since the job may share no files with the sweep."""
     timings = {
         threshold.name: as_json(
             dict(
                 threshold.probe(
-                    team, options.array, threshold.sizes(options.sizes), options.trial["seconds"]
+                    group, options.array, threshold.sizes(options.sizes), options.trial["seconds"]
                 )
             )
         )
         for threshold in THRESHOLDS
         if threshold.name in options.trial["timed"]
     }
-    team.say(RESULTS_MARK + json.dumps({"setting": team.testbed, "timings": timings}))
+    group.say(RESULTS_MARK + json.dumps({"setting": group.testbed, "timings": timings}))

@@ -13,7 +13,7 @@ from gpucomm._mpi.collectives cimport (
     NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, SCATTER, SCATTERV,
 )
 from gpucomm._mpi.table cimport mpi
-from gpucomm._progress.communicator cimport Nodes
+from gpucomm._progress.api cimport Nodes
 
 from gpucomm._base import settings
 

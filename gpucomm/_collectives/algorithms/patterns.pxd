@@ -14,7 +14,7 @@ from gpucomm._collectives.schedule.segment cimport (
     add_receive, add_send, is_same_place, padded, part_of, take_scratch,
 )
 from gpucomm._kernels.reduce cimport Sources, wide_size
-from gpucomm._progress.communicator cimport Nodes
+from gpucomm._progress.api cimport Nodes
 
 
 cdef inline int relay_on(const Nodes *nodes, int node, int owner, int rotation) noexcept nogil:

@@ -4,19 +4,21 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 
 from gpucomm._base.counters cimport ROUTE_INLINE, count_message
+from gpucomm._base.threads cimport assert_held
 from gpucomm._collectives.plan cimport HOST, SEND_DEVICE, Staging, is_reduction, is_staged
 from gpucomm._collectives.schedule.host_steps cimport Expanded, allocate_expanded, contract, expand
 from gpucomm._collectives.schedule.segment cimport (
     COLLECT, DELIVER, PACK, Piece, add_copy, block_of, is_same_piece, padded, part_of, piece_of,
     readable, whole_of, writable,
 )
-from gpucomm._memory.pinned cimport POOL_SMALL, Shortage, return_slot, slot_size, take_slot
+from gpucomm._memory.api cimport POOL_SMALL, Shortage, return_slot, slot_size, take_slot
 from gpucomm._message.blocks cimport Block, Side, stored_blocks
 from gpucomm._mpi.collectives cimport (
     ALLGATHER, ALLGATHERV, BCAST, EXSCAN, GATHER, GATHERV, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK,
     SCATTER, SCATTERV,
 )
 from gpucomm._mpi.table cimport mpi, mpi_result
+from gpucomm._progress.api cimport progress_lock
 
 # Small collectives: one copy down, MPI's own call, and one copy up.
 
@@ -101,6 +103,7 @@ cdef void write_upload(Segment *segment) noexcept nogil:
 
 
 cdef int convert_input(Plan *plan, Fault *fault) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Staging *staging = staging_of(plan, plan.send)
     cdef Piece source = input_of(plan)
     if source.place != HOST:
@@ -114,6 +117,7 @@ cdef int convert_input(Plan *plan, Fault *fault) noexcept nogil:
 
 
 cdef int convert_output(Plan *plan, Fault *fault) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Staging *staging = staging_of(plan, plan.receive)
     cdef Piece target = output_of(plan)
     if target.place != HOST and target.size:

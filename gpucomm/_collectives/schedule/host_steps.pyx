@@ -4,6 +4,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memmove
 
+from gpucomm._base.threads cimport assert_held
 from gpucomm._collectives.algorithms.movements cimport travels_whole
 from gpucomm._collectives.plan cimport op_handle
 from gpucomm._driver.context cimport let_go_of_context
@@ -11,6 +12,7 @@ from gpucomm._kernels.layout cimport Dimension, LayoutData
 from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
 from gpucomm._message.blocks cimport Block, stored_blocks
 from gpucomm._mpi.table cimport mpi, mpi_result, pack_items, unpack_items
+from gpucomm._progress.api cimport progress_lock
 
 import traceback
 
@@ -93,6 +95,7 @@ cdef int apply_operation(
 cdef int reduce_by_mpi(
     const Reduction *reduction, char *target, const Sources *operands, int64_t items, Fault *fault,
 ) noexcept nogil:
+    assert_held(&progress_lock)
     # MPI's operations write into their right operand, so this folds from the right.
     cdef Expanded left = Expanded(NULL, NULL), right = left
     cdef int index = operands.count - 1
@@ -154,6 +157,7 @@ cdef void copy_on_host(const Piece *target, const Piece *source) noexcept nogil:
 
 
 cdef int open_mirrors(const Plan *plan, Side *side, Fault *fault) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Block *block
     cdef char *mirror
     cdef int index, result
@@ -176,6 +180,7 @@ cdef int open_mirrors(const Plan *plan, Side *side, Fault *fault) noexcept nogil
 
 
 cdef int close_mirrors(Side *side, bint write_back, Fault *fault) noexcept nogil:
+    assert_held(&progress_lock)
     cdef Block *block
     cdef int index, result = 0
     for index in range(stored_blocks(side)):

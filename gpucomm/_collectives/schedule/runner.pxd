@@ -2,8 +2,8 @@ from libc.stdint cimport int64_t
 
 from gpucomm._collectives.ordering cimport TRACKS
 from gpucomm._collectives.plan cimport PLACE_COUNT, Plan
-from gpucomm._collectives.schedule.segment cimport Segment, Step
-from gpucomm._progress.operation cimport Operation, Progress
+from gpucomm._collectives.schedule.segment cimport Segment
+from gpucomm._progress.api cimport Operation, Progress
 
 # Adds the steps of the segment that has just been begun.
 ctypedef void (*Writer)(Segment *) noexcept nogil
@@ -39,7 +39,3 @@ cdef Schedule *new_schedule(
     const Plan *plan, Writer write, int64_t segment_count, bint is_serial) noexcept nogil
 # Needs the progress lock. The schedule is freed when this returns FINISHED.
 cdef Progress advance_schedule(Operation *operation, Schedule *schedule) noexcept nogil
-
-
-# Starts the step or looks after it, under the progress lock. True if its state has changed.
-cdef bint advance_step(Operation *operation, Segment *segment, Step *step, int tag) noexcept nogil

@@ -3,11 +3,11 @@
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
-from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
+from gpucomm._base.threads cimport assert_held, atomic_add, atomic_load, atomic_store
 from gpucomm._collectives.plan cimport HOST, Place
 from gpucomm._collectives.schedule.host_steps cimport copy_on_host, reduce_by_mpi
 from gpucomm._collectives.schedule.segment cimport (
-    COPY, DUE, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, begin_segment,
+    COPY, DUE, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, Step, begin_segment,
 )
 from gpucomm._driver.context cimport (
     DEVICE_STREAM, DOWNLOAD_STREAM, UPLOAD_STREAM, Context, StreamRole, enter, internal_stream,
@@ -18,12 +18,10 @@ from gpucomm._kernels.pack cimport queue_pack_range, queue_unpack_range
 from gpucomm._kernels.reduce cimport queue_reduce, reduce_on_host
 from gpucomm._mpi.collectives cimport kind_name
 from gpucomm._mpi.table cimport bytes_in, mpi
-from gpucomm._p2p.arguments cimport Arguments
-from gpucomm._p2p.calls cimport start_in_pass
-from gpucomm._progress.events cimport is_complete, record_done_event, start_copy
-from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, fail, fail_mpi, fail_with, has_failed,
-    release_operation,
+from gpucomm._p2p.api cimport Arguments, start_in_pass
+from gpucomm._progress.api cimport (
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, fail, fail_mpi, fail_with, has_failed, is_complete,
+    progress_lock, record_done_event, release_operation, start_copy,
 )
 
 from gpucomm._base import resources
@@ -134,6 +132,7 @@ cdef bint advance_track(
 
 
 cdef Progress advance_schedule(Operation *operation, Schedule *schedule) noexcept nogil:
+    assert_held(&progress_lock)
     cdef bint moved = False
     cdef Track *track
     cdef int index
@@ -161,7 +160,7 @@ def _reset() -> None:
 resources.register("collectives", report=_report, reset=_reset, trim=lambda: None)
 
 
-# Carries out one step: a message through the transport, or work on the GPU or the host.
+# Carries out one step: a point-to-point message, or work on the GPU or the host.
 #
 # A rank that has failed goes through the rest of its steps all the same, so that nobody waits for
 # it. It discards what it receives, and sends empty messages, which fail their receivers in turn.
@@ -310,6 +309,7 @@ cdef void start_work(Operation *operation, const Plan *plan, Step *step) noexcep
 
 
 cdef bint advance_step(Operation *operation, Segment *segment, Step *step, int tag) noexcept nogil:
+    """Starts the step or looks after it, under the progress lock. True if its state has changed."""
     cdef bint is_message = step.kind in (SEND, RECEIVE), is_over, was_due = step.state == DUE
     if was_due:
         if step.earlier_send >= 0 and not has_reached_mpi(&segment.steps[step.earlier_send]):

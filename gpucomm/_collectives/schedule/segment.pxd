@@ -5,8 +5,7 @@ from gpucomm._driver.pointer cimport Memory
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._kernels.reduce cimport Sources
 from gpucomm._message.blocks cimport Block, Side
-from gpucomm._progress.events cimport Event
-from gpucomm._progress.operation cimport Operation
+from gpucomm._progress.api cimport Event, Operation
 
 
 # A rank starts a round once its steps in the earlier ones are over. Between two ranks, messages
