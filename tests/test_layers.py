@@ -113,3 +113,12 @@ def test_no_headers_include_each_other_in_a_circle():
 def test_the_rendezvous_names_no_route(end):
     words = set(re.findall(r"[a-z]+", (PACKAGE / f"_p2p/rendezvous_{end}.pyx").read_text().lower()))
     assert not words & {row.name for row in ROUTES if row.carries == "large"}
+
+
+def test_a_compiled_module_has_a_stub_only_and_always_for_python_names():
+    exports = re.compile(r"^(def|class|cpdef [\w ]+|cdef class) [A-Za-z]|^[A-Z_]+ = ", re.M)
+    assert [
+        path.name
+        for path in PACKAGE.rglob("*.pyx")
+        if bool(exports.search(path.read_text())) != path.with_suffix(".pyi").exists()
+    ] == []

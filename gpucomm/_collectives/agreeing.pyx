@@ -196,7 +196,8 @@ cdef void keep_notification(Communicator *comm, int rank, const Control *control
     if notification == NULL:
         log(LOG_ERROR, "out of host memory: rank %d's failure in a collective is lost", rank)
         return
-    notification.collective, notification.peer, notification.next = control.number, rank, comm.notifications
+    notification.collective, notification.peer = control.number, rank
+    notification.next = comm.notifications
     memcpy(notification.text, control.body.text, sizeof(notification.text) - 1)
     comm.notifications = notification
     atomic_store(&comm.has_notifications, 1)

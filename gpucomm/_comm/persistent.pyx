@@ -83,7 +83,8 @@ cdef Persistent persistent_of(request):
 
 cdef object planned(start, kept, native, watch=None):
     cdef Persistent persistent = Persistent.__new__(Persistent)
-    persistent.start, persistent.kept, persistent.native, persistent.watch = start, kept, native, watch
+    persistent.start, persistent.kept = start, kept
+    persistent.native, persistent.watch = native, watch
     request = Prequest()
     request._plan = persistent
     persistent.deactivate(request)
@@ -133,7 +134,8 @@ def _start(self):
     persistent.deactivate(self)
     pending = persistent.start(self)
     if not same_handle(self, persistent.native):
-        persistent.started, persistent.started_handle, persistent.pending = self, self.handle, pending
+        persistent.started, persistent.started_handle = self, self.handle
+        persistent.pending = pending
         if type(pending) is Pending:  # MPI may give one handle to many sends that are over
             by_handle[persistent.started_handle] = persistent
 

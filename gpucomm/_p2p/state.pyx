@@ -381,7 +381,7 @@ cdef class CommState:
             comm.peers[index].routes, comm.peers[index].process = routes[index], processes[index]
             collectives.nodes_keep_order &= collectives.nodes.members[index] == index
         self.members, self.scratch_in_use = weakref.WeakValueDictionary(
-            
+
         ), weakref.WeakValueDictionary()
         self.sequence_numbers, self.collective_locks = SequenceNumbers(), {}
         by_identity[secret] = self

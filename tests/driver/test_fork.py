@@ -64,7 +64,9 @@ def test_a_child_finds_no_lock_held(peer):
     peer.run(
         """
         take_recv_buffer = _function(host_buffers, "take_recv_buffer", c_void_p, ctypes.c_size_t)
-        return_recv_buffer = _function(host_buffers, "return_recv_buffer", None, c_void_p, ctypes.c_size_t)
+        return_recv_buffer = _function(
+            host_buffers, "return_recv_buffer", None, c_void_p, ctypes.c_size_t
+        )
         count = _function(counters, "count_fallback", None, c_int, c_char_p, c_void_p)
         count_fallback = lambda text: count(0, text, None)
         # Many long reasons make each count hold the lock for a while.

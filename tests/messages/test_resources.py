@@ -89,7 +89,10 @@ def address_space():
         return int(statm.read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@pytest.mark.mpi(ranks=1, fresh=True, env={"GPUCOMM_LANDING_LIMIT": "140M"})
+# The C library would reserve 64 MiB more whenever another thread first allocates.
+@pytest.mark.mpi(
+    ranks=1, fresh=True, env={"GPUCOMM_LANDING_LIMIT": "140M", "MALLOC_ARENA_MAX": "1"}
+)
 def test_posted_receives_take_their_own_size_and_leave_no_more_than_the_limit(comm):
     array, slack = gpucomm.empty(65 * MIB, "u1"), 8 * MIB
     comm.Sendrecv(b"first use", 0, 0, array)
