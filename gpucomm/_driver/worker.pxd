@@ -27,7 +27,8 @@ cdef int64_t thread_in_pass
 
 # All are safe on any thread without the GIL.
 
-# `run` is called on a worker thread, in relaxed capture mode, and may wait for the device.
+# `run` is called on a worker thread, in relaxed capture mode, and may wait for the device. It must
+# not wait for another job, which may be queued behind it.
 cdef void start_job(Job *job, int (*run)(Job *, Fault *) noexcept nogil) noexcept nogil
 # For one that was started: 0 while it runs, and then 1 or -1. After either it is idle again.
 cdef int poll_job(Job *job, Fault *fault) noexcept nogil

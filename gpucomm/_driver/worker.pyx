@@ -6,8 +6,8 @@ They exist only while there are jobs, and there are several so that one wait hol
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport (
-    assert_that, atomic_add, atomic_store, monotonic_seconds, pthread_atfork, pthread_detach,
-    pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, start_thread, usleep,
+    assert_that, atomic_add, atomic_exchange, atomic_store, monotonic_seconds, pthread_atfork,
+    pthread_detach, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, start_thread, usleep,
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
 
@@ -50,6 +50,7 @@ cdef void *run_jobs(void *_unused) noexcept nogil:
 cdef void start_job(Job *job, int (*run)(Job *, Fault *) noexcept nogil) noexcept nogil:
     global newest, oldest
     cdef pthread_t thread
+    assert_that(is_inside_pass(), "only a progress pass starts a job")
     assert_that(not is_running(job), "a job is started once at a time")
     job.run, job.next = run, NULL
     atomic_store(&job.state, JOB_RUNNING)
@@ -66,8 +67,11 @@ cdef void start_job(Job *job, int (*run)(Job *, Fault *) noexcept nogil) noexcep
         return
     if start_thread(&thread, run_jobs) == 0:
         pthread_detach(thread)
-    else:
-        run_jobs(NULL)  # a wait is better than a lost message
+        return
+    # A wait is better than a lost message.
+    cdef int64_t in_pass = atomic_exchange(&thread_in_pass, 0)
+    run_jobs(NULL)
+    atomic_store(&thread_in_pass, in_pass)
 
 
 cdef int poll_job(Job *job, Fault *fault) noexcept nogil:

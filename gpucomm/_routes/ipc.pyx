@@ -17,8 +17,8 @@ from gpucomm._base.threads cimport atomic_store
 from gpucomm._driver.context cimport IPC_EVENT_POOLS, Context, enter, leave
 from gpucomm._driver.pointer cimport MEMORY_DEVICE, MemoryKind, memory_kind_name
 from gpucomm._driver.table cimport (
-    GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_SUPPORTED, GC_OUT_OF_MEMORY,
-    GC_STREAM_NON_BLOCKING, Fault, cu, failed, gc_event, gc_stream, result_name,
+    GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_NOT_SUPPORTED,
+    GC_OUT_OF_MEMORY, GC_STREAM_NON_BLOCKING, Fault, cu, failed, gc_event, gc_stream, result_name,
 )
 from gpucomm._driver.worker cimport is_idle
 from gpucomm._memory.api cimport (
@@ -27,7 +27,8 @@ from gpucomm._memory.api cimport (
 )
 from gpucomm._progress.api cimport (
     CONTROL_DONE_EVENT, CONTROL_EVENT_ACK, CONTROL_READY_EVENT, FINISHED, MOVED, WAITING, Control,
-    ControlKind, IpcEventHandle, Operation, RemoteKey, StreamOrder, is_complete, send_control,
+    ControlKind, IpcEventHandle, Operation, RemoteKey, StreamOrder, has_failed, is_complete,
+    send_control,
 )
 from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free, peer_process
 from gpucomm._routes.table cimport copy_directly, map_remote_key, refuse, refuse_after, route_named
@@ -41,6 +42,7 @@ cdef enum:
 cdef struct WaitStream:
     gc_stream stream
     int users
+    bint may_be_busy  # a transfer left it before its waits were over
     StreamOrder latest
 
 
@@ -110,7 +112,9 @@ cdef WaitStream *wait_stream_for(
         wait_stream = &pools.wait_streams[index]
         if wait_stream.users and comes_after(order, &wait_stream.latest):
             return wait_stream
-        if unused == NULL and not wait_stream.users:
+        if unused == NULL and not wait_stream.users and wait_stream.may_be_busy:
+            wait_stream.may_be_busy = cu.stream_query(wait_stream.stream) == GC_NOT_READY
+        if unused == NULL and not wait_stream.users and not wait_stream.may_be_busy:
             unused = wait_stream
         if wait_stream.stream == NULL:
             break
@@ -364,6 +368,9 @@ cdef bint release(Transfer *transfer) noexcept nogil:
     release_requested_mapping(&state.mapped)
     if state.wait_stream != NULL:
         state.wait_stream.users -= 1
+        state.wait_stream.may_be_busy |= has_failed(transfer.operation) or not (
+            transfer.is_finished if transfer.is_sending else transfer.is_queued
+        )
         state.wait_stream = NULL
     if state.ipc_event != NULL:
         if not (transfer.is_sending or state.has_event_ack or transfer.is_withdrawn):

@@ -1,6 +1,5 @@
 from libc.stdint cimport uint64_t
 
-from gpucomm._driver.context cimport Context
 from gpucomm._driver.worker cimport Job
 from gpucomm._memory.api cimport ContextBuffer, IpcHandle
 from gpucomm._routes.route cimport Refusal, Transfer
@@ -13,7 +12,7 @@ cdef struct PeerCheck:
     bint has_pattern
     IpcHandle pattern
     uint64_t gpu
-    Context *context
+    ContextBuffer *own  # this end's pattern, which the job releases
     bint is_sound  # the job's result
 
 

@@ -12,7 +12,7 @@ from gpucomm._base.threads cimport (
     pthread_mutex_t, pthread_mutex_unlock,
 )
 from gpucomm._driver.context cimport (
-    CHECK_PATTERN, CHECKED_PATHS, DEVICE_STREAM, enter, internal_stream, leave,
+    CHECK_PATTERN, CHECKED_PATHS, DEVICE_STREAM, Context, enter, internal_stream, leave,
 )
 from gpucomm._driver.pointer cimport Memory, query_memory
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault, cu, failed, gc_address, gc_stream
@@ -122,11 +122,9 @@ cdef void release_pattern(Transfer *transfer, ShownPattern *shown) noexcept nogi
         release_context_buffer(shown.buffer)
 
 
-cdef int fetch(Context *context, gc_address source, uint64_t *words, Fault *fault) noexcept nogil:
+cdef int fetch(ContextBuffer *own, gc_address source, uint64_t *words, Fault *fault) noexcept nogil:
     """Copies a pattern as a message would be copied."""
-    cdef ContextBuffer *own = NULL
-    if acquire_context_buffer(&patterns, context, &own, fault) <= 0:
-        return -1
+    cdef Context *context = own.context
     cdef gc_address room = own.address + PATTERN_SIZE
     cdef int result = -1
     cdef int entered = enter(context, fault)
@@ -146,7 +144,6 @@ cdef int fetch(Context *context, gc_address source, uint64_t *words, Fault *faul
         )
         pthread_mutex_unlock(&room_lock)
     leave(entered)
-    release_context_buffer(own)
     return result
 
 
@@ -155,7 +152,7 @@ cdef int compare(PeerCheck *check, gc_address source, Fault *fault) noexcept nog
     cdef uint64_t *words = <uint64_t *>malloc(PATTERN_SIZE)
     if words == NULL:
         return -failed(GC_OUT_OF_MEMORY, "malloc", fault)
-    cdef int result = fetch(check.context, source, words, fault)
+    cdef int result = fetch(check.own, source, words, fault)
     check.is_sound = True
     for index in range(PATTERN_WORDS if result == 0 else 0):
         check.is_sound &= words[index] == word_of_pattern(check.pattern.process, check.gpu, index)
@@ -165,13 +162,14 @@ cdef int compare(PeerCheck *check, gc_address source, Fault *fault) noexcept nog
 
 cdef int run_check(Job *job, Fault *fault) noexcept nogil:
     cdef PeerCheck *check = <PeerCheck *>job
+    cdef Mapping *mapping
+    cdef int result = -1
     if check.pattern.process == process_identity():
-        return compare(check, check.pattern.base, fault)
-    cdef Mapping *mapping = acquire_mapping(&check.pattern, check.context, False, fault)
-    if mapping == NULL:
-        return -1
-    cdef int result = compare(check, mapping.base, fault)
-    release_mapping(mapping)
+        result = compare(check, check.pattern.base, fault)
+    elif (mapping := acquire_mapping(&check.pattern, check.own.context, False, fault)) != NULL:
+        result = compare(check, mapping.base, fault)
+        release_mapping(mapping)
+    release_context_buffer(check.own)
     return result
 
 
@@ -217,7 +215,10 @@ cdef int check_peer(Transfer *transfer, PeerCheck *check, Refusal *refusal) noex
         refusal.is_lasting = True
         return -1
     if check.has_pattern:
-        path.verdict, check.gpu, check.context = CHECKING, path.gpu, transfer.operation.context
+        result = acquire_context_buffer(&patterns, transfer.operation.context, &check.own, &fault)
+        if result <= 0:
+            return WAITING if result == 0 else refuse_after(transfer, refusal, &fault)
+        path.verdict, check.gpu = CHECKING, path.gpu
         start_job(&check.job, run_check)
     else:
         check.was_requested = True

@@ -1,5 +1,7 @@
 """A transfer whose first use of something waits for the device holds up no other transfer."""
 
+import time
+
 import pytest
 
 from tests.support import cuda
@@ -62,3 +64,26 @@ def test_messages_pass_the_peer_check(comm):
     cold = Buffer(SIZE, seed=None if comm.rank else 3)
     cuda.use_device(0)
     pass_a_waiting_receive(comm, cold, "cuMemAlloc")
+
+
+@pytest.mark.mpi(ranks=6, env={"GPUCOMM_EMULATOR_DEVICES": "6", "GPUCOMM_ROUTES": "ipc"})
+def test_more_peer_checks_than_workers_all_end(comm):
+    """Rank 0 must show its own pattern while a check of each peer's is held up."""
+    cuda.use_device(comm.rank)
+    sent, received = Buffer(SIZE, seed=comm.rank), [Buffer(SIZE) for _ in range(comm.size)]
+    if comm.rank:
+        comm.Sendrecv(sent.array, 0, 0, received[0].array, 0, 0)
+        received[0].check_seed(0)
+        return
+    peers = range(1, comm.size)
+    cuda.make_opens_wait()
+    with held(cuda.Stream()):
+        requests = [comm.Irecv(received[peer].array, peer) for peer in peers]
+        time.sleep(1)
+        sending = [comm.Isend(sent.array, peer) for peer in peers]
+        time.sleep(0.2)
+    for request in sending:
+        request.Wait()
+    for peer, request in zip(peers, requests, strict=True):
+        request.Wait()
+        received[peer].check_seed(peer)

@@ -1,6 +1,7 @@
 """Calls on an `on_stream` view are ordered inside that stream."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -147,3 +148,34 @@ def test_without_interprocess_events_the_host_waits(comm, call):
     assert any(call in reason for reason in gpucomm.stats()["fallbacks"])
     eventually(lambda: gpucomm.stats()["routes"]["ipc"]["messages"] == 2)
     assert routes_used() == {"ipc": 2}
+
+
+@pytest.mark.emulator
+@pytest.mark.mpi
+def test_a_refused_message_on_a_busy_stream_holds_up_no_other_stream(comm):
+    busy, other = cuda.Stream(), cuda.Stream()
+    view = comm.on_stream(other.handle)
+    refused, sent, received = Buffer(MIB, seed=comm.rank), Buffer(MIB, seed=2), Buffer(MIB)
+    warm_up_in_stream(view, other, sent, received)
+    received.write(filled(MIB, 0))
+    if comm.rank:
+        request = comm.Irecv(refused.array, 0, 1)
+        cuda.inject_fault("cuIpcOpenMemHandle", 2, nth=1)
+        comm.Barrier()
+        view.Recv(received.array, 0, 2)
+        other.synchronize()
+        comm.Barrier()
+        request.Wait()
+        received.check_seed(2)
+        refused.check_seed(0)
+        return
+    with ThreadPoolExecutor(1) as pool:
+        with held(busy):
+            comm.Barrier()
+            sending = pool.submit(comm.on_stream(busy.handle).Send, refused.array, 1, 1)
+            eventually(lambda: gpucomm.stats()["fallbacks"])
+            other.delay(0.2)
+            view.Send(sent.array, 1, 2)
+            other.synchronize()
+            comm.Barrier()
+        sending.result()
