@@ -43,6 +43,7 @@ cdef extern from "<pthread.h>" nogil:
         pthread_t *thread, const void *attributes,
         void *(*run)(void *) noexcept nogil, void *argument)
     pthread_t pthread_self()
+    int pthread_setname_np(pthread_t thread, const char *name)
     int pthread_detach(pthread_t thread)
     int pthread_join(pthread_t thread, void **result)
     int pthread_atfork(

@@ -7,7 +7,8 @@ from libc.string cimport memset
 
 from gpucomm._base.threads cimport (
     assert_that, atomic_add, atomic_exchange, atomic_store, monotonic_seconds, pthread_atfork,
-    pthread_detach, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, start_thread, usleep,
+    pthread_detach, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self, pthread_setname_np,
+    start_thread, usleep,
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
 
@@ -36,7 +37,7 @@ cdef Job *take_job() noexcept nogil:
     return job
 
 
-cdef void *run_jobs(void *_unused) noexcept nogil:
+cdef void run_jobs() noexcept nogil:
     cdef Job *job
     cdef int mode
     while (job := take_job()) != NULL:
@@ -44,6 +45,11 @@ cdef void *run_jobs(void *_unused) noexcept nogil:
         job.result = job.run(job, &job.fault)
         restore_capture(mode)
         atomic_store(&job.state, JOB_DONE)
+
+
+cdef void *run_worker(void *_unused) noexcept nogil:
+    pthread_setname_np(pthread_self(), "gpucomm worker")
+    run_jobs()
     return NULL
 
 
@@ -65,12 +71,12 @@ cdef void start_job(Job *job, int (*run)(Job *, Fault *) noexcept nogil) noexcep
     pthread_mutex_unlock(&lock)
     if not needs_worker:
         return
-    if start_thread(&thread, run_jobs) == 0:
+    if start_thread(&thread, run_worker) == 0:
         pthread_detach(thread)
         return
     # A wait is better than a lost message.
     cdef int64_t in_pass = atomic_exchange(&thread_in_pass, 0)
-    run_jobs(NULL)
+    run_jobs()
     atomic_store(&thread_in_pass, in_pass)
 
 

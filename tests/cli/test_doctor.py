@@ -239,10 +239,9 @@ def test_the_cure_for_refused_ipc_follows_the_surroundings():
     contained = dataclasses.replace(two, pid_namespace="pid:[2]")
     assert "different PID namespaces" in cures.cure_for(reason, one, contained)
     assert "WSL" in cures.cure_for(reason, dataclasses.replace(one, is_wsl=True), two)
-    far = dataclasses.replace(two, boot_id="other")
-    assert cures.cure_for(routes.obstacle(route_table.ROUTES[3], one, far), one, far).startswith(
-        "none is needed"
-    )
+    far = dataclasses.replace(two, node=1, boot_id="other")
+    obstacle = routes.obstacle(route_table.ROUTES[route_table.NAMES.index("ipc")], one, far)
+    assert cures.cure_for(obstacle, one, far).startswith("none is needed")
     assert [finding.kind for finding in cures.of_ranks([one, two])] == ["binding"]
     assert cures.of_ranks([one, dataclasses.replace(two, cores=[1])]) == []
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,6 +90,15 @@ def address_space():
         return int(statm.read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def has_no_worker():
+    try:
+        return all(
+            "worker" not in path.read_text() for path in Path("/proc/self/task").glob("*/comm")
+        )
+    except OSError:  # a thread has just ended
+        return False
+
+
 # The C library would reserve 64 MiB more whenever another thread first allocates.
 @pytest.mark.mpi(
     ranks=1, fresh=True, env={"GPUCOMM_LANDING_LIMIT": "140M", "MALLOC_ARENA_MAX": "1"}
@@ -97,6 +107,7 @@ def test_posted_receives_take_their_own_size_and_leave_no_more_than_the_limit(co
     array, slack = gpucomm.empty(65 * MIB, "u1"), 8 * MIB
     comm.Sendrecv(b"first use", 0, 0, array)
     gpucomm.trim()
+    eventually(has_no_worker)  # or else the next one needs a stack of its own
     before = address_space()
     requests = [comm.Irecv(array) for _ in range(8)]
     assert address_space() - before < 8 * 65 * MIB + slack

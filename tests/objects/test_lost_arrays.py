@@ -142,7 +142,7 @@ def test_a_serialiser_of_the_programs_own(comm):
         refused = {"load_pickled_object", "open_broadcast"}
         for name, sent in (("scatter", [array, array]), ("bcast", array)):
             expected = gpucomm.TransferError if comm.rank else Unspeakable
-            with pytest.raises(expected, match="open_"):
+            with pytest.raises(expected, match="|".join(refused)):
                 getattr(comm, name)(sent)
     finally:
         MPI.pickle.__init__()
