@@ -105,9 +105,11 @@ def has_no_worker():
 )
 def test_posted_receives_take_their_own_size_and_leave_no_more_than_the_limit(comm):
     array, slack = gpucomm.empty(65 * MIB, "u1"), 8 * MIB
-    comm.Sendrecv(b"first use", 0, 0, array)
-    gpucomm.trim()
-    eventually(has_no_worker)  # or else the next one needs a stack of its own
+    # Leaves a worker's stack for the next worker. The driver's first thread may take the first.
+    for _ in range(2):
+        comm.Sendrecv(b"first use", 0, 0, array)
+        gpucomm.trim()
+        eventually(has_no_worker)
     before = address_space()
     requests = [comm.Irecv(array) for _ in range(8)]
     assert address_space() - before < 8 * 65 * MIB + slack
