@@ -21,7 +21,7 @@ from gpucomm._progress.api cimport (
     FINISHED, FOR_ORDER, FROM_CALL, FROM_INSIDE_MPI, MOVED, WAITING, CollectiveState, Communicator,
     Operation, Pending, Progress, attach_grequest, current_caller, describe, fail_mpi, fail_with,
     has_failed, is_tracing, label_of, new_operation, release_communicator, request_is_over, spin,
-    submit, thread_is_wanted, wake_progress_thread,
+    submit, submit_idle, thread_is_wanted, wake_progress_thread,
 )
 
 from mpi4py import MPI
@@ -219,7 +219,10 @@ def attach_when_made(
         duplicating.sequence_number = take_sequence_number(&parent.comm.collectives)
         pending.operation.advance = await_sequence
     with nogil:
-        submit(pending.operation)
+        if duplicating.sequence_number < 0:
+            submit_idle(pending.operation)  # a test now could move Open MPI on at this rank alone
+        else:
+            submit(pending.operation)
         wake_progress_thread()
     return pending
 

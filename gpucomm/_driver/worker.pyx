@@ -7,8 +7,8 @@ from libc.string cimport memset
 
 from gpucomm._base.threads cimport (
     assert_that, atomic_add, atomic_exchange, atomic_store, monotonic_seconds, pthread_atfork,
-    pthread_detach, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_self,
-    pthread_setname_np, start_thread, usleep,
+    pthread_detach, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_setname_np,
+    start_thread, usleep,
 )
 from gpucomm._driver.context cimport relax_capture, restore_capture
 

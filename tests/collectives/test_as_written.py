@@ -316,10 +316,14 @@ def test_a_barrier_does_not_overtake_the_calls_that_an_idup_has_held_back(comm):
 
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none", "MPI4PY_RC_THREAD_LEVEL": "funneled"})
 def test_two_open_idups_need_no_progress_thread(comm):
-    (first, one), (second, other) = comm.Idup(), comm.Idup()
-    copy, requests = gpucomm.Intracomm(second), [one, other]
-    assert {gpucomm.Request.Waitany(requests) for _ in requests} == {0, 1}
-    assert first.allreduce(1) == copy.allreduce(1) == 2
+    import time
+
+    for step in range(20):
+        time.sleep(0.002 * (step % 2 == comm.rank))  # so that the peer's first message is here
+        (first, one), (second, other) = comm.Idup(), comm.Idup()
+        copy, requests = gpucomm.Intracomm(second), [one, other]
+        assert {gpucomm.Request.Waitany(requests) for _ in requests} == {0, 1}
+        assert first.allreduce(1) == copy.allreduce(1) == 2
 
 
 @pytest.mark.mpi(fresh=True)
