@@ -37,6 +37,7 @@ from gpucomm._mpi.loading import import_mpi as _import_mpi
 
 _NEEDING_NUMPY = {
     **dict.fromkeys(("DeviceArray", "empty", "to_device"), "gpucomm._arrays.device_array"),
+    "bundle": "gpucomm._arrays.bundle",
     "pointer_info": "gpucomm._arrays.pointer_info",
     **dict.fromkeys(("Export", "share"), "gpucomm._sharing.export"),
     "SharedHandle": "gpucomm._sharing.handle",
@@ -49,6 +50,7 @@ _NEEDING_MPI = dict.fromkeys(
 
 if _TYPE_CHECKING:
     from gpucomm import MPI as MPI
+    from gpucomm._arrays.bundle import bundle
     from gpucomm._arrays.device_array import DeviceArray, empty, to_device
     from gpucomm._arrays.pointer_info import pointer_info
     from gpucomm._comm.classes import Cartcomm as Cartcomm
@@ -102,6 +104,7 @@ __all__ = [
     "TransferError",
     "TruncatedHandleError",
     "UnsupportedError",
+    "bundle",
     "cuda",
     "empty",
     "pointer_info",

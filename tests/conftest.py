@@ -20,6 +20,8 @@ from tests.support.environment import EMULATOR_JOB, LOOPBACK, has
 os.environ.update(LOOPBACK)
 os.environ.setdefault("GPUCOMM_DRIVER", "emulated")
 os.environ.setdefault("GPUCOMM_EMULATOR_DELAY_US", "200")
+# Most jobs have one GPU, and are to take the ways that ranks with a GPU each would.
+os.environ.setdefault("GPUCOMM_SHARED_GPU_LIMIT", "0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if os.environ["GPUCOMM_DRIVER"] == "emulated":
     os.environ.update(EMULATOR_JOB | os.environ)

@@ -38,6 +38,10 @@ cdef class Description:
     # per-thread handle, so use it at once, on this thread, in the memory's context.
     cdef gc_stream stream
 
+    # Of a bundle: its arrays' descriptions. It is then a vector of all their elements, which is
+    # contiguous only if they lie end to end.
+    cdef readonly tuple members
+
     # What keeps the memory valid.
     cdef readonly object owner
     cdef Py_buffer view

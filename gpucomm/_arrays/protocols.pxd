@@ -6,6 +6,7 @@ cdef enum:
     WITH_STREAM = 2  # find the stream to come after; a DLPack producer is asked to make one wait
     ONLY_LOOKING = 4  # the values will not be used, so lazy transforms do no harm
     WITHOUT_DRIVER = 8  # only the shape is wanted: `memory` says host, whatever it is
+    AS_MESSAGE = 16  # so it may be a bundle
 
 # None if the object has no array protocol at all.
 cdef Description find_array(object source, int purpose)

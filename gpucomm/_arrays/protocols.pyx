@@ -7,6 +7,7 @@ from cpython.buffer cimport (
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport PyObject
 
+from gpucomm._arrays.bundles cimport Bundle, join_members
 from gpucomm._arrays.description cimport (
     Described, element_of_character, element_of_dtype, element_of_format, element_of_typestr,
     new_description,
@@ -23,7 +24,7 @@ from gpucomm._driver.table cimport GC_STREAM_LEGACY, Fault, driver_error, gc_str
 import numpy as np
 
 from gpucomm._arrays import frameworks
-from gpucomm._base.errors import BufferAccessError, BufferTypeError, GpucommError
+from gpucomm._base.errors import BufferAccessError, BufferTypeError, BufferValueError, GpucommError
 
 cdef extern from *:
     """
@@ -43,6 +44,7 @@ cdef enum Protocol:
     BY_JAX
     BY_EXCHANGE
     BY_TORCH_CAPSULE
+    BY_MEMBERS
     BY_ASKING  # whatever the instance turns out to have
 
 
@@ -75,6 +77,8 @@ cdef Reader new_reader(type cls):
         reader.protocol = BY_NUMPY
     elif issubclass(cls, Described):
         reader.protocol = BY_DESCRIPTION
+    elif cls is Bundle:
+        reader.protocol = BY_MEMBERS
     elif frameworks.is_jax(cls):
         reader.protocol = BY_JAX
     elif reader.current_stream is not None and not reader.is_torch:
@@ -254,6 +258,18 @@ cdef int finish_gpu_work(Description array, object source, Reader reader) except
     return 0 if context == NULL else wait_for_stream(find_stream(array, source, reader), context)
 
 
+cdef tuple read_members(Bundle bundle, int purpose):
+    if not purpose & AS_MESSAGE:
+        raise BufferTypeError("a bundle can be only the buffer of a message or of a collective")
+    members = []
+    try:
+        for source in bundle.arrays:
+            members.append(read_array(source, purpose & ~AS_MESSAGE))
+    except (BufferAccessError, BufferTypeError, BufferValueError) as error:
+        raise type(error)(f"number {len(members)} of the bundle: {error}") from error.__cause__
+    return tuple(members)
+
+
 cdef Reader numpy_reader = new_reader(ndarray)
 
 
@@ -271,6 +287,9 @@ cdef Description find_array(object source, int purpose):
             return None
     elif reader.protocol == BY_JAX:
         read_jax(array, source, purpose)
+    elif reader.protocol == BY_MEMBERS:
+        join_members(array, read_members(<Bundle>source, purpose))
+        return array
     else:
         if reader.protocol == BY_NUMPY:
             read_numpy(array, source)
@@ -313,6 +332,15 @@ def describe(source, *, bint writable=False, bint ordered=True) -> Description:
 def inspect(source) -> Description:
     """Describe an array whose values will be neither read nor written."""
     return read_array(source, ONLY_LOOKING)
+
+
+def inspect_message(source) -> Description:
+    """The same for what may be a bundle."""
+    return read_array(source, ONLY_LOOKING | AS_MESSAGE)
+
+
+def is_array(source) -> bool:
+    return find_array(source, ONLY_LOOKING | WITHOUT_DRIVER) is not None
 
 
 # Reads the arrays that tell of their memory in plain fields, with no DLPack tensor between.

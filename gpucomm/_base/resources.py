@@ -18,7 +18,7 @@ _FIGURES = {
     "run_tables": ("bytes", "uploads"),
     "ipc_cache": ("mappings", "mapped_bytes", "idle_bytes", "hits", "opens", "closes"),
     "peer_checks": ("bytes", "checks"),
-    "collectives": ("segments", "rounds"),
+    "collectives": ("direct", "segments", "rounds"),
     "communicators": ("open", "closing"),
 }
 

@@ -155,6 +155,12 @@ INLINE_LIMIT = _declare(
     _size_between("3360", "16MiB"),
     "The largest device message that travels as an ordinary MPI message.",
 )
+SHARED_GPU_LIMIT = _declare(
+    "GPUCOMM_SHARED_GPU_LIMIT",
+    "512KiB",
+    _size_between("0", "16MiB"),
+    "The largest device buffer that goes through the host between ranks that share a GPU.",
+)
 CHUNK_SIZE = _declare(
     "GPUCOMM_CHUNK_SIZE",
     "2MiB",

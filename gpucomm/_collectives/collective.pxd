@@ -1,8 +1,10 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._collectives.agreeing cimport SentNotifications
+from gpucomm._collectives.direct.meeting cimport Meeting
 from gpucomm._collectives.plan cimport Plan
-from gpucomm._collectives.schedule.runner cimport Schedule, WorkspaceSize
+from gpucomm._collectives.schedule.runner cimport Schedule
+from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Handle
 from gpucomm._progress.api cimport Caller, Event, Operation
 
@@ -13,6 +15,8 @@ cdef struct Collective:
     Event ready_events[2]  # the work queued on the buffers' streams
     Operation *predecessors[2]  # in its scratch; the plan's keeper keeps them
     Schedule *schedule
+    Meeting *meeting
+    int64_t portions_over
     Handle request
     SentNotifications *notifications
     unsigned polls
@@ -28,8 +32,8 @@ cdef struct Collective:
 
 # NULL if memory ran out.
 cdef Collective *new_collective(Plan *plan) noexcept nogil
-# The scratch that it takes. On the devices that does not depend on the other ranks' flags.
-cdef WorkspaceSize workspace_size_of(const Plan *plan) noexcept nogil
+# The scratch that its schedules take on each device, whatever the other ranks say.
+cdef int measure_scratch(Plan *plan, int64_t *sizes, Fault *fault) noexcept nogil
 # Submits it, and takes a sequence number if it needs one.
 cdef void start_collective(Collective *collective) noexcept nogil
 # Submits it, and returns when it has finished. The ranks must have agreed, and no sequence number

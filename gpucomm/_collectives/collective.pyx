@@ -1,10 +1,13 @@
 """A collective as an operation of the engine, from the ranks' agreement to its end.
 
 Ranks cannot see each other's buffers. A small collective is MPI's own on every rank. Before a
-larger one they agree: MPI's own if it can take all the buffers, and otherwise a schedule.
+larger one they agree: MPI's own if it can take all the buffers, and otherwise a schedule. Each
+portion of that runs between the two rounds that let it use kernels on the node.
 """
 
-from gpucomm._base.threads cimport atomic_add, atomic_load, atomic_store
+from libc.stdint cimport uint64_t
+
+from gpucomm._base.threads cimport assert_that, atomic_add, atomic_load, atomic_store
 from gpucomm._collectives.agreeing cimport (
     begin_agreeing, end_agreeing, fail_for_sizes, fail_if_notified, follow_root, hear_root,
     is_heard, may_be_notified, notify_error,
@@ -15,19 +18,23 @@ from gpucomm._collectives.algorithms.stand_ins cimport (
     close_staging, convert_input, convert_output, open_snapshot, send_from_snapshot, write_download,
     write_snapshot, write_upload,
 )
+from gpucomm._collectives.direct.portions cimport (
+    count_portions, drop_stand_ins, enter_portion, leave_portion, write_emptying, write_filling,
+)
+from gpucomm._collectives.direct.rounds cimport advance_closing, advance_opening, begin_meeting
 from gpucomm._collectives.ordering cimport (
     advance_sequence, collective_comm, is_current, take_sequence_number,
 )
 from gpucomm._collectives.plan cimport (
-    PLACE_COUNT, is_reduction, is_staged, op_handle, uses_mpis_own,
+    HOST, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, is_reduction, is_staged, op_handle,
+    scatters_result, uses_mpis_own,
 )
 from gpucomm._collectives.schedule.host_steps cimport close_mirrors, open_mirrors
 from gpucomm._collectives.schedule.runner cimport (
-    Writer, advance_schedule, measure_workspace, new_schedule,
+    WorkspaceSize, Writer, advance_schedule, measure_workspace, new_schedule,
 )
 from gpucomm._driver.context cimport let_go_of_context
-from gpucomm._driver.table cimport Fault
-from gpucomm._mpi.collectives cimport EXSCAN, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, call_collective
+from gpucomm._mpi.collectives cimport EXSCAN, call_collective
 from gpucomm._mpi.table cimport Status, mpi
 from gpucomm._p2p.api cimport BlockedCall, begin_blocked_call, end_blocked_call
 from gpucomm._progress.api cimport (
@@ -67,16 +74,51 @@ cdef inline int64_t count_segments(const Plan *plan) noexcept nogil:
     return count_movement_segments(plan)
 
 
-cdef WorkspaceSize workspace_size_of(const Plan *plan) noexcept nogil:
-    if not plan.is_small:
-        return measure_workspace(plan, writer_of(plan), count_segments(plan))
-    cdef WorkspaceSize needs = measure_workspace(
-        plan, write_download, 1
-    ), later = measure_workspace(plan, write_upload, 1)
+cdef void make_room_for(
+    const Plan *plan, Writer write, int64_t segment_count, int64_t *sizes,
+) noexcept nogil:
+    cdef WorkspaceSize needs = measure_workspace(plan, write, segment_count)
     cdef int place
-    for place in range(<int>PLACE_COUNT):
-        needs.per_track[place] = max(needs.per_track[place], later.per_track[place])
-    return needs
+    for place in range(<int>HOST):
+        sizes[place] = max(sizes[place], needs.tracks * needs.per_track[place])
+
+
+cdef int make_room_for_portion(
+    Plan *plan, int64_t portion, int64_t *sizes, Fault *fault,
+) noexcept nogil:
+    if enter_portion(plan, portion, fault) < 0:
+        return -1
+    make_room_for(plan, writer_of(plan), count_segments(plan), sizes)
+    leave_portion(plan)
+    return 0
+
+
+cdef int measure_scratch(Plan *plan, int64_t *sizes, Fault *fault) noexcept nogil:
+    cdef int flags = plan.flags, result = 0
+    sizes[<int>SEND_DEVICE] = sizes[<int>RECEIVE_DEVICE] = 0
+    if plan.is_small:
+        make_room_for(plan, write_download, 1, sizes)
+        make_room_for(plan, write_upload, 1, sizes)
+        return 0
+    if make_room_for_portion(plan, 0, sizes, fault) < 0:
+        return -1
+    plan.flags |= NEEDS_SLICES  # as another rank may say
+    if count_portions(plan) > 1:
+        result = make_room_for_portion(plan, 0, sizes, fault) or make_room_for_portion(
+            plan, count_portions(plan) - 1, sizes, fault
+        )
+    plan.flags = flags
+    return result
+
+
+cdef bint has_scratch_for_schedule(const Plan *plan) noexcept nogil:
+    cdef int64_t[<int>HOST] sizes = [0, 0]
+    cdef int place
+    make_room_for(plan, writer_of(plan), count_segments(plan), sizes)
+    for place in range(<int>HOST):
+        if <uint64_t>sizes[place] > plan.workspaces[place].snapshot - plan.workspaces[place].address:
+            return False
+    return True
 
 
 cdef void open_schedule(
@@ -184,14 +226,94 @@ cdef Progress await_snapshot(Operation *operation) noexcept nogil:
         operation,
         open_mirrors(plan, plan.send, &fault) or open_mirrors(plan, plan.receive, &fault), &fault,
     )
+    return go_to(operation, begin_portion)
+
+
+cdef Progress begin_portion(Operation *operation) noexcept nogil:
+    cdef Fault fault
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    check_result(operation, enter_portion(plan, collective.portions_over, &fault), &fault)
+    if plan.stand_ins.are_needed[0] and not has_failed(operation):
+        open_schedule(collective, write_filling, 1, False)
+    return go_to(operation, await_filling)
+
+
+cdef Progress await_filling(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Progress progress = advance_any_schedule(collective)
+    if progress != FINISHED:
+        return progress
+    collective.meeting = begin_meeting(operation, collective.plan)
+    return go_to(operation, begin_schedule if collective.meeting == NULL else await_opening)
+
+
+cdef Progress await_opening(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Progress progress = advance_opening(operation, collective.meeting)
+    if progress != FINISHED:
+        return progress
+    if collective.meeting.has_declined or collective.plan.sizes_differ:
+        return go_to(operation, await_closing)
+    return go_to(operation, begin_schedule)
+
+
+cdef Progress begin_schedule(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    if plan.launched and not has_scratch_for_schedule(plan):
+        plan.reducing_place = HOST  # a redo pads more pieces than were measured
+    assert_that(
+        has_failed(operation) or has_scratch_for_schedule(plan), "a schedule has its scratch"
+    )
     open_schedule(
         collective, writer_of(plan), count_segments(plan),
-        plan.is_in_place and plan.kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK),
+        plan.is_in_place and scatters_result(plan.kind),
     )
     return go_to(operation, await_schedule)
 
 
 cdef Progress await_schedule(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Progress progress = advance_any_schedule(collective)
+    if progress != FINISHED:
+        return progress
+    return go_to(operation, begin_emptying if collective.meeting == NULL else await_closing)
+
+
+cdef Progress await_closing(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef bint must_redo = False
+    cdef Progress progress = advance_closing(operation, collective.meeting, &must_redo)
+    if progress != FINISHED:
+        return progress
+    collective.meeting = NULL
+    return go_to(operation, begin_schedule if must_redo else begin_emptying)
+
+
+cdef Progress begin_emptying(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    if collective.plan.stand_ins.are_needed[1] and not has_failed(operation):
+        open_schedule(collective, write_emptying, 1, False)
+    return go_to(operation, await_emptying)
+
+
+cdef Progress await_emptying(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Plan *plan = collective.plan
+    cdef Progress progress = advance_any_schedule(collective)
+    if progress != FINISHED:
+        return progress
+    leave_portion(plan)
+    plan.launched = 0
+    collective.portions_over += 1
+    if collective.portions_over < count_portions(plan) and not plan.sizes_differ:
+        operation.advance = begin_portion  # at the next pass, so that the stack stays shallow
+        return MOVED
+    return go_to(operation, await_result)
+
+
+cdef Progress await_result(Operation *operation) noexcept nogil:
     cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Progress progress = advance_any_schedule(collective)
@@ -287,12 +409,13 @@ cdef Progress begin_upload(Operation *operation) noexcept nogil:
     if is_staged(plan, plan.receive) and not has_failed(operation):
         check_result(operation, convert_output(plan, &fault), &fault)
         open_schedule(collective, write_upload, 1, False)
-    return go_to(operation, await_schedule)
+    return go_to(operation, await_result)
 
 
 cdef Progress finish(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     close_staging(collective.plan)
+    drop_stand_ins(collective.plan)
     atomic_add(&operations_needing_python, -collective.needs_python)
     return FINISHED
 

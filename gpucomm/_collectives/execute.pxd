@@ -10,7 +10,7 @@ cdef int run_planned(CollectiveCall call) except -1
 # Writes the handle into `request`, and returns what that must keep alive.
 cdef object start_planned(CollectiveCall call, object request)
 # Blocking, and collective: whether MPI's own persistent request is right for every rank.
-cdef bint all_suit_mpi(CollectiveCall call) except -1
+cdef bint all_suit_mpi(CollectiveCall call, bint *any_on_device) except -1
 
 
 # Scratch that collectives of one communicator use one after another.

@@ -15,17 +15,18 @@ from gpucomm._collectives.agreeing cimport (
 )
 from gpucomm._collectives.algorithms.stand_ins cimport open_staging, snapshot_size
 from gpucomm._collectives.collective cimport (
-    Collective, make_call, new_collective, run_collective, start_collective, workspace_size_of,
+    Collective, make_call, measure_scratch, new_collective, run_collective, start_collective,
 )
+from gpucomm._collectives.direct.portions cimport drop_stand_ins, stand_in_size
+from gpucomm._collectives.direct.readiness cimport choose_readiness, decline
 from gpucomm._collectives.ordering cimport (
     await_unposted, collective_comm, has_unposted_collectives, tag_of_call,
 )
 from gpucomm._collectives.plan cimport (
-    HOST, NEEDS_SCHEDULE, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, Neighbours, Place, Plan,
-    Workspace, is_reduction, is_staged, side_involves_gpu, uses_mpis_own,
+    ABLE, HOST, NEEDS_SCHEDULE, NEEDS_SLICES, ON_HOST, RECEIVE_DEVICE, SEND_DEVICE, Neighbours,
+    Place, Plan, Workspace, is_reduction, is_staged, side_involves_gpu, uses_mpis_own,
 )
 from gpucomm._collectives.planning cimport plan_call
-from gpucomm._collectives.schedule.runner cimport WorkspaceSize
 from gpucomm._driver.context cimport relax_capture, restore_capture
 from gpucomm._driver.pointer cimport is_on_device, query_memory
 from gpucomm._driver.table cimport Fault, driver_error, gc_stream
@@ -269,18 +270,21 @@ cdef bint needs_workaround_when_persistent(const Plan *plan) except -1:
     )
 
 
-cdef bint all_suit_mpi(CollectiveCall call) except -1:
+cdef bint all_suit_mpi(CollectiveCall call, bint *any_on_device) except -1:
     cdef Plan *plan = &call.plan
     cdef int code
-    cdef int64_t flags = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
-    flags |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
-    flags |= needs_workaround_when_persistent(plan)
+    cdef int64_t flags[2]
+    flags[0] = plan.flags & NEEDS_SCHEDULE if plan.must_agree else 0
+    flags[0] |= not (suits_mpi4py(call, call.sent) and suits_mpi4py(call, call.received))
+    flags[0] |= needs_workaround_when_persistent(plan)
+    flags[1] = side_involves_gpu(plan.send, NULL) or side_involves_gpu(plan.receive, NULL)
     with nogil:
         await_unposted(&plan.comm.collectives)
-        code = find_maxima(&flags, 1, collective_comm(plan.comm), NULL)
+        code = find_maxima(flags, 2, collective_comm(plan.comm), NULL)
     if code != 0:
         raise MPI.Exception(code)
-    return flags == 0
+    any_on_device[0] = flags[1]
+    return flags[0] == 0
 
 
 def start_broadcast(CommView comm_view not None, buf, int root) -> MPI.Request:
@@ -378,26 +382,31 @@ cdef int fail_with_error(Operation *operation, error) except -1:
 
 cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
     cdef Collective *collective = <Collective *>pending.operation
-    cdef WorkspaceSize needs = workspace_size_of(&call.plan)
+    cdef int64_t sizes[<int>HOST]
     cdef Workspace *workspace
     cdef SharedScratch shared
     cdef Fault fault
-    cdef int64_t size, extra
+    cdef int64_t size, extra, stand_in
     cdef int place
+    if measure_scratch(&call.plan, sizes, &fault) < 0:
+        fail_with(pending.operation, &fault)
+        return 0
     # Waiting for an earlier collective is safe only if every rank has called that one first.
     earlier = call.comm_view.state.scratch_in_use if call.plan.must_agree else None
     scratch_in_use = {}
     for place in range(<int>HOST):
-        workspace, size = &call.plan.workspaces[place], needs.tracks * needs.per_track[place]
+        workspace, size = &call.plan.workspaces[place], sizes[place]
         extra = snapshot_size(&call.plan, <Place>place)
-        if size + extra:
+        stand_in = stand_in_size(&call.plan, <Place>place)
+        if size + extra + stand_in:
             shared = scratch_in_use[place] = take_shared_scratch(
-                earlier, workspace.context, size + extra
+                earlier, workspace.context, size + extra + stand_in
             )
             if earlier is not None:
                 earlier.pop(id(shared), None)  # or the other place might get the same
             workspace.address = shared.scratch.address
             workspace.snapshot = shared.scratch.address + size
+            workspace.stand_in = workspace.snapshot + extra
             if query_memory(workspace.address, &workspace.memory, &fault) < 0:
                 raise driver_error(fault)
     call.scratch_in_use = []
@@ -411,13 +420,20 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
 
 
 cdef int take_device_memory(Pending pending, CollectiveCall call) except -1:
+    cdef Plan *plan = &call.plan
+    cdef bint has_stand_ins = stand_in_size(plan, SEND_DEVICE) or stand_in_size(plan, RECEIVE_DEVICE)
     try:
         return borrow_scratch(pending, call)
     except DriverError as error:
-        if call.plan.reducing_place == HOST:
+        if plan.reducing_place == HOST and not has_stand_ins:
             return fail_with_error(pending.operation, error)
-    count_fallback(NO_SCRATCH, "there was no scratch memory on the device, so the host reduced")
-    call.plan.reducing_place = HOST
+    if plan.readiness == ABLE:
+        decline(plan, NO_SCRATCH, "there was no scratch memory on the device")
+    if has_stand_ins:
+        drop_stand_ins(plan)
+    else:
+        count_fallback(NO_SCRATCH, "there was no scratch memory on the device, so the host reduced")
+        plan.reducing_place = HOST
     return take_device_memory(pending, call)
 
 
@@ -435,7 +451,9 @@ cdef int set_up(Pending pending, CollectiveCall call) except -1:
         capture_mode = relax_capture()
         if not has_failed(operation):
             record_ready_events(<Collective *>operation, view_stream)
-        if not has_failed(operation):
+        if not has_failed(operation) and not plan.is_small:
+            choose_readiness(plan)
+        if not has_failed(operation) and plan.readiness != ON_HOST:
             load_kernels(plan)
             upload_layouts(operation, plan)
         if plan.is_small:

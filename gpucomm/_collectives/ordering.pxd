@@ -8,13 +8,14 @@ from gpucomm._progress.api cimport FROM_CALL, CollectiveState, Communicator, Nod
 
 cdef enum:
     TRACKS = 2  # the segments of one collective that are under way at once
+    TAGS = TRACKS + 1  # one for each, and one for the rounds of a direct collective
 
 
 cdef inline int tag_of_call(int64_t number, bint is_persistent) noexcept nogil:
-    """The first of TRACKS even tags that no other collective under way has. They are in the upper
+    """The first of TAGS even tags that no other collective under way has. They are in the upper
     half of the tags: calls have its first half, and persistent requests its second."""
-    cdef int quarter = mpi.largest_tag // 4, numbers = quarter // (2 * TRACKS) - 1
-    return 2 * (quarter + 1) + 2 * TRACKS * (<int>(number % numbers) + is_persistent * numbers)
+    cdef int quarter = mpi.largest_tag // 4, numbers = quarter // (2 * TAGS) - 1
+    return 2 * (quarter + 1) + 2 * TAGS * (<int>(number % numbers) + is_persistent * numbers)
 
 
 cdef inline Handle collective_comm(const Communicator *comm) noexcept nogil:

@@ -1,14 +1,17 @@
 # One rank's part in one collective. Declarations only.
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport Memory, follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
-from gpucomm._kernels.reduce cimport gc_element, gc_operator
+from gpucomm._kernels.reduce cimport GC_MAX_LISTED, gc_element, gc_operator
 from gpucomm._memory.api cimport Slot
 from gpucomm._message.blocks cimport Side
-from gpucomm._mpi.collectives cimport EXSCAN, REDUCE, CollectiveArguments, Kind
+from gpucomm._mpi.collectives cimport (
+    EXSCAN, NEIGHBOR_ALLGATHER, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, CollectiveArguments,
+    Kind,
+)
 from gpucomm._mpi.table cimport Handle, mpi
 from gpucomm._progress.api cimport Communicator, Nodes
 
@@ -66,6 +69,7 @@ cdef struct Workspace:
     Context *context  # NULL unless this place has a device buffer
     gc_address address
     gc_address snapshot  # of the send buffer, after what the schedule takes
+    gc_address stand_in  # after that
     Memory memory
 
 
@@ -75,6 +79,42 @@ cdef struct Staging:
     Slot *slot  # that holds it, unless it is pageable
     char *expanded  # the same items, if MPI's arithmetic needs them in another shape
     void *allocation  # that holds those
+
+
+# Whether a rank can take part in a direct collective.
+cdef enum Readiness:
+    UNABLE
+    UNWILLING  # by a setting, or for want of a kernel for the operation
+    ON_HOST  # it shares its GPU, and has put host memory in the place of its buffers
+    ABLE
+
+
+# Bytes of a buffer.
+cdef struct Range:
+    int64_t start
+    int64_t size
+
+
+# The buffers of a node's ranks, at the addresses where this rank's kernels reach them.
+cdef struct Mapped:
+    Place place  # whose context that is
+    gc_address inputs[<int>GC_MAX_LISTED]  # of a reduction, in the node's order
+    # By block of the receive buffer: what it is copied from. A size of -1 means from a message.
+    Range *incoming
+    bint *is_fetched  # by block of a neighbour collective's send buffer
+    # For each block that peers write: the other ranks' that have one, from the next rank round.
+    gc_address *outputs
+    int output_count
+
+
+# Contiguous memory that takes a buffer's place. Index 0 is for the send buffer.
+cdef struct StandIns:
+    bint are_needed[2]
+    Slot *slots[2]  # on the host; else the workspaces have them
+    Side *substitutes  # two, which describe one portion of the buffers or their stand-ins
+    # Within a portion: the program's own.
+    Side *given[2]
+    bint is_given_in_place
 
 
 cdef struct Plan:
@@ -105,9 +145,36 @@ cdef struct Plan:
     Workspace workspaces[<int>HOST]
     Staging staging[2]  # for the send buffer and the receive buffer
 
+    bint may_be_direct  # the same on every rank
+    Readiness readiness
+    StandIns stand_ins
+    int64_t portion
+    # What the opening round has found, and then the closing round.
+    const Mapped *mapped  # NULL unless the schedule is to use kernels on the node
+    bint is_all_on_host
+    uint64_t launched  # a bit for each rank whose share the schedule must not do again
+
 
 cdef inline bint is_reduction(Kind kind) noexcept nogil:
     return REDUCE <= kind <= EXSCAN
+
+
+cdef inline bint scatters_result(Kind kind) noexcept nogil:
+    return kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK)
+
+
+cdef inline int block_sent(const Neighbours *neighbours, int turn) noexcept nogil:
+    """On a grid what goes up arrives from below, though both neighbours are the same rank."""
+    return turn ^ 1 if neighbours.is_grid else turn
+
+
+cdef inline bint is_mapped(const Plan *plan, int rank) noexcept nogil:
+    """Not for the neighbour collectives, where each edge has its own answer."""
+    return plan.mapped != NULL and plan.nodes.node_of[rank] == plan.nodes.node_of[plan.comm.rank]
+
+
+cdef inline bint is_all_mapped(const Plan *plan) noexcept nogil:
+    return plan.mapped != NULL and plan.nodes.count == 1 and plan.kind < NEIGHBOR_ALLGATHER
 
 
 cdef inline bint uses_mpis_own(const Plan *plan) noexcept nogil:

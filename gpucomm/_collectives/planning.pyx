@@ -323,6 +323,9 @@ cdef int choose_way(CollectiveCall call, long long persistent) except -1:
         if not plan.flags & NEEDS_SCHEDULE and mpi_would_err(plan):
             plan.flags |= NEEDS_SCHEDULE
     plan.needs_snapshot = not plan.is_small and call.error is None and may_overwrite_input(plan)
+    plan.may_be_direct = plan.comm.has_devices and not (
+        plan.kind in (SCAN, EXSCAN) or plan.reduction.is_user_defined
+    )
 
     if not is_reduction(plan.kind):
         if plan.is_small and plan.flags & NEEDS_SCHEDULE:

@@ -126,8 +126,9 @@ cdef class Method:
         cdef CommView comm_view = call.comm_view
         cdef Kind kind = self.kind
         cdef long long number = atomic_add(&comm_view.comm.collectives.persistent_requests, 1)
+        cdef bint any_on_device = False
         # MPI's own request is the better one where it serves: MPI_Start in C works on it.
-        if all_suit_mpi(call):
+        if all_suit_mpi(call, &any_on_device):
             with contextlib.suppress(NotImplementedError):
                 return self.call_plain(comm, values)
         sendbuf, recvbuf, op, root, extra, _ = values
@@ -144,6 +145,7 @@ cdef class Method:
             comm_view.state.raise_late_failure()
             # Parsed anew each time, because an array's current stream may change.
             planned = plan_call(comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False)
+            planned.plan.may_be_direct &= any_on_device
             if not needs_original_method(&planned.plan):
                 return start_planned(planned, request)
             made = self.nonblocking.call_plain(own.comm, (sendbuf, recvbuf, op, root, extra, None))

@@ -41,6 +41,8 @@ cdef Context *context_from_handle(gc_context handle, Fault *fault) noexcept nogi
 # Creates the primary context if need be: only for a device that the program uses.
 cdef Context *primary_context(int device, Fault *fault) noexcept nogil
 cdef Context *context_of_memory(const Memory *memory, Fault *fault) noexcept nogil
+# An event can be recorded only in its own context's streams. The default ones are `context`'s.
+cdef Context *context_of_stream(Context *context, gc_stream stream, Fault *fault) noexcept nogil
 # Goes through those of this process, from NULL to NULL.
 cdef Context *next_context(Context *context) noexcept nogil
 # False once the context was destroyed or reset, or the process forked or is exiting.

@@ -10,7 +10,8 @@ from gpucomm._base.threads cimport (
 )
 from gpucomm._driver.table cimport (
     GC_CAPTURE_MODE_RELAXED, GC_EVENT_DISABLE_TIMING, GC_INVALID_DEVICE, GC_OUT_OF_MEMORY,
-    GC_STREAM_NON_BLOCKING, GC_SUCCESS, cu, failed, gc_device, gc_result, gc_uuid,
+    GC_STREAM_LEGACY, GC_STREAM_NON_BLOCKING, GC_STREAM_PER_THREAD, GC_SUCCESS, cu, failed,
+    gc_device, gc_result, gc_uuid,
 )
 
 cdef enum:
@@ -381,6 +382,15 @@ cdef void recycle_event(Context *context, gc_event event) noexcept nogil:
         entered = enter(context, &fault)
         cu.event_destroy(event)
         leave(entered)
+
+
+cdef Context *context_of_stream(Context *context, gc_stream stream, Fault *fault) noexcept nogil:
+    cdef gc_context handle = NULL
+    if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:
+        return context
+    if failed(cu.stream_context(stream, &handle), "cuStreamGetCtx", fault):
+        return NULL
+    return context if handle == context.handle else context_from_handle(handle, fault)
 
 
 cdef int order_streams(

@@ -61,6 +61,7 @@ cdef extern from "gpucomm/driver.h" nogil:
         GC_JIT_INPUT_PTX
         GC_JIT_ERROR_LOG
         GC_JIT_ERROR_LOG_SIZE
+        GC_DEVICE_MULTIPROCESSORS
         GC_DEVICE_CAPABILITY_MAJOR
         GC_DEVICE_CAPABILITY_MINOR
         GC_STREAM_NON_BLOCKING

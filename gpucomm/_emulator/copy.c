@@ -14,6 +14,7 @@ struct end {
     size_t span, pitch; /* from the first byte to the last; from one row to the next */
     struct peer *peer;
     bool on_device, remote;
+    int physical_device;
 };
 
 struct copy {
@@ -42,6 +43,7 @@ static gc_result find_end(struct end *end, gc_address address, size_t size, enum
 {
     const struct region *region = find_region(address);
     *end = (struct end){.address = address, .bytes = (char *)address, .span = size};
+    end->physical_device = region == NULL ? -1 : physical_device_of(region);
     if (region == NULL) {
         if (side != ON_DEVICE && address != 0 && !in_arena(address)) return GC_SUCCESS;
         return refuse(GC_INVALID_VALUE, "%#llx is not in any allocation", address);
@@ -126,6 +128,7 @@ static void count_copy(const struct end *target, const struct end *source, size_
                                     {&totals.bytes_d2h, &totals.bytes_d2d}};
     *copies[source->on_device][target->on_device] += 1;
     *bytes[source->on_device][target->on_device] += size;
+    count_traffic(source->physical_device, target->physical_device, size);
     totals.pageable_copies += target->region_id == 0 || source->region_id == 0;
 }
 

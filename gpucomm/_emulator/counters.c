@@ -12,9 +12,14 @@ struct gauges gauges;
 static const struct { const char *name; const long long *value; } named[] = {
     TOTALS(DESCRIBE_TOTAL) GAUGES(DESCRIBE_GAUGE)};
 
+void count_traffic(int from, int to, long long bytes)
+{
+    if (from != to && from >= 0 && to >= 0) totals.bytes_leaving[from] += bytes;
+}
+
 static const char *read_counter(size_t index, long long *value)
 {
-    static char context_names[MAX_DEVICES][24];
+    static char names[2 * MAX_DEVICES][24];
     if (index < COUNT_OF(named)) {
         if (named[index].value == &gauges.held_bytes) release_unclaimed();
         *value = *named[index].value;
@@ -26,10 +31,13 @@ static const char *read_counter(size_t index, long long *value)
         return call_names[index];
     }
     index -= CALL_COUNT;
-    if (index >= MAX_DEVICES) return NULL;
-    if (context_names[index][0] == '\0') sprintf(context_names[index], "contexts_on_%zu", index);
-    *value = gauges.contexts_on[index];
-    return context_names[index];
+    if (index >= 2 * MAX_DEVICES) return NULL;
+    size_t device = index % MAX_DEVICES;
+    bool is_gauge = index < MAX_DEVICES;
+    if (names[index][0] == '\0')
+        sprintf(names[index], "%s_%zu", is_gauge ? "contexts_on" : "bytes_leaving", device);
+    *value = is_gauge ? gauges.contexts_on[device] : totals.bytes_leaving[device];
+    return names[index];
 }
 
 const char *gpucomm_emulator_counter(int index, long long *value)

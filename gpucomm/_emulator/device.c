@@ -134,6 +134,9 @@ gc_result cuDeviceGetAttribute(int *value, int attribute, gc_device device)
     if (value == NULL) return GC_INVALID_VALUE;
     TRY(check_device(device));
     switch (attribute) {
+    case GC_DEVICE_MULTIPROCESSORS:
+        *value = 28;
+        return GC_SUCCESS;
     case GC_DEVICE_CAPABILITY_MAJOR:
         *value = 8;
         return GC_SUCCESS;

@@ -71,15 +71,22 @@ uint64_t new_id(void);
     X(events) X(streams) X(contexts) X(modules)
 #define DECLARE_COUNTER(name) long long name;
 
-extern struct totals { TOTALS(DECLARE_COUNTER) long long calls_of[CALL_COUNT]; } totals;
+extern struct totals {
+    TOTALS(DECLARE_COUNTER)
+    long long calls_of[CALL_COUNT], bytes_leaving[MAX_DEVICES];
+} totals;
 extern struct gauges { GAUGES(DECLARE_COUNTER) long long contexts_on[MAX_DEVICES]; } gauges;
+
+/* Between two physical devices. Nothing is counted within one, or if either is -1. */
+void count_traffic(int from, int to, long long bytes);
 
 /* faults.c */
 
 extern gc_result sticky_error;
 /* Whether a sticky error has struck since the work was queued, even one that has been cleared. */
 bool is_dropped(uint64_t operation_id);
-extern bool corrupt_peer_copies, deny_hidden_devices, opens_wait;
+extern bool corrupt_peer_copies, corrupt_peer_loads, corrupt_peer_stores;
+extern bool deny_hidden_devices, opens_wait;
 
 gc_result add_faults(const char *text);
 gc_result injected_fault(enum call call);
@@ -267,12 +274,14 @@ struct region {
     struct export export; /* DEVICE once exported, and IMPORTED */
     bool freeing;         /* POOL: cuMemFreeAsync has been called */
     struct { struct range reservation; struct physical *physical; bool accessible; } vmm;
-    struct { struct peer *peer; uint64_t offset; int opens; } import;
+    struct { struct peer *peer; uint64_t offset; int opens, physical_device; } import;
 };
 
 extern struct ranges regions;
 
 struct region *find_region(gc_address address);
+/* Where its bytes are; -1 for the host. */
+int physical_device_of(const struct region *region);
 struct region *add_region(enum kind kind, gc_address start, size_t size, gc_context context);
 gc_result charge_device(int device, size_t size);
 void refund_device(int device, size_t size);

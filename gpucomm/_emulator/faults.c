@@ -1,11 +1,20 @@
-/* Fault injection. A fault is SYMBOL=CODE, SYMBOL=CODE@NTH or one of three names. */
+/* Fault injection. A fault is SYMBOL=CODE, SYMBOL=CODE@NTH or a name. */
 #include "emulator.h"
 
 #include <stdio.h>
 
 gc_result sticky_error;
 static uint64_t last_revival;
-bool corrupt_peer_copies, deny_hidden_devices, opens_wait;
+bool corrupt_peer_copies, corrupt_peer_loads, corrupt_peer_stores;
+bool deny_hidden_devices, opens_wait;
+
+static const struct { const char *name; bool *is_on; } named[] = {
+    {"corrupt-peer-copies", &corrupt_peer_copies},
+    {"corrupt-peer-loads", &corrupt_peer_loads},
+    {"corrupt-peer-stores", &corrupt_peer_stores},
+    {"deny-hidden-devices", &deny_hidden_devices},
+    {"opens-wait", &opens_wait},
+};
 
 static struct fault {
     enum call call;
@@ -32,23 +41,17 @@ static gc_result add_fault(const char *text)
 {
     char name[64], code[8], nth[12] = "";
     int end = 0;
-    if (strcmp(text, "corrupt-peer-copies") == 0) {
-        corrupt_peer_copies = true;
-        return GC_SUCCESS;
-    }
-    if (strcmp(text, "deny-hidden-devices") == 0) {
-        deny_hidden_devices = true;
-        return GC_SUCCESS;
-    }
-    if (strcmp(text, "opens-wait") == 0) {
-        opens_wait = true;
+    for (size_t i = 0; i < COUNT_OF(named); i++) {
+        if (strcmp(text, named[i].name) != 0) continue;
+        *named[i].is_on = true;
         return GC_SUCCESS;
     }
     sscanf(text, "%63[^=]=%7[0-9]%n@%9[0-9]%n", name, code, &end, nth, &end);
     if (end == 0 || text[end] != '\0' || atoi(code) == 0 || (nth[0] && atoi(nth) == 0))
         return refuse(GC_INVALID_VALUE,
                       "the fault '%s' is not SYMBOL=CODE, SYMBOL=CODE@NTH, corrupt-peer-copies, "
-                      "deny-hidden-devices or opens-wait", text);
+                      "corrupt-peer-loads, corrupt-peer-stores, deny-hidden-devices or opens-wait",
+                      text);
     enum call call = find_call(name);
     if (call == CALL_COUNT) return refuse(GC_INVALID_VALUE, "no entry is named %s", name);
     faults = make_room(faults, &fault_capacity, fault_count, sizeof(*faults));
@@ -100,6 +103,6 @@ void gpucomm_emulator_clear_faults(void)
     fault_count = 0;
     if (sticky_error) last_revival = new_id();
     sticky_error = GC_SUCCESS;
-    corrupt_peer_copies = deny_hidden_devices = opens_wait = false;
+    for (size_t i = 0; i < COUNT_OF(named); i++) *named[i].is_on = false;
     pthread_mutex_unlock(&lock);
 }

@@ -123,6 +123,7 @@ static gc_result open_mapping(struct peer *peer, const struct memory_handle *han
     region->import.peer = peer;
     region->import.offset = handle->offset;
     region->import.opens = 1;
+    region->import.physical_device = (int)handle->physical_device;
     retain_peer(peer);
     insert_range(mappings, (struct range){handle->offset, handle->size, region});
     gauges.open_mappings++;

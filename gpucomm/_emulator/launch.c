@@ -1,7 +1,7 @@
 /* Kernels: gpucomm's CUDA source compiled as host code, with every access checked. */
 #include "emulator.h"
 
-enum { MAX_BLOCK_THREADS = 1024, MAX_WINDOWS = 8, WIDEST_ACCESS = 16 };
+enum { MAX_BLOCK_THREADS = 1024, MAX_WINDOWS = 80, WIDEST_ACCESS = 16 };
 
 /* A region that the running kernel has been allowed into. */
 struct window {
@@ -10,6 +10,8 @@ struct window {
     uint64_t region_id;
     char *bytes;
     struct peer *peer;
+    int physical_device; /* that has the memory; -1 for the host's */
+    long long loaded, stored; /* bytes */
 };
 
 struct launch {
@@ -18,9 +20,9 @@ struct launch {
     gc_context context;
     uint64_t thread, thread_count;
     bool faulted;
-    int window_count;
+    bool corrupts_loads, corrupts_stores; /* of a peer's memory */
+    int window_count, latest;
     struct window windows[MAX_WINDOWS];
-    _Alignas(WIDEST_ACCESS) char nowhere[WIDEST_ACCESS]; /* takes the accesses that fault */
     _Alignas(WIDEST_ACCESS) char parameters[];
 };
 
@@ -37,6 +39,9 @@ static void close_windows(struct launch *launch)
         const struct region *region = find_region(window->start);
         if (region == NULL || region->id != window->region_id || is_stale(region))
             fail_launch(launch, ILLEGAL_ADDRESS, window->start, "which was freed under it");
+        int here = physical_device[launch->context->device];
+        count_traffic(window->physical_device, here, window->loaded);
+        count_traffic(here, window->physical_device, window->stored);
         if (window->peer != NULL) detach_peer(window->peer);
     }
 }
@@ -63,9 +68,10 @@ static const char *why_forbidden(const struct launch *launch, const struct regio
     }
 }
 
-static void *open_window(struct launch *launch, gc_address address, size_t size)
+/* NULL if the access faults. */
+static struct window *open_window(struct launch *launch, gc_address address, size_t size)
 {
-    char *bytes = launch->nowhere;
+    struct window *window = NULL;
     pthread_mutex_lock(&lock);
     if (launch->window_count == MAX_WINDOWS) close_windows(launch);
     const struct region *region = find_region(address);
@@ -75,33 +81,71 @@ static void *open_window(struct launch *launch, gc_address address, size_t size)
     } else if (why != NULL) {
         fail_launch(launch, ILLEGAL_ADDRESS, address, why);
     } else {
-        launch->windows[launch->window_count++] = (struct window){
-            region->start, region->size, region->id, region->bytes, region->import.peer};
+        window = &launch->windows[launch->window_count++];
+        *window = (struct window){region->start, region->size, region->id, region->bytes,
+                                  region->import.peer, physical_device_of(region), 0, 0};
         if (region->import.peer != NULL) retain_peer(region->import.peer);
-        bytes = region->bytes + (address - region->start);
     }
     pthread_mutex_unlock(&lock);
-    return bytes;
+    return window;
 }
 
-/* Called without the lock, as all kernel code is. */
-static inline void *reach(struct launch *launch, gc_address address, size_t size)
+/* Called without the lock, as all kernel code is. Kernels go round their operands, so the search
+ * starts where the last one ended. */
+static inline struct window *reach(struct launch *launch, gc_address address, size_t size)
 {
-    for (int i = 0; i < launch->window_count && (address & (size - 1)) == 0; i++) {
-        const struct window *window = &launch->windows[i];
+    int index = launch->latest;
+    for (int left = (address & (size - 1)) ? 0 : launch->window_count; left > 0; left--, index++) {
+        if (index >= launch->window_count) index = 0;
+        struct window *window = &launch->windows[index];
         gc_address offset = address - window->start;
-        if (offset < window->size && size <= window->size - offset) return window->bytes + offset;
+        if (offset < window->size && size <= window->size - offset) {
+            launch->latest = index;
+            return window;
+        }
     }
     return open_window(launch, address, size);
 }
 
 static __thread struct launch *running;
 
-#define KERNEL(name, type) static inline void name(const type parameters)
+static void invert(char *bytes, size_t size)
+{
+    while (size-- > 0) bytes[size] = ~bytes[size];
+}
+
+static inline void *load(void *value, gc_address address, size_t size)
+{
+    struct launch *launch = running;
+    struct window *window = reach(launch, address, size);
+    if (window == NULL) return value;
+    memcpy(value, window->bytes + (address - window->start), size);
+    window->loaded += size;
+    if (launch->corrupts_loads && window->peer != NULL) invert(value, size);
+    return value;
+}
+
+static inline void store(gc_address address, void *value, size_t size)
+{
+    struct launch *launch = running;
+    struct window *window = reach(launch, address, size);
+    if (window == NULL) return;
+    if (launch->corrupts_stores && window->peer != NULL) invert(value, size);
+    memcpy(window->bytes + (address - window->start), value, size);
+    window->stored += size;
+}
+
+#define KERNEL(name, type) static inline void name(const type *parameters)
+#define PARAMETERS parameters
 #define HELPER static inline
 #define THREAD_INDEX running->thread
 #define THREAD_COUNT running->thread_count
-#define AT(type, address) (*(type *)reach(running, address, sizeof(type)))
+#define LOAD(type, address) (*(type *)load(&(union { char zero; type typed; }){0}, address, sizeof(type)))
+#define STORE(type, address, value) \
+    do { \
+        type to_store = value; \
+        store(address, &to_store, sizeof(type)); \
+    } while (0)
 #define HIGH_PRODUCT(a, b) ((gc_u64)((unsigned __int128)(a) * (b) >> 64))
 #define UNROLLED
 #define ROLLED
@@ -110,7 +154,7 @@ typedef struct { unsigned long long halves[2]; } sixteen_bytes;
 #include "../_kernels/kernels.cu"
 
 #define DEFINE_THREAD(number, name, type) \
-    static void thread_of_##name(const void *parameters) { name(*(const type *)parameters); }
+    static void thread_of_##name(const void *parameters) { name(parameters); }
 GC_KERNELS(DEFINE_THREAD)
 
 #define DESCRIBE_KERNEL(number, name, type) {#name, sizeof(type), thread_of_##name},
@@ -124,6 +168,8 @@ static void run_launch(struct operation *operation)
 {
     struct launch *launch = running = (struct launch *)operation;
     if (is_dropped(operation->id)) return;
+    launch->corrupts_loads = corrupt_peer_copies || corrupt_peer_loads;
+    launch->corrupts_stores = corrupt_peer_copies || corrupt_peer_stores;
     pthread_mutex_unlock(&lock);
     /* Backwards, so that nothing comes to rely on their order. */
     for (launch->thread = launch->thread_count; launch->thread-- > 0 && !launch->faulted;)

@@ -259,3 +259,10 @@ gc_result cuMemHostUnregister(void *address)
     destroy_region(region);
     return GC_SUCCESS;
 }
+
+int physical_device_of(const struct region *region)
+{
+    if (region->kind == PINNED || region->kind == REGISTERED) return -1;
+    if (region->kind == IMPORTED) return region->import.physical_device;
+    return physical_device[region->device];
+}

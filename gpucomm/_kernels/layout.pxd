@@ -40,6 +40,17 @@ cdef struct LayoutData:
     Dimension dims[<int>MAX_LAYOUT_RANK]  # outermost first
 
 
+cdef inline int64_t run_holding(const RunTable *runs, int64_t byte) noexcept nogil:
+    cdef int64_t run = 0, beyond = runs.count, middle
+    while beyond - run > 1:
+        middle = (run + beyond) // 2
+        if runs.starts[middle] <= byte:
+            run = middle
+        else:
+            beyond = middle
+    return run
+
+
 cdef class Layout:
     # `&layout.data` needs no GIL, and is valid while the object lives.
     cdef LayoutData data

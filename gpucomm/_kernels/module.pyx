@@ -11,8 +11,8 @@ from gpucomm._base.threads cimport (
 )
 from gpucomm._driver.context cimport KERNELS, enter, leave, relax_capture, restore_capture
 from gpucomm._driver.table cimport (
-    GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX, GC_OUT_OF_MEMORY, cu, failed,
-    gc_function, gc_link, gc_module, result_name,
+    GC_DEVICE_MULTIPROCESSORS, GC_JIT_ERROR_LOG, GC_JIT_ERROR_LOG_SIZE, GC_JIT_INPUT_PTX,
+    GC_OUT_OF_MEMORY, cu, failed, gc_function, gc_link, gc_module, result_name,
 )
 from gpucomm._driver.worker cimport assert_may_block, is_inside_pass
 
@@ -23,7 +23,8 @@ cdef enum:
     REASON_SIZE = LOG_SIZE + 256
     RETRY_SECONDS = 1
     BLOCK_THREADS = 256
-    MAX_BLOCKS = 4096  # fills the largest GPU a few times over
+    # Whole waves, since no kernel has more than 64 registers. ci/ptx checks that.
+    BLOCKS_PER_MULTIPROCESSOR = 8
 
 # The outcome of one attempt to load. Constant once in its context's slot, and never freed: the
 # module goes with its context.
@@ -32,6 +33,7 @@ cdef struct Attempt:
     gc_function functions[<int>GC_KERNEL_COUNT]
     char reason[<int>REASON_SIZE]  # empty after success
     bint may_retry
+    int multiprocessors
 
 # Mutable, so that tests can spoil it in place.
 cdef bytearray ptx_owner = bytearray(Path(__file__).with_name("kernels.ptx").read_bytes())
@@ -74,7 +76,11 @@ cdef int load_functions(Attempt *attempt, char *link_log, Fault *fault) noexcept
     cdef gc_module module = NULL
     cdef const char *name
     cdef int kernel
-    if link_and_load(&module, link_log, fault) < 0:
+    if failed(
+        cu.device_attribute(
+            &attempt.multiprocessors, GC_DEVICE_MULTIPROCESSORS, attempt.context.device
+        ), "cuDeviceGetAttribute", fault,
+    ) or link_and_load(&module, link_log, fault) < 0:
         return -1
     # All now: under lazy loading, a kernel left for later would wait for the device then.
     for kernel in range(<int>GC_KERNEL_COUNT):
@@ -146,12 +152,16 @@ cdef const char *why_no_kernels(Context *context) noexcept nogil:
     return &attempt.reason[0] if attempt.reason[0] else NULL
 
 
+cdef int64_t most_threads(Context *context) noexcept nogil:
+    return find(context).multiprocessors * <int>BLOCKS_PER_MULTIPROCESSOR * <int>BLOCK_THREADS
+
+
 cdef int launch(
     Context *context, gc_stream stream, gc_kernel kernel, void *parameters, int64_t items,
     Fault *fault,
 ) noexcept nogil:
     cdef gc_function function = find(context).functions[<int>kernel]
-    cdef unsigned blocks = min((items - 1) // <int>BLOCK_THREADS + 1, <int>MAX_BLOCKS)
+    cdef unsigned blocks = (min(items, most_threads(context)) - 1) // <int>BLOCK_THREADS + 1
     return -1 if failed(
         cu.launch(function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, &parameters, NULL),
         "cuLaunchKernel", fault,

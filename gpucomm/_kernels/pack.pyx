@@ -18,7 +18,7 @@ from gpucomm._driver.table cimport (
     failed, gc_copy_2d, gc_event, gc_result,
 )
 from gpucomm._driver.worker cimport assert_may_block
-from gpucomm._kernels.layout cimport RunTable, TableLink
+from gpucomm._kernels.layout cimport RunTable, TableLink, run_holding
 from gpucomm._kernels.module cimport GC_MOVE_FEW_AXES, GC_MOVE_MANY_AXES, launch, why_no_kernels
 
 from gpucomm._base import resources
@@ -522,17 +522,6 @@ cdef int copy_rows(
         if copy_run(job, advanced(strided, row).address, advanced(packed, row).address, width) < 0:
             return -1
     return 0
-
-
-cdef int64_t run_holding(const RunTable *runs, int64_t byte) noexcept nogil:
-    cdef int64_t run = 0, beyond = runs.count, middle
-    while beyond - run > 1:
-        middle = (run + beyond) // 2
-        if runs.starts[middle] <= byte:
-            run = middle
-        else:
-            beyond = middle
-    return run
 
 
 cdef int copy_items(

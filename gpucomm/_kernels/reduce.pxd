@@ -34,6 +34,9 @@ cdef extern from "gpucomm/kernels/parameters.h" nogil:
         GC_COMPLEX128
         GC_BOOL
 
+    enum:
+        GC_MAX_LISTED
+
 
 # The operands, in order. Operand i lies at `first + i * stride`, except for one that lies at `own`.
 cdef struct Sources:
@@ -46,6 +49,19 @@ cdef struct Sources:
     # `wide_size` bytes, and is good only as an operand.
     bint are_wide
     bint target_is_wide
+    const gc_address *listed  # unless it is NULL, operand i lies at `listed[i] + first` instead
+
+
+# Further targets, each of which lies at `listed[i] + offset`.
+cdef struct Targets:
+    const gc_address *listed
+    int count
+    int64_t offset
+
+
+cdef struct Copy:
+    gc_address target, source
+    int64_t size
 
 
 # All are safe on any thread without the GIL, and take addresses of any alignment.
@@ -56,11 +72,15 @@ cdef bint can_reduce(gc_operator operator, gc_element element) noexcept nogil
 # Queues target = ((operand 0 . operand 1) . operand 2) ..., in one launch. One operand is copied
 # bit for bit. The target may be an operand, but may not overlap one in part. The memory and the
 # stream belong to the context, which must have its kernels; the call makes it current itself.
+# With `others`, which may be NULL, the target may be 0; there are at most GC_MAX_LISTED in all.
 # Returns -1, with nothing left running, on a fault.
 cdef int queue_reduce(
     Context *context, gc_stream stream, gc_operator operator, gc_element element, gc_address target,
-    const Sources *sources, int64_t elements, Fault *fault) noexcept nogil
-# The same bits, NaNs included, in host memory. It needs `can_reduce`, and at least one operand.
+    const Targets *others, const Sources *sources, int64_t elements, Fault *fault) noexcept nogil
+# The same for up to GC_MAX_LISTED copies, none of them empty, which run side by side.
+cdef int queue_copies(
+    Context *context, gc_stream stream, const Copy *copies, int count, Fault *fault) noexcept nogil
+# `queue_reduce`'s bits, NaNs included, in host memory. It needs `can_reduce`, and at least one operand.
 cdef void reduce_on_host(
     gc_operator operator, gc_element element, gc_address target, const Sources *sources,
     int64_t elements) noexcept nogil

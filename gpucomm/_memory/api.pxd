@@ -14,6 +14,6 @@ from gpucomm._memory.ipc_handle cimport (
 )
 from gpucomm._memory.pinned cimport (
     ALL_OUT, CANNOT_GROW, GROWING, POOL_DOWNLOAD, POOL_SMALL, POOL_UPLOAD, PoolName, Shortage, Slot,
-    return_slot, slot_size, take_slot,
+    has_free_slot, pool_for_whole, return_slot, slot_size, take_slot,
 )
 from gpucomm._memory.scratch cimport Scratch, borrow, capacity_for, is_overdrawn, would_overdraw

@@ -66,7 +66,15 @@ cdef int configure(size_t limit) except -1:
     pool.block_slots = MAX_BLOCK_SLOTS
     pool.may_pin = True
 
-    cdef size_t share = (limit - pool.max_slots * pool.slot_size) // 2
+    cdef size_t left = limit - pool.max_slots * pool.slot_size
+    if settings.SHARED_GPU_LIMIT > pool.slot_size:
+        pool = &pools[<int>POOL_MEDIUM]
+        pool.slot_size = (<size_t>settings.SHARED_GPU_LIMIT + page - 1) // page * page
+        pool.max_slots = limit // 16 // pool.slot_size
+        pool.block_slots, pool.may_pin = 4, True
+        left -= pool.max_slots * pool.slot_size
+
+    cdef size_t share = left // 2
     cdef int name
     for name in range(<int>POOL_DOWNLOAD, <int>POOL_COUNT):
         pool = &pools[name]
@@ -138,6 +146,13 @@ cdef int grow(Job *job, Fault *fault) noexcept nogil:
 
 cdef size_t slot_size(PoolName name) noexcept nogil:
     return pools[<int>name].slot_size
+
+
+cdef bint has_free_slot(PoolName name) noexcept nogil:
+    pthread_mutex_lock(&lock)
+    cdef bint is_free = pools[<int>name].slots_out < pools[<int>name].max_slots
+    pthread_mutex_unlock(&lock)
+    return is_free
 
 
 cdef Slot *take_or_grow(Pool *pool, Context *context, Shortage *why) noexcept nogil:

@@ -7,7 +7,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
+from gpucomm._arrays.api cimport AS_MESSAGE, FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, read_array
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.layout cimport Layout
 from gpucomm._message.buffer cimport LAYOUT_BYTES
@@ -69,7 +69,7 @@ cdef inline int64_t length_of(Argument argument) noexcept:
 
 cdef int read_source(Argument argument, object source) except -1:
     if source is not None and source is not BOTTOM:
-        argument.array = read_array(source, argument.purpose)
+        argument.array = read_array(source, argument.purpose | AS_MESSAGE)
         argument.side.stream = argument.array.stream
     argument.side.operand.address = <uintptr_t>address_of(argument)
     return 0

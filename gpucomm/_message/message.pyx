@@ -5,7 +5,7 @@ from cpython.number cimport PyNumber_Index
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
-from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, read_array
+from gpucomm._arrays.api cimport AS_MESSAGE, FOR_WRITING, WITH_STREAM, read_array
 from gpucomm._driver.pointer cimport Memory, is_on_device
 from gpucomm._driver.table cimport GC_STREAM_LEGACY
 from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_UNIFORM
@@ -16,13 +16,14 @@ from gpucomm._mpi.table cimport mpi
 
 from mpi4py import MPI
 
+from gpucomm._base import resources
 from gpucomm._base.errors import (
     BufferAccessError, BufferTypeError, BufferValueError, UnsupportedError,
 )
 from gpucomm._message.allocations import device_allocations
 from gpucomm._message.flattening import layout_of
 from gpucomm._message.views import (
-    OwnedDatatype, may_overlap, view_datatype, view_layout, would_scramble,
+    OwnedDatatype, bundle_layout, may_overlap, view_datatype, view_layout, would_scramble,
 )
 
 cdef type Datatype = MPI.Datatype
@@ -67,7 +68,7 @@ cdef Message build(
     if source is None or source is BOTTOM:
         buffer.address = <char *>BOTTOM_ADDRESS
     else:
-        message.owner = array = read_array(source, purpose)
+        message.owner = array = read_array(source, purpose | AS_MESSAGE)
         is_view = not (array.c_contiguous or array.f_contiguous)
         buffer.address = <char *>array.address
         buffer.memory = array.memory
@@ -241,6 +242,8 @@ cdef int check_view_form(Description array, Facts facts, object displacement) ex
         problem, cure = "a displacement", "slice the view"
     else:
         return 0
+    if array.members is not None:
+        raise BufferAccessError(f"{problem} cannot apply to a bundle")
     raise BufferAccessError(
         f"{problem} cannot apply to a view that is not contiguous (shape {array.shape}, "
         f"strides {array.strides}): {cure} instead"
@@ -256,6 +259,7 @@ cdef object own_copy(object datatype):
 
 cdef enum:
     MAX_VIEWS = 1024
+    MAX_BUNDLES = 128  # each may have a table on the device
 
 cdef object BYTE = MPI.BYTE
 cdef uintptr_t BYTE_HANDLE = BYTE.handle
@@ -272,7 +276,8 @@ cdef class Geometry:
     cdef int64_t datatype_size
 
 
-cdef dict geometries = {}
+cdef dict geometries = {}, bundle_geometries = {}
+resources.register_cache(bundle_geometries.clear)
 
 
 cdef bint is_fortran(Description array) noexcept:
@@ -291,6 +296,9 @@ cdef bint is_fortran(Description array) noexcept:
 
 
 cdef int refuse_mixed_orders(Description sent, Description received) except -1:
+    if sent.members is not None and received.members is not None:
+        for one, other in zip(sent.members, received.members):
+            refuse_mixed_orders(one, other)
     if not (is_view(sent) or is_view(received)) or sent.nbytes == 0 or received.nbytes == 0:
         return 0  # as in mpi4py, memory order is then the rule
     cdef bint sent_is_fortran = is_fortran(sent), received_is_fortran = is_fortran(received)
@@ -321,10 +329,32 @@ cdef Geometry geometry_of(Description array):
     return geometry
 
 
+cdef Geometry geometry_of_bundle(Description whole):
+    cdef Description member
+    cdef Geometry geometry
+    parts = []
+    for member in whole.members:
+        if member.nbytes:
+            parts.append(<int64_t>(member.address - whole.address))
+            parts.append(geometry_of(member).layout if is_view(member) else member.nbytes)
+    key = tuple(parts)
+    if (geometry := <Geometry>bundle_geometries.get(key)) is None:
+        geometry = Geometry.__new__(Geometry)
+        geometry.layout = bundle_layout(parts[::2], parts[1::2])
+        if len(bundle_geometries) >= MAX_BUNDLES:
+            bundle_geometries.clear()
+        bundle_geometries[key] = geometry
+    return geometry
+
+
 cdef Geometry usable_geometry(Description array, bint writable):
-    cdef Geometry geometry = geometry_of(array)
+    cdef Geometry geometry = geometry_of(array) if array.members is None else geometry_of_bundle(array)
     if writable and not geometry.can_receive:
-        if may_overlap(geometry.layout):
+        if array.members is not None and may_overlap(geometry.layout):
+            raise BufferAccessError(
+                "cannot receive into a bundle whose arrays overlap: list each array once"
+            )
+        if array.members is None and may_overlap(geometry.layout):
             raise BufferAccessError(
                 f"cannot receive into a view that overlaps itself (shape {array.shape}, strides "
                 f"{array.strides}): receive into a contiguous array, and assign from that"

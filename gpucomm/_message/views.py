@@ -1,14 +1,16 @@
-"""Strided views: the order in which they travel, and MPI datatypes for those on the host."""
+"""Strided views and bundles: the order in which they travel, and MPI datatypes for those on the host."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from mpi4py import MPI
 
+from gpucomm._base.errors import BufferValueError
 from gpucomm._kernels.layout import Layout
 from gpucomm._message.flattening import runs_of
 
 _MOST_RUNS_COMPARED = 1 << 22
+_MOST_RUNS_BUNDLED = 1 << 20
 _LARGEST_COUNT = 1 << 30  # an MPI before version 4 counts in ints
 
 Shape = tuple[int, ...]
@@ -30,6 +32,21 @@ def view_layout(
     return Layout(dims[::-1] if is_fortran else dims, [(0, itemsize)])
 
 
+def bundle_layout(offsets: Sequence[int], parts: Sequence[int | Layout]) -> Layout:
+    """Each part is a contiguous array's size, or a view's layout."""
+    count = sum(1 if isinstance(it, int) else it.size // int(it.blocks[0, 1]) for it in parts)
+    if count > _MOST_RUNS_BUNDLED:
+        raise BufferValueError(
+            f"the bundle's arrays lie in {count} separate runs of bytes, and {_MOST_RUNS_BUNDLED} "
+            "is the most: make the strided ones contiguous, or pass them by themselves"
+        )
+    runs = [
+        [(offset, part)] if isinstance(part, int) else runs_of(part) + np.array([offset, 0])
+        for offset, part in zip(offsets, parts, strict=True)
+    ]
+    return Layout((), np.concatenate(runs))
+
+
 def would_scramble(first: tuple[Shape, bool], second: tuple[Shape, bool]) -> bool:
     """Whether two arrays, each a shape and whether it travels in Fortran order, have blocks of one
     shape whose elements travel in different orders."""
@@ -47,7 +64,10 @@ def would_scramble(first: tuple[Shape, bool], second: tuple[Shape, bool]) -> boo
 
 
 def may_overlap(layout: Layout) -> bool:
-    """For a view's layout. Exact, but for huge views with interleaved axes, which count as True."""
+    """Exact, but for huge views with interleaved axes, which count as True."""
+    if len(layout.blocks) > 1:
+        starts, lengths = layout.blocks[np.argsort(layout.blocks[:, 0])].T
+        return bool((np.diff(starts) < lengths[:-1]).any())
     span = run = int(layout.blocks[0, 1])
     for count, stride in sorted(layout.dims, key=lambda dim: abs(dim[1])):
         if abs(stride) < span:
@@ -61,12 +81,14 @@ def may_overlap(layout: Layout) -> bool:
 
 
 def view_datatype(layout: Layout, size: int) -> OwnedDatatype:
-    """A type for the first `size` bytes of a view.
+    """A type for the first `size` bytes of a view or a bundle.
 
     It is made of bytes, so that a message of any length can end in it.
     """
     maker = _Maker()
     try:
+        if len(layout.blocks) > 1:
+            return OwnedDatatype(maker.runs(layout, size).Create_contiguous(1).Commit())
         item, item_size = MPI.BYTE, 1
         levels = []  # from the inside out: an item, its size, and the stride between items
         for count, stride in [(int(layout.blocks[0, 1]), 1), *reversed(layout.dims)]:
@@ -97,6 +119,15 @@ class _Maker:
         if offsets == (0,):
             return pieces[0][0]
         return self._keep(MPI.Datatype.Create_struct([1] * len(pieces), offsets, types))
+
+    def runs(self, layout: Layout, size: int) -> MPI.Datatype:
+        offsets, lengths = [], []
+        for offset, length in layout.blocks.tolist():
+            for start in range(0, min(length, size), _LARGEST_COUNT):
+                offsets.append(offset + start)
+                lengths.append(min(length - start, size - start, _LARGEST_COUNT))
+            size -= length
+        return self._keep(MPI.BYTE.Create_hindexed(lengths, offsets))
 
     def repeated(self, item: MPI.Datatype, count: int, stride: int) -> MPI.Datatype:
         if count == 1:

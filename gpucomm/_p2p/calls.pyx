@@ -12,7 +12,7 @@ from gpucomm._base.threads cimport (
 from gpucomm._driver.context cimport enter, leave, relax_capture, restore_capture
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_SUCCESS, Fault, cu
-from gpucomm._memory.api cimport is_overdrawn
+from gpucomm._memory.api cimport has_free_slot, is_overdrawn, pool_for_whole
 from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_MIXED
 from gpucomm._message.message cimport hold_datatype
 from gpucomm._mpi.table cimport (
@@ -32,10 +32,12 @@ from gpucomm._p2p.rendezvous_send cimport prepare_rendezvous_send
 from gpucomm._progress.api cimport (
     FINISHED, FROM_CALL, FROM_RELAXED_CALL, RTS_SIZE, WAITING, Caller, Communicator, Pending,
     Progress, active_operations, attach_grequest, describe, fail_mpi, failure_error, has_failed,
-    is_tracing, label_of, lacks_memory, leave_unobserved, new_operation, progress_lock,
-    record_transfer, release_operation, run_deferred_releases, spin, submit, submit_idle,
-    submit_later, take_over_release, wait_for, wait_native, wake_progress_thread,
+    is_out_of_band_tag, is_tracing, label_of, lacks_memory, leave_unobserved, new_operation,
+    progress_lock, record_transfer, release_operation, run_deferred_releases, shares_gpu, spin,
+    submit, submit_idle, submit_later, take_over_release, wait_for, wait_native,
+    wake_progress_thread,
 )
+from gpucomm._routes.api cimport routes_into_host_buffers
 
 from mpi4py import MPI
 
@@ -44,6 +46,9 @@ from gpucomm._base.errors import TransferError
 
 cdef int64_t largest_eager_send = (
     settings.INLINE_LIMIT if "inline" in settings.ROUTES else RTS_SIZE
+)
+cdef int64_t largest_eager_send_on_shared_gpu = (
+    settings.SHARED_GPU_LIMIT if "inline" in settings.ROUTES else 0
 )
 cdef double answer_timeout = settings.ANSWER_TIMEOUT
 
@@ -61,10 +66,22 @@ cdef bint may_hold_rts(const Arguments *args) noexcept nogil:
     return args.comm.has_devices and args.buffer.size >= RTS_SIZE
 
 
+cdef bint is_quicker_through_host(const Arguments *args) noexcept nogil:
+    """Than a copy on a GPU that both ranks use. A view's call could not then be left queued."""
+    cdef Communicator *comm = args.comm
+    return (
+        args.buffer.size <= largest_eager_send_on_shared_gpu and args.view_stream == NULL
+        and (args.mpi_comm == comm.mpi_comm or not is_out_of_band_tag(args.tag))
+        and shares_gpu(comm, args.peer, args.buffer.memory.device)
+        and atomic_load(&comm.peers[args.peer].routes) & routes_into_host_buffers
+        and has_free_slot(pool_for_whole(args.buffer.size))
+    )
+
+
 cdef bint needs_rts(const Arguments *args) noexcept nogil:
     return (
         is_on_device(&args.buffer.memory) and args.buffer.size > largest_eager_send
-        and args.mode != BUFFERED
+        and args.mode != BUFFERED and not is_quicker_through_host(args)
     )
 
 

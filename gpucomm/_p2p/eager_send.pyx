@@ -12,7 +12,7 @@ from gpucomm._driver.context cimport DOWNLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault
 from gpucomm._memory.api cimport (
-    GROWING, POOL_SMALL, Shortage, Slot, return_slot, slot_size, take_slot,
+    GROWING, Shortage, Slot, pool_for_whole, return_slot, slot_size, take_slot,
 )
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport STANDARD, Handle, mpi, post_send
@@ -46,8 +46,8 @@ cdef int make_room(EagerSend *send) noexcept nogil:
     """In a progress pass it may have to be called again, while `copy` is NULL."""
     cdef size_t size = send.args.buffer.size
     cdef Shortage why
-    if size <= slot_size(POOL_SMALL):
-        send.slot = take_slot(POOL_SMALL, send.operation.context, &why)
+    if size <= slot_size(pool_for_whole(size)):
+        send.slot = take_slot(pool_for_whole(size), send.operation.context, &why)
         if send.slot == NULL and why == GROWING:
             return 0
         if send.slot == NULL:

@@ -27,7 +27,8 @@ from gpucomm._p2p.rendezvous_recv cimport accept_rts
 from gpucomm._progress.api cimport (
     FINISHED, MOVED, RTS_SIZE, TRANSFER_FAILURE, WAITING, Progress, Rts, bind_to_stream,
     cancellable_is_over, check_mpi, fail, fail_with, has_failed, is_complete, is_rts, new_operation,
-    place_in_stream, record_ready_event, record_transfer, release_operation, was_cancelled,
+    place_in_stream, record_ready_event, record_transfer, release_operation, shares_gpu,
+    was_cancelled,
 )
 from gpucomm._routes.api cimport (
     Chunk, Pipeline, Stages, Transfer, bytes_left, end_upload, pull, start_in_slot, upload_chunk,
@@ -41,7 +42,7 @@ cdef enum:
     MEBIBYTE = 1 << 20
 
 cdef bint overruns_short_receives = workarounds.OVERRUNS_SHORT_RECEIVES
-cdef int64_t inline_limit = settings.INLINE_LIMIT
+cdef int64_t inline_limit = settings.INLINE_LIMIT, shared_gpu_limit = settings.SHARED_GPU_LIMIT
 # A larger host message for a device buffer goes the way of that route's chunks, and counts as it.
 cdef int staged_route = route_table.NAMES.index("staged")
 
@@ -160,6 +161,12 @@ cdef bint holds_rts(Receive *receive, Rts *rts) noexcept nogil:
     return is_rts(receive.args.comm, rts.secret)
 
 
+cdef bint may_be_inline(const Receive *receive, int64_t size) noexcept nogil:
+    return size <= inline_limit or size <= shared_gpu_limit and shares_gpu(
+        receive.args.comm, receive.transfer.peer.rank, receive.args.buffer.memory.device
+    )
+
+
 cdef Progress await_message(Operation *operation) noexcept nogil:
     cdef Receive *receive = <Receive *>operation
     cdef Rts rts
@@ -182,7 +189,7 @@ cdef Progress await_message(Operation *operation) noexcept nogil:
     expect_message(receive, size)
     operation.advance = unload_to_host
     if is_on_device(&receive.args.buffer.memory):
-        receive.route_id = ROUTE_INLINE if size <= inline_limit else staged_route
+        receive.route_id = ROUTE_INLINE if may_be_inline(receive, size) else staged_route
         operation.advance = unload_to_device
     return MOVED
 

@@ -13,6 +13,7 @@ from gpucomm._base.threads cimport (
     acquire, assert_held, assert_that, atomic_add, atomic_exchange, atomic_load, atomic_store,
     monotonic_seconds, release,
 )
+from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport Fault
 from gpucomm._driver.worker cimport is_idle
@@ -25,8 +26,8 @@ from gpucomm._progress.api cimport (
     CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED, FROM_CALL, MOVED,
     REFUSAL_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Nack, Operation, RemoteKey,
     Withdrawal, advance_now, attend, drop_routes, fail, fail_protocol, fail_with, has_failed,
-    is_complete, keep_late_failure, progress_lock, read_controls, release_operation, send_control,
-    set_control_handler, spin, start_listening, stop_listening,
+    is_complete, keep_late_failure, note_peers_gpu, progress_lock, read_controls, release_operation,
+    send_control, set_control_handler, spin, start_listening, stop_listening,
 )
 from gpucomm._routes.api cimport (
     PeerCheck, Refusal, Route, Transfer, awaits_pattern, check_peer, count_refusal, enter_route,
@@ -128,9 +129,12 @@ cdef Progress accept_rts(Receive *receive, const Rts *rts) noexcept nogil:
         return end_receive(receive)
     operation.comm.open_rendezvous += 1
     # Said before any driver call, which might take longer than the sender's patience.
+    cdef Context *context = operation.context if is_on_device(transfer.memory) else NULL
     send_control(
-        operation, &transfer.peer, CONTROL_RTS_ACK, transfer.is_in_stream or rts.stream != 0
+        operation, &transfer.peer, CONTROL_RTS_ACK, transfer.is_in_stream or rts.stream != 0,
+        0 if context == NULL else context.gpu,
     )
+    note_peers_gpu(operation.comm, transfer.peer.rank, rts.key.gpu, context)
     if rts.size < 0:
         fail_protocol(operation, &transfer.peer)
     else:

@@ -22,8 +22,8 @@ from gpucomm._progress.api cimport (
     CONTROL_PONG, CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED,
     FOR_ORDER, MOVED, RTS_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Peer, Progress,
     RemoteKey, Rts, RtsBytes, bind_to_stream, check_mpi, drop_routes, fail, fail_protocol,
-    has_failed, is_complete, new_operation, place_in_stream, record_ready_event, record_transfer,
-    release_event, request_is_over, send_control, start_listening, stop_listening,
+    has_failed, is_complete, new_operation, note_peers_gpu, place_in_stream, record_ready_event,
+    record_transfer, release_event, request_is_over, send_control, start_listening, stop_listening,
 )
 from gpucomm._routes.api cimport (
     Refusal, Route, ShownPattern, Transfer, count_refusal, enter_route, first_route, leave_route,
@@ -166,6 +166,7 @@ cdef void on_control(Operation *operation, const Control *control) noexcept nogi
     elif control.kind == CONTROL_RTS_ACK:
         transfer.is_acknowledged, transfer.peer.id = True, control.origin
         transfer.wants_ready_event = control.number and not send.packing.is_late
+        note_peers_gpu(operation.comm, transfer.peer.rank, control.extra, operation.context)
     elif control.kind == CONTROL_PONG and send.awaits_pong:
         send.awaits_pong = operation.comm.peers[send.args.peer].is_being_pinged = False
         send.fate = FATE_FOREIGN if control.number == FATE_FOREIGN else FATE_TRUNCATED

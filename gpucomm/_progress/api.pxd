@@ -2,8 +2,8 @@
 from gpucomm._progress.communicator cimport (
     RECENT_CALLS, CallSize, CollectiveState, Communicator, ErrorNotification, Nodes, Peer,
     PostedReceive, Probed, Truncation, Withdrawal, drop_routes, is_out_of_band_tag, is_rts,
-    out_of_band_tag, out_of_band_tags, read_record, record_agreeing, record_small_call,
-    release_communicator,
+    note_peers_gpu, out_of_band_tag, out_of_band_tags, read_record, record_agreeing,
+    record_small_call, release_communicator, shares_gpu,
 )
 from gpucomm._progress.control cimport (
     Partner, fail_protocol, has_delivered, notify, read_controls, send_control, set_control_handler,

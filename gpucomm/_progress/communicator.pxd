@@ -4,6 +4,7 @@ from libc.stdlib cimport free
 from libc.string cimport memcmp
 
 from gpucomm._base.threads cimport PolledLock, atomic_add, atomic_load, atomic_publish, atomic_store
+from gpucomm._driver.context cimport Context
 from gpucomm._mpi.table cimport Handle, Status, mpi
 from gpucomm._progress.wire cimport TEXT_SIZE, Control
 
@@ -16,6 +17,8 @@ cdef enum:
 cdef struct Peer:
     uint64_t process  # its `process_identity`; constant
     int64_t routes  # atomic; one bit per route that may still be tried
+    # Atomic: one more than this process's number for the GPU that both last used; else 0.
+    int64_t shared_device
     unsigned sends_called  # they are posted in that order
     unsigned sends_posted
     bint is_being_pinged  # by one send at a time
@@ -102,6 +105,10 @@ cdef struct CollectiveState:
     int64_t current_sequence
     # On Open MPI: open Idups, and calls on the program's communicator that one holds back.
     int64_t idups
+    # Set once, after the rest, when this rank's kernels can never reach some peer's memory.
+    int64_t is_never_direct
+    int why_never_direct  # a Reason
+    char never_direct_text[TEXT_SIZE]
 
 
 # The part of a CommState that needs no GIL. Operations hold references, so it may outlive that.
@@ -192,6 +199,19 @@ cdef inline bint is_rts(const Communicator *comm, const char *content) noexcept 
 cdef inline void drop_routes(Communicator *comm, int rank, int64_t routes) noexcept nogil:
     """Under the progress lock."""
     atomic_store(&comm.peers[rank].routes, atomic_load(&comm.peers[rank].routes) & ~routes)
+
+
+cdef inline void note_peers_gpu(
+    Communicator *comm, int rank, uint64_t gpu, const Context *context,
+) noexcept nogil:
+    """`gpu` has the peer's buffer, and the context this rank's. Either may be missing."""
+    if gpu and context != NULL and rank != comm.rank:
+        atomic_store(&comm.peers[rank].shared_device, (gpu == context.gpu) * (context.device + 1))
+
+
+cdef inline bint shares_gpu(const Communicator *comm, int rank, int device) noexcept nogil:
+    """As far as is known. Their kernels and device copies then take turns, and each turn is dear."""
+    return atomic_load(&comm.peers[rank].shared_device) == device + 1
 
 
 cdef inline int out_of_band_tags() noexcept nogil:

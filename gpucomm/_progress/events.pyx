@@ -6,27 +6,17 @@ busy stream never holds up the transfers of another.
 
 from gpucomm._base.threads cimport atomic_add, pthread_self
 from gpucomm._driver.context cimport (
-    DOWNLOAD_STREAM, UPLOAD_STREAM, context_from_handle, context_of_memory, enter, internal_stream,
+    DOWNLOAD_STREAM, UPLOAD_STREAM, context_of_memory, context_of_stream, enter, internal_stream,
     leave, order_streams, record_event, recycle_event,
 )
 from gpucomm._driver.table cimport (
     GC_CAPTURE_IMPLICIT, GC_NOT_READY, GC_STREAM_LEGACY, GC_STREAM_PER_THREAD, GC_SUCCESS, cu,
-    failed, gc_address, gc_context, gc_result,
+    failed, gc_address, gc_result,
 )
 from gpucomm._progress.operation cimport UNSUPPORTED_FAILURE, fail, fail_with
 from gpucomm._progress.trace cimport FOR_STREAM
 
 cdef int64_t places = 0  # atomic
-
-
-cdef Context *context_of_stream(Context *context, gc_stream stream, Fault *fault) noexcept nogil:
-    """An event can be recorded only in its own context's streams."""
-    cdef gc_context handle = NULL
-    if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:
-        return context
-    if failed(cu.stream_context(stream, &handle), "cuStreamGetCtx", fault):
-        return NULL
-    return context if handle == context.handle else context_from_handle(handle, fault)
 
 
 cdef int refuse_capture(Operation *operation, gc_stream stream) noexcept nogil:

@@ -84,7 +84,7 @@ cdef enum ControlKind:
     CONTROL_SHORT_OF_MEMORY  # from an exporter
 
     # The rendezvous.
-    CONTROL_RTS_ACK  # number: whether the receiver wants READY_EVENT rather than waiting for READY
+    CONTROL_RTS_ACK  # number: does it want READY_EVENT in place of READY? extra: its GPU, or 0
     CONTROL_PONG  # number: the RTS's Fate
     CONTROL_NACK  # number: the routes that it can take; extra: those to drop for good
     CONTROL_REMOTE_KEY

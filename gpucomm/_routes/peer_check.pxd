@@ -1,8 +1,17 @@
 from libc.stdint cimport uint64_t
 
+from gpucomm._driver.context cimport Context
+from gpucomm._driver.table cimport Fault
 from gpucomm._driver.worker cimport Job
 from gpucomm._memory.api cimport ContextBuffer, IpcHandle
 from gpucomm._routes.route cimport Refusal, Transfer
+
+
+cdef enum Verdict:
+    UNCHECKED
+    CHECKING
+    SOUND
+    CORRUPT
 
 
 # The receiver's part in one check. Zeroed, it has not begun.
@@ -13,6 +22,7 @@ cdef struct PeerCheck:
     IpcHandle pattern
     uint64_t gpu
     ContextBuffer *own  # this end's pattern, which the job releases
+    bint is_of_kernels  # their loads and stores, and not the driver's copies
     bint is_sound  # the job's result
 
 
@@ -30,6 +40,16 @@ cdef int check_peer(Transfer *transfer, PeerCheck *check, Refusal *refusal) noex
 # Answers a CHECK_REQUEST. A route that cannot be checked counts as refused.
 cdef int show_pattern(Transfer *transfer, ShownPattern *shown, Refusal *refusal) noexcept nogil
 cdef void release_pattern(Transfer *transfer, ShownPattern *shown) noexcept nogil
+
+# The same for a direct collective, whose ranks exchange patterns unasked.
+
+# 1 once `shown` is filled in; after 0 it must be asked again. Release its buffer afterwards.
+cdef int export_pattern(Context *context, ShownPattern *shown, Fault *fault) noexcept nogil
+# CHECKING until there is a verdict on what the context's kernels read and write there. UNCHECKED
+# means that `fault` is set.
+cdef Verdict check_kernels(
+    Context *context, PeerCheck *check, uint64_t gpu, const IpcHandle *pattern, Fault *fault
+) noexcept nogil
 
 
 cdef inline bint awaits_pattern(const PeerCheck *check) noexcept nogil:

@@ -28,6 +28,9 @@ cdef void pass_to_route(Transfer *transfer, const Control *control) noexcept nog
 # Both return -1.
 cdef int refuse(Refusal *refusal, Reason reason, const char *template, ...) noexcept nogil
 cdef int refuse_after(const Transfer *transfer, Refusal *refusal, const Fault *fault) noexcept nogil
+# What a driver's failure means for a way that uses CUDA IPC.
+cdef Reason reason_of(const Fault *fault) noexcept nogil
+cdef bint is_lasting(const Fault *fault) noexcept nogil
 # Counts it for `stats`, and writes the text that is shown there.
 cdef void count_refusal(int route_id, const Refusal *refusal, char *shown) noexcept nogil
 

@@ -93,10 +93,18 @@ cdef int refuse(Refusal *refusal, Reason reason, const char *template, ...) noex
     return -1
 
 
+cdef Reason reason_of(const Fault *fault) noexcept nogil:
+    return IPC_FAILED if strncmp(fault.call, "cuIpc", 5) == 0 else DRIVER_FAILED
+
+
+cdef bint is_lasting(const Fault *fault) noexcept nogil:
+    return fault.code not in (GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY)
+
+
 cdef int refuse_after(
     const Transfer *transfer, Refusal *refusal, const Fault *fault,
 ) noexcept nogil:
-    cdef Reason reason = IPC_FAILED if strncmp(fault.call, "cuIpc", 5) == 0 else DRIVER_FAILED
+    cdef Reason reason = reason_of(fault)
     if transfer.is_sending:
         refuse(refusal, reason, "%s failed with %s", fault.call, result_name(fault.code))
     else:
@@ -105,7 +113,7 @@ cdef int refuse_after(
             result_name(fault.code), transfer.operation.comm.rank, transfer.peer.rank,
         )
     refusal.fault = fault[0]
-    refusal.is_lasting = fault.code not in (GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY)
+    refusal.is_lasting = is_lasting(fault)
     return -1
 
 

@@ -10,8 +10,9 @@ from gpucomm._kernels.pack cimport queue_pack_range, queue_unpack_range, queuein
 from gpucomm._kernels.reduce cimport (
     GC_BAND, GC_BFLOAT16, GC_BOOL, GC_BOR, GC_BXOR, GC_COMPLEX64, GC_COMPLEX128, GC_FLOAT16,
     GC_FLOAT32, GC_FLOAT64, GC_INT8, GC_INT16, GC_INT32, GC_INT64, GC_LAND, GC_LOR, GC_LXOR, GC_MAX,
-    GC_MIN, GC_PROD, GC_SUM, GC_UINT8, GC_UINT16, GC_UINT32, GC_UINT64, Sources, can_reduce,
-    narrow_on_host, queue_reduce, reduce_on_host, widen_on_host,
+    GC_MAX_LISTED, GC_MIN, GC_PROD, GC_SUM, GC_UINT8, GC_UINT16, GC_UINT32, GC_UINT64, Copy,
+    Sources, Targets, can_reduce, narrow_on_host, queue_copies, queue_reduce, reduce_on_host,
+    widen_on_host,
 )
 
 OPERATORS = {
@@ -30,19 +31,44 @@ def is_defined(str operator, str element):
     return can_reduce(OPERATORS[operator], ELEMENTS[element])
 
 
-def on_device(str operator, str element, gc_address target, sources, int64_t elements, stream):
+cdef Sources read_sources(sources):
+    return Sources(
+        sources["first"], sources["stride"], sources["count"], sources["own_index"], sources["own"],
+        False, False, NULL,
+    )
+
+
+def on_device(
+    str operator, str element, gc_address target, sources, int64_t elements, stream, others=(),
+):
     """`queue_reduce`, in the target's context. `sources` is a dict of the structure's fields."""
     cdef Fault fault
-    cdef Sources operands = dict(are_wide=False, target_is_wide=False) | sources
+    cdef Sources operands = read_sources(sources)
+    cdef gc_address listed[<int>GC_MAX_LISTED]
+    cdef Targets targets = Targets(&listed[0], len(others), 0)
+    for index, address in enumerate(others):
+        listed[<int>index] = address
     if queue_reduce(
         context_at(target), <gc_stream><size_t>stream, OPERATORS[operator], ELEMENTS[element],
-        target, &operands, elements, &fault,
+        target, &targets, &operands, elements, &fault,
+    ) < 0:
+        raise driver_error(fault)
+
+
+def copy(copies, stream):
+    """`queue_copies`, of (target, source, size)."""
+    cdef Fault fault
+    cdef Copy listed[<int>GC_MAX_LISTED]
+    for index, (target, source, size) in enumerate(copies):
+        listed[<int>index] = Copy(target, source, size)
+    if queue_copies(
+        context_at(listed[0].target), <gc_stream><size_t>stream, listed, len(copies), &fault
     ) < 0:
         raise driver_error(fault)
 
 
 def on_host(str operator, str element, gc_address target, sources, int64_t elements):
-    cdef Sources operands = dict(are_wide=False, target_is_wide=False) | sources
+    cdef Sources operands = read_sources(sources)
     if not is_defined(operator, element) or operands.count < 1 or elements < 0:
         raise ValueError("a reduction that is not defined")
     reduce_on_host(OPERATORS[operator], ELEMENTS[element], target, &operands, elements)

@@ -5,12 +5,17 @@ unless the function's name says `queue`.
 """
 
 from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from gpucomm._driver.context cimport Context, enter, primary_context
+from gpucomm._driver.devices cimport context_at
 from gpucomm._driver.table cimport (
     GC_MEMORY_TYPE_DEVICE, GC_NOT_SUPPORTED, GC_STREAM_LEGACY, Fault, check, cu, driver_error,
     gc_address, gc_copy_2d, require_driver,
+)
+from gpucomm._kernels.reduce cimport (
+    GC_FLOAT32, GC_MAX_LISTED, GC_SUM, Copy, Sources, Targets, queue_copies, queue_reduce,
 )
 
 
@@ -80,6 +85,44 @@ def queue_2d_copy(
     rows.width, rows.height = width, height
     code = GC_NOT_SUPPORTED if cu.copy_2d == NULL else cu.copy_2d(&rows, GC_STREAM_LEGACY)
     check(code, "cuMemcpy2DAsync")
+
+
+MOST_LISTED = GC_MAX_LISTED
+
+
+def sum_floats(list targets, list sources, int64_t size, int repeats):
+    """The reduction kernel, on up to MOST_LISTED addresses of each kind. One source is copied."""
+    cdef gc_address operands[<int>GC_MAX_LISTED]
+    cdef gc_address results[<int>GC_MAX_LISTED]
+    cdef Fault fault
+    cdef int index
+    for index in range(len(sources)):
+        operands[index] = sources[index]
+    for index in range(len(targets)):
+        results[index] = targets[index]
+    cdef Sources read = Sources(0, 0, len(sources), -1, 0, False, False, &operands[0])
+    cdef Targets written = Targets(&results[0], len(targets), 0)
+    cdef Context *context = context_at(results[0])
+    for _ in range(repeats):
+        if queue_reduce(
+            context, GC_STREAM_LEGACY, GC_SUM, GC_FLOAT32, 0, &written, &read, size // 4, &fault
+        ) < 0:
+            raise driver_error(fault)
+        wait()
+
+
+def copy_each(list copies, int repeats):
+    """The copy kernel, on up to MOST_LISTED of (target, source, size)."""
+    cdef Copy listed[<int>GC_MAX_LISTED]
+    cdef Fault fault
+    cdef int index
+    for index, (target, source, size) in enumerate(copies):
+        listed[index] = Copy(target, source, size)
+    cdef Context *context = context_at(listed[0].target)
+    for _ in range(repeats):
+        if queue_copies(context, GC_STREAM_LEGACY, listed, len(copies), &fault) < 0:
+            raise driver_error(fault)
+        wait()
 
 
 def clear(gc_address device, size_t size):

@@ -1,11 +1,16 @@
-"""The collectives that only move bytes. Segment i carries slice i of every block."""
+"""The collectives that only move bytes. Segment i carries slice i of every block.
 
-from gpucomm._collectives.algorithms.patterns cimport send_on_node, spread_from
-from gpucomm._collectives.ordering cimport member_of
-from gpucomm._collectives.plan cimport NEEDS_SLICES, Neighbours
+What a rank can fetch from a peer's mapped buffer, it fetches whole, in the first segment.
+"""
+
+from gpucomm._collectives.algorithms.patterns cimport direct_share, send_on_node, spread_from
+from gpucomm._collectives.ordering cimport member_of, size_of_node
+from gpucomm._collectives.plan cimport (
+    NEEDS_SLICES, Mapped, Neighbours, Range, block_sent, is_all_mapped, is_mapped,
+)
 from gpucomm._collectives.schedule.segment cimport (
-    DELIVER, FORWARD, Piece, add_copy, add_receive, add_send, block_of, part_of, parts_in, readable,
-    snapshot, writable,
+    DELIVER, FORWARD, Piece, add_copy, add_fan_out, add_receive, add_send, block_of, mapped_input,
+    mapped_outputs, part_of, parts_in, readable, snapshot, whole_of, writable,
 )
 from gpucomm._message.blocks cimport FORM_EQUAL, Side
 from gpucomm._mpi.collectives cimport (
@@ -28,6 +33,8 @@ cdef int64_t segment_size = settings.SEGMENT_SIZE
 cdef int64_t slice_size(const Plan *plan) noexcept nogil:
     cdef int64_t share = 1
     cdef bint is_relayed = plan.kind in (BCAST, ALLGATHER, ALLGATHERV) and plan.nodes.count > 1
+    if is_all_mapped(plan):
+        return 1LL << 62
     if not is_relayed and not plan.flags & NEEDS_SLICES:
         return LARGEST_SLICE
     if plan.kind != BCAST and plan.kind < NEIGHBOR_ALLGATHER:
@@ -70,10 +77,50 @@ cdef inline Piece incoming(Segment *segment, int block) noexcept nogil:
     return writable(segment, slice_of(segment, segment.plan.receive, block))
 
 
-cdef int head_of(const Plan *plan, int position) noexcept nogil:
-    """The rank that takes a broadcast for a node. Positions count from the root's node."""
+cdef void fetch(Segment *segment, int block) noexcept nogil:
+    cdef const Plan *plan = segment.plan
+    cdef Piece source = mapped_input(plan, block)
+    if segment.index == 0:
+        add_copy(
+            segment, DELIVER, part_of(block_of(plan, plan.receive, block), 0, source.size), source
+        )
+
+
+cdef void get_block(Segment *segment, int peer, int block) noexcept nogil:
+    if is_mapped(segment.plan, peer):
+        fetch(segment, block)
+    else:
+        add_receive(segment, DELIVER, peer, incoming(segment, block))
+
+
+cdef void give_block(Segment *segment, int peer, int block) noexcept nogil:
+    if not is_mapped(segment.plan, peer):
+        add_send(segment, DELIVER, peer, outgoing(segment, block))
+
+
+cdef int head_of(const Segment *segment, int position) noexcept nogil:
+    """The rank that takes a slice of a broadcast for a node, each in its turn. Positions count from
+    the root's node."""
+    cdef const Plan *plan = segment.plan
     cdef int node = (plan.nodes.node_of[plan.root] + position) % plan.nodes.count
-    return plan.root if position == 0 else member_of(plan.nodes, node, 0)
+    if position == 0:
+        return plan.root
+    return member_of(plan.nodes, node, segment.index % size_of_node(plan.nodes, node))
+
+
+cdef void pass_on_share(Segment *segment) noexcept nogil:
+    """On the root's node, so that a broadcast leaves the root's GPU only once."""
+    cdef const Plan *plan = segment.plan
+    cdef int node = plan.nodes.node_of[plan.root], place = 0, index
+    for index in range(size_of_node(plan.nodes, node)):
+        place += plan.root != member_of(plan.nodes, node, index) < plan.comm.rank
+    cdef Piece target = whole_of(plan, plan.receive)
+    cdef Range share = direct_share(target.size, place, size_of_node(plan.nodes, node) - 1)
+    add_fan_out(
+        segment, DELIVER, part_of(target, share.start, share.size),
+        mapped_outputs(plan, 0, share.start),
+        part_of(mapped_input(plan, 0), share.start, share.size),
+    )
 
 
 cdef void broadcast(Segment *segment) noexcept nogil:
@@ -83,25 +130,31 @@ cdef void broadcast(Segment *segment) noexcept nogil:
     cdef int rank = plan.comm.rank, child
     cdef int position = (nodes.node_of[rank] - nodes.node_of[plan.root] + nodes.count) % nodes.count
     cdef Piece piece = outgoing(segment, 0) if rank == plan.root else incoming(segment, 0)
-    if rank != head_of(plan, position):
-        add_receive(segment, DELIVER, head_of(plan, position), piece)
+    if rank != head_of(segment, position):
+        if plan.mapped == NULL:
+            add_receive(segment, DELIVER, head_of(segment, position), piece)
+        elif position == 0 and segment.index == 0:
+            pass_on_share(segment)
         return
     if rank != plan.root:
-        add_receive(segment, DELIVER, head_of(plan, (position - 1) // 2), piece)
+        add_receive(segment, DELIVER, head_of(segment, (position - 1) // 2), piece)
     for child in range(2 * position + 1, min(2 * position + 3, nodes.count)):
-        add_send(segment, FORWARD, head_of(plan, child), piece)
-    send_on_node(segment, FORWARD, piece)
+        add_send(segment, FORWARD, head_of(segment, child), piece)
+    if rank != plan.root or plan.mapped == NULL:
+        send_on_node(
+            segment, FORWARD, piece, mapped_outputs(plan, 0, segment.index * slice_size(plan))
+        )
 
 
 cdef void gather(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
     cdef int rank = plan.comm.rank, peer
     if rank != plan.root:
-        add_send(segment, DELIVER, plan.root, outgoing(segment, 0))
+        give_block(segment, plan.root, 0)
         return
     for peer in range(plan.comm.size):
         if peer != rank:
-            add_receive(segment, DELIVER, peer, incoming(segment, peer))
+            get_block(segment, peer, peer)
         elif not plan.is_in_place:
             add_copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, 0))
 
@@ -110,11 +163,11 @@ cdef void scatter(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
     cdef int rank = plan.comm.rank, peer
     if rank != plan.root:
-        add_receive(segment, DELIVER, plan.root, incoming(segment, 0))
+        get_block(segment, plan.root, 0)
         return
     for peer in range(plan.comm.size):
         if peer != rank:
-            add_send(segment, DELIVER, peer, outgoing(segment, peer))
+            give_block(segment, peer, peer)
         elif plan.receive != NULL:
             add_copy(segment, DELIVER, incoming(segment, 0), outgoing(segment, rank))
 
@@ -123,13 +176,18 @@ cdef void allgather(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
     cdef int rank = plan.comm.rank, rotation, owner
     cdef Piece mine = outgoing(segment, rank if plan.is_in_place else 0)
+    if is_all_mapped(plan):
+        for rotation in range(1, plan.comm.size):
+            fetch(segment, (rank + rotation) % plan.comm.size)
+    else:
+        for rotation in range(plan.comm.size):
+            owner = plan.nodes.members[rotation]
+            spread_from(
+                segment, owner, rotation, mine, mine if owner == rank else incoming(segment, owner),
+                mapped_outputs(plan, owner, segment.index * slice_size(plan)),
+            )
     if not plan.is_in_place:
         add_copy(segment, DELIVER, incoming(segment, rank), mine)
-    for rotation in range(plan.comm.size):
-        owner = plan.nodes.members[rotation]
-        spread_from(
-            segment, owner, rotation, mine, mine if owner == rank else incoming(segment, owner)
-        )
 
 
 cdef void alltoall(Segment *segment) noexcept nogil:
@@ -138,19 +196,19 @@ cdef void alltoall(Segment *segment) noexcept nogil:
     # Each rank starts with another peer, so that none is everybody's first.
     for distance in range(1, size):
         peer = (rank - distance + size) % size
-        add_receive(segment, DELIVER, peer, incoming(segment, peer))
+        get_block(segment, peer, peer)
         peer = (rank + distance) % size
         if plan.is_in_place:
             add_send(segment, DELIVER, peer, snapshot(segment, slice_of(segment, plan.send, peer)))
         else:
-            add_send(segment, DELIVER, peer, outgoing(segment, peer))
+            give_block(segment, peer, peer)
     if not plan.is_in_place:
         add_copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, rank))
 
 
 cdef void mark_if_whole(Segment *segment, const Side *side, int index) noexcept nogil:
     """For the step that has just been added, if one was."""
-    cdef const Block *block = &side.blocks[index]
+    cdef Block *block = <Block *>&side.blocks[index]
     if segment.is_measuring or segment.is_out_of_memory or segment.index > 0:
         return
     if block.size and travels_whole(segment.plan, block):
@@ -160,18 +218,22 @@ cdef void mark_if_whole(Segment *segment, const Side *side, int index) noexcept 
 cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
     cdef const Neighbours *neighbours = &segment.plan.neighbours
     cdef bint sends_one_block = segment.plan.kind in (NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV)
+    cdef const Mapped *mapped = segment.plan.mapped
     cdef Piece piece
     cdef int index, block
     for block in range(neighbours.source_count):
-        if neighbours.sources[block] != mpi.proc_null:
+        if mapped != NULL and mapped.incoming[block].size >= 0:
+            fetch(segment, block)
+        elif neighbours.sources[block] != mpi.proc_null:
             add_receive(segment, DELIVER, neighbours.sources[block], incoming(segment, block))
             mark_if_whole(segment, segment.plan.receive, block)
     if sends_one_block:
         piece = outgoing(segment, 0)
     for index in range(neighbours.destination_count):
-        # On a grid what goes up arrives from below, though both neighbours are the same rank.
-        block = index ^ 1 if neighbours.is_grid else index
-        if neighbours.destinations[block] != mpi.proc_null:
+        block = block_sent(neighbours, index)
+        if neighbours.destinations[block] != mpi.proc_null and not (
+            mapped != NULL and mapped.is_fetched[block]
+        ):
             if not sends_one_block:
                 piece = outgoing(segment, block)
             add_send(segment, DELIVER, neighbours.destinations[block], piece)

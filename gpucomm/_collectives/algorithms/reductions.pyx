@@ -4,15 +4,16 @@ So every item is computed once, in an order that depends only on the ranks and t
 all ranks get the same bits.
 """
 
-from gpucomm._collectives.algorithms.patterns cimport reduce_to, spread_from
+from gpucomm._collectives.algorithms.patterns cimport (
+    direct_share, mapped_operands, reduce_to, send_on_node, spread_from,
+)
+from gpucomm._collectives.plan cimport Range, is_all_mapped, is_mapped, scatters_result
 from gpucomm._collectives.schedule.segment cimport (
-    COLLECT, DELIVER, FINISH, Piece, add_combine, add_copy, add_receive, add_send, padded, part_of,
-    parts_in, readable, take_scratch, whole_of, writable,
+    COLLECT, DELIVER, FINISH, Piece, add_combine, add_copy, add_receive, add_send, mapped_outputs,
+    padded, part_of, parts_in, readable, take_scratch, whole_of, writable,
 )
-from gpucomm._kernels.reduce cimport Sources
-from gpucomm._mpi.collectives cimport (
-    ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK,
-)
+from gpucomm._kernels.reduce cimport Sources, Targets
+from gpucomm._mpi.collectives cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER_BLOCK
 
 from gpucomm._base import settings
 
@@ -20,12 +21,7 @@ cdef int64_t LARGEST_MESSAGE = 1 << 30  # an MPI before version 4 counts in ints
 cdef int64_t segment_size = settings.SEGMENT_SIZE
 # Below this a message costs more than its bytes, so fewer ranks own more.
 cdef int64_t smallest_slice = min(256 << 10, segment_size // 16)
-
-
-# Bytes of the vector.
-cdef struct Range:
-    int64_t start
-    int64_t size
+cdef int SLICES_MORE_ON_HOST = 16
 
 
 cdef Range share_of(const Plan *plan, Range whole, int64_t index, int64_t shares) noexcept nogil:
@@ -35,10 +31,6 @@ cdef Range share_of(const Plan *plan, Range whole, int64_t index, int64_t shares
     cdef int64_t units = parts_in(whole.size, unit), each = units // shares, rest = units % shares
     cdef int64_t start = min(unit * (index * each + min(index, rest)), whole.size)
     return Range(whole.start + start, min(unit * (each + (index < rest)), whole.size - start))
-
-
-cdef inline bint scatters(const Plan *plan) noexcept nogil:
-    return plan.kind in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK)
 
 
 cdef Range block_range(const Plan *plan, int rank) noexcept nogil:
@@ -67,8 +59,10 @@ cdef int64_t scattered_slice_size(const Plan *plan) noexcept nogil:
 cdef int64_t count_reduction_segments(const Plan *plan) noexcept nogil:
     cdef int64_t size = whole_of(plan, plan.send).size, largest = 0
     cdef int rank
-    if size == 0 or not scatters(plan):
-        return 0 if size == 0 else parts_in(size, largest_part(plan))
+    if size == 0 or is_all_mapped(plan):
+        return size > 0
+    if not scatters_result(plan.kind):
+        return parts_in(size, largest_part(plan))
     for rank in range(plan.comm.size):
         largest = max(largest, block_range(plan, rank).size)
     return parts_in(largest, scattered_slice_size(plan))
@@ -83,6 +77,8 @@ cdef void reduce_scatter(Segment *segment) noexcept nogil:
     cdef int rotation, owner
     for rotation in range(plan.comm.size):
         owner = plan.nodes.members[rotation]
+        if plan.launched and plan.launched >> owner & 1:
+            continue
         block = block_range(plan, owner)
         mine = part_of(part_of(whole_of(plan, plan.send), block.start, block.size), start, size)
         target = part_of(
@@ -104,7 +100,7 @@ cdef void scan_slice(Segment *segment, int owner, Piece mine, Piece target) noex
 
     cdef int64_t stride = padded(mine.size), items = mine.size // plan.reduction.item_size
     cdef Piece row = take_scratch(segment, plan.reducing_place, count * stride), prefix
-    cdef Sources operands = Sources(<size_t>row.address, stride, 2, -1, 0, False, False)
+    cdef Sources operands = Sources(<size_t>row.address, stride, 2, -1, 0, False, False, NULL)
     for peer in range(count):
         prefix = part_of(row, peer * stride, mine.size)
         if peer == rank:
@@ -128,34 +124,77 @@ cdef void scan_slice(Segment *segment, int owner, Piece mine, Piece target) noex
 
 
 cdef void reduce_slice(
-    Segment *segment, int owner, int rotation, Piece mine, Piece target,
+    Segment *segment, int owner, int rotation, Piece mine, Piece target, int64_t start,
 ) noexcept nogil:
+    """`start` is its place in the vector."""
     cdef const Plan *plan = segment.plan
     cdef Piece result = reduce_to(segment, owner, rotation, mine, target, False)
+    cdef Targets others = mapped_outputs(plan, 0, start)
     if plan.kind == ALLREDUCE:
-        spread_from(segment, owner, rotation, result, target)
+        spread_from(segment, owner, rotation, result, target, others)
     elif owner != plan.root and plan.comm.rank == owner:
-        add_send(segment, DELIVER, plan.root, result)
-    elif owner != plan.root and plan.comm.rank == plan.root:
+        if is_mapped(plan, plan.root):
+            send_on_node(segment, DELIVER, result, others)
+        else:
+            add_send(segment, DELIVER, plan.root, result)
+    elif owner != plan.root and plan.comm.rank == plan.root and not is_mapped(plan, owner):
         add_receive(segment, DELIVER, owner, target)
+
+
+cdef void redo_slice(
+    Segment *segment, int owner, int rotation, Piece mine, Piece target, int64_t start,
+) noexcept nogil:
+    """Only the shares that no kernel has done. In place, the others' operands are gone."""
+    cdef const Plan *plan = segment.plan
+    cdef int64_t low, high
+    cdef Range share
+    cdef int rank
+    for rank in range(plan.comm.size):
+        share = direct_share(whole_of(plan, plan.send).size, rank, plan.comm.size)
+        low, high = max(share.start - start, 0), min(share.start + share.size - start, mine.size)
+        if low < high and not plan.launched >> rank & 1:
+            reduce_slice(
+                segment, owner, rotation, part_of(mine, low, high - low),
+                part_of(target, low, high - low), start + low,
+            )
+
+
+cdef void reduce_share(Segment *segment) noexcept nogil:
+    """All that this rank does where it reaches every buffer."""
+    cdef const Plan *plan = segment.plan
+    cdef int rank = plan.comm.rank
+    cdef Range share = block_range(plan, rank) if scatters_result(plan.kind) else direct_share(
+        whole_of(plan, plan.send).size, rank, plan.comm.size
+    )
+    cdef Targets others = mapped_outputs(plan, 0, share.start)
+    cdef int64_t start = 0 if scatters_result(plan.kind) else share.start
+    add_combine(
+        segment, FINISH, part_of(whole_of(plan, plan.receive), start, share.size),
+        mapped_operands(plan, share.start), share.size // plan.reduction.item_size, &others,
+    )
 
 
 cdef void write_reduction(Segment *segment) noexcept nogil:
     cdef const Plan *plan = segment.plan
-    if scatters(plan):
+    if is_all_mapped(plan):
+        reduce_share(segment)
+        return
+    if scatters_result(plan.kind):
         reduce_scatter(segment)
         return
     cdef Piece source = whole_of(plan, plan.send), target = whole_of(plan, plan.receive)
     cdef Range part = share_of(
         plan, Range(0, source.size), segment.index, count_reduction_segments(plan)
     )
+    cdef int64_t start = part.start
     source = readable(segment, part_of(source, part.start, part.size))
     if plan.kind == EXSCAN and plan.comm.rank == 0:
         target.size = 0
     target = writable(segment, part_of(target, part.start, part.size))
 
     cdef int64_t ranks = plan.comm.size
-    cdef int slices = max(1, min(part.size // smallest_slice, ranks)), rotation, owner
+    cdef int64_t smallest = smallest_slice // (SLICES_MORE_ON_HOST if plan.is_all_on_host else 1)
+    cdef int slices = max(1, min(part.size // smallest, ranks)), rotation, owner
     cdef Piece mine, result
     if plan.reduction.is_user_defined:
         slices = 1
@@ -164,7 +203,9 @@ cdef void write_reduction(Segment *segment) noexcept nogil:
         part = share_of(plan, Range(0, source.size), rotation, slices)
         mine = part_of(source, part.start, part.size)
         result = part_of(target, part.start, part.size)
-        if plan.kind in (REDUCE, ALLREDUCE):
-            reduce_slice(segment, owner, rotation, mine, result)
+        if plan.launched:
+            redo_slice(segment, owner, rotation, mine, result, start + part.start)
+        elif plan.kind in (REDUCE, ALLREDUCE):
+            reduce_slice(segment, owner, rotation, mine, result, start + part.start)
         else:
             scan_slice(segment, owner, mine, result)

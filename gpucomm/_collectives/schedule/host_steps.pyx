@@ -8,7 +8,7 @@ from gpucomm._base.threads cimport assert_held
 from gpucomm._collectives.algorithms.movements cimport travels_whole
 from gpucomm._collectives.plan cimport op_handle
 from gpucomm._driver.context cimport let_go_of_context
-from gpucomm._kernels.layout cimport Dimension, LayoutData
+from gpucomm._kernels.layout cimport Dimension, LayoutData, RunTable, run_holding
 from gpucomm._kernels.reduce cimport narrow_on_host, widen_on_host
 from gpucomm._message.blocks cimport Block, stored_blocks
 from gpucomm._mpi.table cimport mpi, mpi_result, pack_items, unpack_items
@@ -126,9 +126,23 @@ cdef char *item_address(const Piece *view, int64_t item) noexcept nogil:
     return view.address + offset
 
 
+cdef void move_bundle(const Piece *bundle, char *packed, bint is_unpacking) noexcept nogil:
+    cdef const RunTable *runs = bundle.layout.runs
+    cdef int64_t at = bundle.offset, end = at + bundle.size, run = run_holding(runs, at), size
+    cdef char *address
+    while at < end:
+        address = bundle.address + bundle.layout.offset + runs.offsets[run] + (at - runs.starts[run])
+        size = min(runs.starts[run + 1], end) - at
+        memcpy(address if is_unpacking else packed, packed if is_unpacking else address, size)
+        packed, at, run = packed + size, at + size, run + 1
+
+
 cdef void move_view(const Piece *view, char *packed, bint is_unpacking) noexcept nogil:
-    """A host view's items are single runs, since only datatypes have irregular ones."""
+    """On the host only a bundle has a run table, and it has no dimensions: MPI packs datatypes."""
     cdef const LayoutData *layout = view.layout
+    if layout.runs != NULL:
+        move_bundle(view, packed, is_unpacking)
+        return
     cdef Dimension inner = layout.dims[layout.rank - 1] if layout.rank else Dimension(1, 0)
     cdef int64_t item = view.offset // layout.item_size, skipped = view.offset % layout.item_size
     cdef int64_t left = view.size, left_in_row = 0, size

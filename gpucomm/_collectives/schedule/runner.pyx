@@ -4,10 +4,11 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport assert_held, atomic_add, atomic_load, atomic_store
-from gpucomm._collectives.plan cimport HOST, Place
+from gpucomm._collectives.plan cimport HOST, Place, Reduction
 from gpucomm._collectives.schedule.host_steps cimport copy_on_host, reduce_by_mpi
 from gpucomm._collectives.schedule.segment cimport (
-    COPY, DUE, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, Step, begin_segment,
+    COPY, DUE, FETCH, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, Step,
+    begin_segment,
 )
 from gpucomm._driver.context cimport (
     DEVICE_STREAM, DOWNLOAD_STREAM, UPLOAD_STREAM, Context, StreamRole, enter, internal_stream,
@@ -15,7 +16,9 @@ from gpucomm._driver.context cimport (
 )
 from gpucomm._driver.table cimport Fault, gc_stream
 from gpucomm._kernels.pack cimport queue_pack_range, queue_unpack_range
-from gpucomm._kernels.reduce cimport queue_reduce, reduce_on_host
+from gpucomm._kernels.reduce cimport (
+    GC_BOR, GC_MAX_LISTED, GC_UINT8, Copy, queue_copies, queue_reduce, reduce_on_host,
+)
 from gpucomm._mpi.collectives cimport kind_name
 from gpucomm._mpi.table cimport bytes_in, mpi
 from gpucomm._p2p.api cimport Arguments, start_in_pass
@@ -29,7 +32,7 @@ from gpucomm._base import resources
 cdef extern from "<stdlib.h>" nogil:
     void *aligned_alloc(size_t alignment, size_t size)
 
-cdef int64_t segments_run = 0, rounds_run = 0
+cdef int64_t direct_schedules = 0, segments_run = 0, rounds_run = 0
 
 
 cdef WorkspaceSize measure_workspace(
@@ -77,6 +80,7 @@ cdef Schedule *new_schedule(
             if place != HOST:
                 base = plan.workspaces[place].address
             track.segment.scratch[place] = <char *>(base + index * needs.per_track[place])
+    atomic_add(&direct_schedules, plan.mapped != NULL)
     return schedule
 
 
@@ -149,10 +153,15 @@ cdef Progress advance_schedule(Operation *operation, Schedule *schedule) noexcep
 
 
 def _report() -> dict[str, int]:
-    return {"segments": atomic_load(&segments_run), "rounds": atomic_load(&rounds_run)}
+    return {
+        "direct": atomic_load(&direct_schedules),
+        "segments": atomic_load(&segments_run),
+        "rounds": atomic_load(&rounds_run),
+    }
 
 
 def _reset() -> None:
+    atomic_store(&direct_schedules, 0)
     atomic_store(&segments_run, 0)
     atomic_store(&rounds_run, 0)
 
@@ -228,21 +237,46 @@ cdef bint message_is_over(Operation *operation, const Plan *plan, Step *step) no
                 "%s did not get its %lld bytes from rank %d: that rank has failed, or its count "
                 "differs", kind_name(plan.kind), <long long>step.target.size, step.peer,
             )
+        elif step.kind == RECEIVE and step.whole_block != NULL:
+            step.whole_block.size = bytes_in(&message.status)  # no more leaves a stand-in
         release_operation(message)
     step.message = NULL
     free(step.discarded)
     return True
 
 
-cdef int queue_kernel(
-    Context *context, gc_stream stream, const Plan *plan, const Step *step, Fault *fault,
+cdef int queue_fetches(
+    Context *context, gc_stream stream, Segment *segment, Step *first, Fault *fault,
 ) noexcept nogil:
+    """The first step stands for as many later ones as a launch takes."""
+    cdef Copy copies[<int>GC_MAX_LISTED]
+    cdef Step *step = first
+    cdef int count = 0
+    while step < segment.steps + segment.step_count and count < GC_MAX_LISTED:
+        if step == first or step.kind == FETCH and step.round == first.round and step.state == DUE:
+            copies[count] = Copy(
+                <size_t>step.target.address, <size_t>step.source.address, step.source.size
+            )
+            step.state = RUNNING
+            count += 1
+        step += 1
+    return queue_copies(context, stream, copies, count, fault)
+
+
+cdef int queue_kernel(
+    Context *context, gc_stream stream, Segment *segment, Step *step, Fault *fault,
+) noexcept nogil:
+    cdef const Reduction *reduction = &segment.plan.reduction
     cdef const Piece *source = &step.source
     cdef const Piece *target = &step.target
-    if step.kind == REDUCTION:
+    if step.kind == FETCH:
+        return queue_fetches(context, stream, segment, step, fault)
+    if step.kind != COPY:
         return queue_reduce(
-            context, stream, plan.reduction.operator, plan.reduction.element,
-            <size_t>target.address, &step.operands, step.items, fault,
+            context, stream, reduction.operator if step.kind == REDUCTION else GC_BOR,
+            reduction.element if step.kind == REDUCTION else GC_UINT8,
+            <size_t>target.address if target.size else 0, &step.others, &step.operands, step.items,
+            fault,
         )
     if source.layout != NULL:
         return queue_pack_range(
@@ -255,12 +289,12 @@ cdef int queue_kernel(
     )
 
 
-cdef int start_kernel(Context *context, const Plan *plan, Step *step, Fault *fault) noexcept nogil:
+cdef int start_kernel(Context *context, Segment *segment, Step *step, Fault *fault) noexcept nogil:
     cdef int result = -1, entered = enter(context, fault)
     if entered < 0:
         return -1
     cdef gc_stream stream = internal_stream(context, DEVICE_STREAM, fault)
-    if stream != NULL and queue_kernel(context, stream, plan, step, fault) == 0:
+    if stream != NULL and queue_kernel(context, stream, segment, step, fault) == 0:
         result = record_done_event(context, stream, &step.event, fault)
     leave(entered)
     return result
@@ -281,8 +315,9 @@ cdef void work_on_host(Operation *operation, const Plan *plan, Step *step) noexc
         fail_with(operation, &fault)
 
 
-cdef void start_work(Operation *operation, const Plan *plan, Step *step) noexcept nogil:
-    cdef Place target = step.target.place
+cdef void start_work(Operation *operation, Segment *segment, Step *step) noexcept nogil:
+    cdef const Plan *plan = segment.plan
+    cdef Place target = step.target.place if plan.mapped == NULL else plan.mapped.place
     cdef Place source = step.source.place if step.kind == COPY else target
     cdef StreamRole role = DEVICE_STREAM
     cdef Fault fault
@@ -295,8 +330,8 @@ cdef void start_work(Operation *operation, const Plan *plan, Step *step) noexcep
         work_on_host(operation, plan, step)
         return
     cdef Context *context = plan.workspaces[<int>(source if target == HOST else target)].context
-    if step.kind == REDUCTION or step.source.layout != NULL or step.target.layout != NULL:
-        result = start_kernel(context, plan, step, &fault)
+    if step.kind != COPY or step.source.layout != NULL or step.target.layout != NULL:
+        result = start_kernel(context, segment, step, &fault)
     else:
         if target == HOST or source == HOST:
             role = DOWNLOAD_STREAM if target == HOST else UPLOAD_STREAM
@@ -318,7 +353,7 @@ cdef bint advance_step(Operation *operation, Segment *segment, Step *step, int t
         if is_message:
             start_message(operation, step, tag)
         else:
-            start_work(operation, segment.plan, step)
+            start_work(operation, segment, step)
     if is_message:
         replace_if_unposted(operation, step, tag)
         is_over = message_is_over(operation, segment.plan, step)

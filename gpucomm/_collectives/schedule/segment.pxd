@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 from gpucomm._collectives.plan cimport PLACE_COUNT, Place, Plan
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._kernels.layout cimport LayoutData
-from gpucomm._kernels.reduce cimport Sources
+from gpucomm._kernels.reduce cimport Sources, Targets
 from gpucomm._message.blocks cimport Block, Side
 from gpucomm._progress.api cimport Event, Operation
 
@@ -41,6 +41,9 @@ cdef enum StepKind:
     RECEIVE
     COPY
     REDUCTION
+    # By kernels that reach peers' buffers. A round's fetches are one launch.
+    FETCH
+    FAN_OUT
 
 
 cdef enum StepState:
@@ -55,9 +58,10 @@ cdef struct Step:
     Piece target
     Piece source
     int peer
-    const Block *whole_block  # a message's, if `travels_whole` holds for it
+    Block *whole_block  # a message's, if `travels_whole` holds for it
     int earlier_send  # one that must reach MPI first; -1 if there is none
     Sources operands
+    Targets others
     int64_t items
 
     # The executor's.
@@ -90,7 +94,11 @@ cdef void add_receive(Segment *segment, Round round, int peer, Piece target) noe
 cdef void add_copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil
 # Those of one round run in order. The target and the operands are in the plan's reducing place.
 cdef void add_combine(
-    Segment *segment, Round round, Piece target, Sources operands, int64_t items) noexcept nogil
+    Segment *segment, Round round, Piece target, Sources operands, int64_t items,
+    const Targets *others=*) noexcept nogil
+# Copies to the others, and to the target unless that is empty.
+cdef void add_fan_out(
+    Segment *segment, Round round, Piece target, Targets others, Piece source) noexcept nogil
 
 cdef Piece take_scratch(Segment *segment, Place place, int64_t size) noexcept nogil
 # Contiguous stand-ins, which are filled in the first round and emptied in the last.
@@ -102,6 +110,10 @@ cdef Piece piece_of(const Plan *plan, const Side *side, const Block *block) noex
 # Both are empty for a side that is NULL. The whole is for FORM_EQUAL only.
 cdef Piece whole_of(const Plan *plan, const Side *side) noexcept nogil
 cdef Piece block_of(const Plan *plan, const Side *side, int index) noexcept nogil
+# For a plan that is mapped: what a block of the receive buffer is copied from, and the places of
+# one of the blocks that peers write.
+cdef Piece mapped_input(const Plan *plan, int block) noexcept nogil
+cdef Targets mapped_outputs(const Plan *plan, int block, int64_t offset) noexcept nogil
 # As much of the range as the piece has.
 cdef Piece part_of(Piece piece, int64_t start, int64_t size) noexcept nogil
 cdef bint is_same_place(const Plan *plan, Place first, Place second) noexcept nogil

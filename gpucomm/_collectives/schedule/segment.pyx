@@ -4,7 +4,7 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport realloc
 from libc.string cimport memset
 
-from gpucomm._collectives.plan cimport HOST, RECEIVE_DEVICE, SEND_DEVICE
+from gpucomm._collectives.plan cimport HOST, RECEIVE_DEVICE, SEND_DEVICE, Mapped, Range
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._message.blocks cimport FORM_EQUAL
@@ -59,6 +59,7 @@ cdef bint crosses_gpus(const Plan *plan, Place first, Place second) noexcept nog
 
 cdef void add_copy(Segment *segment, Round round, Piece target, Piece source) noexcept nogil:
     cdef Step *step
+    cdef bint is_fetch = segment.plan.mapped != NULL and source.size == target.size
     if is_same_piece(target, source):
         return
     if source.size == target.size and crosses_gpus(segment.plan, target.place, source.place):
@@ -66,17 +67,31 @@ cdef void add_copy(Segment *segment, Round round, Piece target, Piece source) no
         add_receive(segment, round, segment.plan.comm.rank, target)
         add_send(segment, round, segment.plan.comm.rank, source)
         return
-    step = add_step(segment, COPY, round, max(source.size, target.size))
+    step = add_step(segment, FETCH if is_fetch else COPY, round, max(source.size, target.size))
     if step != NULL:
         step.target, step.source = target, source
 
 
 cdef void add_combine(
     Segment *segment, Round round, Piece target, Sources operands, int64_t items,
+    const Targets *others=NULL,
 ) noexcept nogil:
     cdef Step *step = add_step(segment, REDUCTION, round, items)
     if step != NULL:
         step.target, step.operands, step.items = target, operands, items
+        if others != NULL:
+            step.others = others[0]
+
+
+cdef void add_fan_out(
+    Segment *segment, Round round, Piece target, Targets others, Piece source,
+) noexcept nogil:
+    cdef Step *step = add_step(
+        segment, FAN_OUT, round, source.size if target.size or others.count else 0
+    )
+    if step != NULL:
+        step.target, step.others, step.items = target, others, source.size
+        step.operands = Sources(<size_t>source.address, 0, 1, -1, 0, False, False, NULL)
 
 
 cdef Piece take_scratch(Segment *segment, Place place, int64_t size) noexcept nogil:
@@ -110,7 +125,9 @@ cdef Piece writable(Segment *segment, Piece piece) noexcept nogil:
 cdef Piece piece_of(const Plan *plan, const Side *side, const Block *block) noexcept nogil:
     cdef Piece piece = Piece(HOST, block.address, block.size, NULL, block.layout, block.offset)
     if is_on_device(&block.memory):
-        piece.place = RECEIVE_DEVICE if side == plan.receive else SEND_DEVICE
+        piece.place = (
+            RECEIVE_DEVICE if side in (plan.receive, plan.stand_ins.given[1]) else SEND_DEVICE
+        )
         piece.memory = &block.memory
     return piece
 
@@ -127,6 +144,18 @@ cdef Piece block_of(const Plan *plan, const Side *side, int index) noexcept nogi
     if side.form == FORM_EQUAL:
         return part_of(whole_of(plan, side), index * side.block_size, side.block_size)
     return piece_of(plan, side, &side.blocks[index])
+
+
+cdef Piece mapped_input(const Plan *plan, int block) noexcept nogil:
+    cdef Range source = plan.mapped.incoming[block]
+    return Piece(plan.mapped.place, <char *><uintptr_t>source.start, source.size, NULL, NULL, 0)
+
+
+cdef Targets mapped_outputs(const Plan *plan, int block, int64_t offset) noexcept nogil:
+    cdef const Mapped *mapped = plan.mapped
+    if mapped == NULL:
+        return Targets(NULL, 0, 0)
+    return Targets(mapped.outputs + block * mapped.output_count, mapped.output_count, offset)
 
 
 cdef Piece part_of(Piece piece, int64_t start, int64_t size) noexcept nogil:

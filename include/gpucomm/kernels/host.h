@@ -46,15 +46,14 @@ typedef unsigned float_mode;
         if (usual != found) WRITE_MODE(found); \
     } while (0)
 
-HELPER void reduce_whole_vectors(gc_kernel kernel, unsigned step, gc_reduction job)
+HELPER void reduce_whole_vectors(gc_kernel kernel, unsigned step, const gc_reduction *job)
 {
-    job.step = step;
-    for (gc_u64 offset = 0; offset + GC_VECTOR_BYTES <= job.nbytes; offset += GC_VECTOR_BYTES)
-        reduce_vector(kernel, job, offset, GC_VECTOR_BYTES);
+    for (gc_u64 offset = 0; offset + GC_VECTOR_BYTES <= job->nbytes; offset += GC_VECTOR_BYTES)
+        reduce_vector(kernel, step, job, offset, GC_VECTOR_BYTES);
 }
 
 #define LOOP(kernel, step) \
-    case kernel * GC_STEP_COUNT + step: reduce_whole_vectors(kernel, step, job); break;
+    case kernel * GC_STEP_COUNT + step: reduce_whole_vectors(kernel, step, &job); break;
 #define NUMBER_LOOPS(kernel) \
     LOOP(kernel, GC_SUM) LOOP(kernel, GC_PROD) LOOP(kernel, GC_MAX) LOOP(kernel, GC_MIN)
 #define INTEGER_LOOPS(kernel) \
@@ -62,6 +61,7 @@ HELPER void reduce_whole_vectors(gc_kernel kernel, unsigned step, gc_reduction j
     LOOP(kernel, GC_LAND) LOOP(kernel, GC_LOR) LOOP(kernel, GC_LXOR) \
     LOOP(kernel, GC_BAND) LOOP(kernel, GC_BOR) LOOP(kernel, GC_BXOR)
 
+/* The job is a copy, so that no store can seem to change it. */
 OUT_OF_LINE void reduce_all(gc_kernel kernel, gc_reduction job)
 {
     switch (kernel * GC_STEP_COUNT + job.step) {
@@ -77,7 +77,7 @@ OUT_OF_LINE void reduce_all(gc_kernel kernel, gc_reduction job)
         LOOP(GC_REDUCE_FLOAT64, GC_COMPLEX_PROD)
     }
     unsigned tail = job.nbytes % GC_VECTOR_BYTES;
-    if (tail != 0) reduce_vector(kernel, job, job.nbytes - tail, tail);
+    if (tail != 0) reduce_vector(kernel, job.step, &job, job.nbytes - tail, tail);
 }
 
 /* -O2 vectorises only loops of a known length. */

@@ -43,16 +43,31 @@ typedef enum {
 /* A step is an operator or one of these, which let a kernel serve several types of element. */
 enum { GC_SIGNED_MAX = GC_BXOR + 1, GC_SIGNED_MIN, GC_COMPLEX_PROD, GC_STEP_COUNT };
 
-enum { GC_VECTOR_BYTES = 16 };
+/* A thread has GC_LOADS loads of a vector in flight. One load of a whole warp reads a row. */
+enum { GC_VECTOR_BYTES = 16, GC_LOADS = 8, GC_WARP = 32, GC_ROW_BYTES = GC_WARP * GC_VECTOR_BYTES };
 
-/* Combines `count` operands of `nbytes` each, in order. Operand i lies at `first + i * stride`,
- * except that number `own_index` lies at `own`. Wide data is 16-bit floats on their way through a
- * reduction in two stages: a gc_operand for every vector, whole even at the tail. */
+/* The addresses that one launch can list, and so the ranks of a node that it can serve. */
+enum { GC_MAX_LISTED = 32 };
+
+/* Combines `count` operands of `nbytes` each, in order, and writes the result to every target. An
+ * operand past those that are listed lies at `first + i * stride`, except that number `own_index`
+ * lies at `own`. Wide data is 16-bit floats on their way through a reduction in two stages: a
+ * gc_operand for every vector, whole even at the tail. */
 typedef struct {
-    gc_u64 target, first, stride, own, nbytes;
-    int count, own_index;
+    gc_u64 first, stride, own, nbytes;
+    /* After `head` bytes every operand is aligned. The `body` that follows is whole tiles. */
+    gc_u64 head, body;
+    int count, own_index, target_count;
     unsigned step, operands_are_wide, target_is_wide;
+    /* These low bits of a load's number pick its operand, and the others its row of a tile. */
+    unsigned operand_bits;
+    gc_u64 operands[GC_MAX_LISTED], targets[GC_MAX_LISTED];
 } gc_reduction;
+
+/* Each copy has threads of its own, at least GC_COPY_THREADS, so that all links are busy at once. */
+enum { GC_COPY_THREADS = 64 };
+typedef struct { gc_u64 target, source, nbytes; unsigned first_thread, threads; } gc_copy;
+typedef struct { gc_u64 count; gc_copy copies[GC_MAX_LISTED]; } gc_copies;
 
 /* X(number, entry name, parameter type) */
 #define GC_REDUCTION_KERNELS(X) \
@@ -67,6 +82,7 @@ typedef struct {
 #define GC_KERNELS(X) \
     X(GC_MOVE_FEW_AXES, gc_move_few_axes, gc_few_axes) \
     X(GC_MOVE_MANY_AXES, gc_move_many_axes, gc_many_axes) \
+    X(GC_COPY_MANY, gc_copy_many, gc_copies) \
     GC_REDUCTION_KERNELS(X)
 
 #define GC_NUMBER_KERNEL(number, name, type) number,

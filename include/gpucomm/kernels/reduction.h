@@ -133,16 +133,17 @@ HELPER gc_vector to_stored(gc_kernel kernel, gc_operand total)
     return a;
 }
 
-HELPER gc_u64 address_of_operand(gc_reduction job, int index)
+HELPER gc_u64 address_of_operand(const gc_reduction *job, int index)
 {
-    return index == job.own_index ? job.own : job.first + index * job.stride;
+    if (index < GC_MAX_LISTED) return job->operands[index];
+    return index == job->own_index ? job->own : job->first + index * job->stride;
 }
 
 HELPER gc_operand load_operand(
-    gc_kernel kernel, gc_reduction job, int index, gc_u64 offset, unsigned nbytes)
+    gc_kernel kernel, const gc_reduction *job, int index, gc_u64 offset, unsigned nbytes)
 {
     gc_u64 address = address_of_operand(job, index) + offset;
-    if (is_half(kernel) && job.operands_are_wide) {
+    if (is_half(kernel) && job->operands_are_wide) {
         gc_operand wide = {load_vector(address + offset, GC_VECTOR_BYTES),
                            load_vector(address + offset + GC_VECTOR_BYTES, GC_VECTOR_BYTES)};
         return wide;
@@ -150,18 +151,28 @@ HELPER gc_operand load_operand(
     return to_operand(kernel, load_vector(address, nbytes));
 }
 
-/* Every load comes before the store, so the target may be one of the operands. */
-HELPER void reduce_vector(gc_kernel kernel, gc_reduction job, gc_u64 offset, unsigned nbytes)
+HELPER void store_total(
+    gc_kernel kernel, const gc_reduction *job, gc_u64 offset, unsigned nbytes, gc_operand total)
+{
+    if (is_half(kernel) && job->target_is_wide) {
+        gc_u64 address = job->targets[0] + 2 * offset;
+        store_vector(address, GC_VECTOR_BYTES, total.first);
+        store_vector(address + GC_VECTOR_BYTES, GC_VECTOR_BYTES, total.second);
+        return;
+    }
+    gc_vector stored = to_stored(kernel, total);
+    ROLLED for (int index = 0; index < job->target_count; index++)
+        store_vector(job->targets[index] + offset, nbytes, stored);
+}
+
+/* Every load comes before the stores, so a target may be one of the operands. */
+HELPER void reduce_vector(
+    gc_kernel kernel, unsigned step, const gc_reduction *job, gc_u64 offset, unsigned nbytes)
 {
     gc_operand total = load_operand(kernel, job, 0, offset, nbytes);
-    ROLLED for (int index = 1; index < job.count; index++)
-        total = combine(kernel, job.step, total, load_operand(kernel, job, index, offset, nbytes));
-    if (is_half(kernel) && job.target_is_wide) {
-        store_vector(job.target + 2 * offset, GC_VECTOR_BYTES, total.first);
-        store_vector(job.target + 2 * offset + GC_VECTOR_BYTES, GC_VECTOR_BYTES, total.second);
-    } else {
-        store_vector(job.target + offset, nbytes, to_stored(kernel, total));
-    }
+    ROLLED for (int index = 1; index < job->count; index++)
+        total = combine(kernel, step, total, load_operand(kernel, job, index, offset, nbytes));
+    store_total(kernel, job, offset, nbytes, total);
 }
 
 #endif

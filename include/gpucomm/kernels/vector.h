@@ -1,5 +1,6 @@
 /* Sixteen bytes, as elements of any type. Loading and storing take any address, and touch only its
- * first `nbytes`, from 1 to 16. The includer defines HELPER, UNROLLED and ROLLED; a kernel also AT. */
+ * first `nbytes`, from 1 to 16. The includer defines HELPER, UNROLLED and ROLLED; a kernel also
+ * LOAD and STORE. */
 #ifndef GPUCOMM_KERNELS_VECTOR_H
 #define GPUCOMM_KERNELS_VECTOR_H
 
@@ -20,43 +21,55 @@ typedef union {
 
 #define EACH_LANE(lanes) UNROLLED for (unsigned i = 0; i < GC_VECTOR_BYTES / sizeof(lanes[0]); i++)
 
-#ifdef AT
+#ifdef LOAD
 
 typedef union { gc_vector vector; sixteen_bytes whole; } aligned_vector;
+
+HELPER gc_vector load_aligned(gc_u64 address)
+{
+    aligned_vector loaded;
+    loaded.whole = LOAD(sixteen_bytes, address);
+    return loaded.vector;
+}
+
+HELPER void store_aligned(gc_u64 address, gc_vector vector)
+{
+    aligned_vector stored = {vector};
+    STORE(sixteen_bytes, address, stored.whole);
+}
 
 /* Each operand goes by its own alignment. Only the thread at the tail parts from its warp. */
 HELPER gc_vector load_vector(gc_u64 address, unsigned nbytes)
 {
-    aligned_vector loaded;
+    gc_vector loaded;
     gc_u64 misfit = address | nbytes % GC_VECTOR_BYTES;
     if (misfit % GC_VECTOR_BYTES == 0) {
-        loaded.whole = AT(sixteen_bytes, address);
+        loaded = load_aligned(address);
     } else if (nbytes == GC_VECTOR_BYTES && address % 4 == 0) {
-        EACH_LANE(loaded.vector.u32) loaded.vector.u32[i] = AT(unsigned, address + 4 * i);
+        EACH_LANE(loaded.u32) loaded.u32[i] = LOAD(unsigned, address + 4 * i);
     } else {
         /* Shifts, since a lane chosen at run time would put the vector in local memory. */
         gc_u64 low = 0, high = 0;
         ROLLED while (nbytes-- > 0) {
             high = high << 8 | low >> 56;
-            low = low << 8 | AT(unsigned char, address + nbytes);
+            low = low << 8 | LOAD(unsigned char, address + nbytes);
         }
-        loaded.vector.u64[0] = low, loaded.vector.u64[1] = high;
+        loaded.u64[0] = low, loaded.u64[1] = high;
     }
-    return loaded.vector;
+    return loaded;
 }
 
 HELPER void store_vector(gc_u64 address, unsigned nbytes, gc_vector vector)
 {
     gc_u64 misfit = address | nbytes % GC_VECTOR_BYTES;
     if (misfit % GC_VECTOR_BYTES == 0) {
-        aligned_vector stored = {vector};
-        AT(sixteen_bytes, address) = stored.whole;
+        store_aligned(address, vector);
     } else if (nbytes == GC_VECTOR_BYTES && address % 4 == 0) {
-        EACH_LANE(vector.u32) AT(unsigned, address + 4 * i) = vector.u32[i];
+        EACH_LANE(vector.u32) STORE(unsigned, address + 4 * i, vector.u32[i]);
     } else {
         gc_u64 low = vector.u64[0], high = vector.u64[1];
         ROLLED for (unsigned i = 0; i < nbytes; i++) {
-            AT(unsigned char, address + i) = (unsigned char)low;
+            STORE(unsigned char, address + i, (unsigned char)low);
             low = low >> 8 | high << 56;
             high >>= 8;
         }

@@ -1,0 +1,1 @@
+"""Direct collectives: on a node, each rank's kernel reads and writes the others' buffers."""

@@ -1,0 +1,23 @@
+from libc.stdint cimport int64_t
+
+from gpucomm._collectives.direct.meeting cimport Meeting, Member
+from gpucomm._collectives.plan cimport Plan
+from gpucomm._progress.api cimport Operation
+
+
+# All need the progress lock. A bool is false for as long as it must be called again.
+
+# Fills in the handles of this rank's Opening, or else leaves the plan UNABLE.
+cdef bint export_buffers(Meeting *meeting) noexcept nogil
+# Adds the ranges for one member, and returns how many.
+cdef int list_ranges(const Meeting *meeting, Member *member) noexcept nogil
+cdef void fail_for_counts(
+    Operation *operation, const Plan *plan, int rank, int64_t theirs, int64_t ours) noexcept nogil
+# Fails the operation unless the member's ranges have the sizes that this rank expects.
+cdef void check_ranges(Operation *operation, const Meeting *meeting, Member *member) noexcept nogil
+# Leaves it REACHED or OUT_OF_REACH.
+cdef bint map_buffers(Meeting *meeting, Member *member) noexcept nogil
+# Fills in `meeting.mapped` from the direct members. If `is_void`, it says only which they are.
+cdef void locate_buffers(Meeting *meeting, bint is_void) noexcept nogil
+# Once this rank's kernels have ended, and the peers'.
+cdef void release_buffers(Meeting *meeting) noexcept nogil

@@ -1,0 +1,86 @@
+# What the ranks of a node say and keep for one direct collective. Declarations only.
+#
+#   every rank                                       every other
+#   Opening, once its buffers are ready         ->
+#   Outcome, of mapping theirs                  ->   (across nodes, and among neighbours)
+#   Outcome, once its kernels have ended        ->
+#
+# They are plain messages on the private communicator, with the last of the collective's tags.
+from libc.stdint cimport int64_t, uint64_t
+
+from gpucomm._collectives.plan cimport Mapped, Plan, Readiness
+from gpucomm._driver.context cimport Context
+from gpucomm._memory.api cimport IpcHandle, MappingRequest
+from gpucomm._mpi.table cimport Handle
+from gpucomm._progress.api cimport TEXT_SIZE
+from gpucomm._routes.api cimport PeerCheck, ShownPattern
+
+
+# Ranges follow it, from the bases of the two allocations: `reads` of the input, which the receiver
+# is to read, and then the `written_blocks` of the output.
+cdef struct Opening:
+    Readiness readiness
+    int reads
+    int64_t size  # the plan's
+    uint64_t digest  # of the other arguments that must match
+    uint64_t gpu
+    # The message ends here unless the rank is ABLE.
+    IpcHandle input, output, pattern
+
+
+cdef enum Result:
+    DONE
+    DECLINED  # it cannot reach some buffer, and has launched nothing
+    FAILED
+
+
+cdef struct Outcome:
+    Result result
+    char text[TEXT_SIZE]  # sent only after a failure
+
+
+cdef enum MappingStage:
+    TO_CHECK
+    TO_MAP_INPUT
+    TO_MAP_OUTPUT
+    REACHED
+    OUT_OF_REACH
+
+
+# One rank of the node, as another sees it. This rank is one too, and hears its own Opening.
+cdef struct Member:
+    int rank
+    bint is_direct  # the two deal with each other by kernels, as far as is known
+    bint may_have_mapped
+    Opening *told
+    Opening *heard
+    Outcome told_outcome, heard_outcome
+    Handle requests[2]
+    bint is_posted[2]
+    MappingStage stage
+    PeerCheck check
+    MappingRequest input, output
+
+
+cdef enum Phase:
+    EXPORTING
+    OPENING
+    MAPPING
+    CONFIRMING
+    OPEN
+    CLOSING
+
+
+# One allocation, with all that it points to.
+cdef struct Meeting:
+    Plan *plan
+    Context *context  # NULL for a rank with no bytes on a device
+    Phase phase
+    Member *members  # in the node's order, unless they are neighbours
+    int count
+    int first_open  # the members before this one have no request open
+    size_t opening_size
+    Opening own  # without its ranges
+    ShownPattern pattern
+    bint has_declined
+    Mapped mapped
