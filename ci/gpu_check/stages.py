@@ -211,10 +211,12 @@ ALWAYS = (
 PARTS = {
     "collectives": (
         Stage("doctor", 60, command("doctor --timeout 25")),
-        Stage("kernels", 120, tests("tests/kernels", parallel=True)),
         Stage("bench-collectives", 120, command("bench collectives --time 12")),
+        Stage("probe", 30, probe("shared_gpu")),
+        Stage("probe-nccl", 30, probe("nccl_on_one_gpu", "same", needs=("cupy", "torch"))),
+        Stage("probe-nccl-apart", 30, probe("nccl_on_one_gpu", "apart", needs=("cupy", "torch"))),
+        Stage("kernels", 120, tests("tests/kernels", parallel=True)),
         Stage("collectives", 240, tests("tests/collectives", parallel=True)),
-        Stage("bench-sweep", 150, command("bench sweep --time 12")),
         _bench_on("torch", "bench-collectives-torch", "collectives --only Allreduce --time 3"),
     ),
     "features": (
@@ -229,9 +231,7 @@ PARTS = {
         _bench_on("torch", "bench-share-torch", "share --time 3"),
     ),
     "core": (
-        Stage("probe", 30, probe("shared_gpu")),
-        Stage("probe-nccl", 30, probe("nccl_on_one_gpu", "same", needs=("cupy", "torch"))),
-        Stage("probe-nccl-apart", 30, probe("nccl_on_one_gpu", "apart", needs=("cupy", "torch"))),
+        Stage("bench-sweep", 150, command("bench sweep --time 12")),
         Stage("bench-host", 90, command("bench host --time 8")),
         Stage("contract", 180, tests("tests/contract", "tests/driver", parallel=False)),
         Stage(

@@ -23,6 +23,7 @@ MOVING = (
 REDUCING = ("Reduce", "Allreduce", "Reduce_scatter", "Reduce_scatter_block", "Scan", "Exscan")
 NEIGHBORLY = tuple(f"Neighbor_{name.lower()}" for name in MOVING[5:])
 NAMES = MOVING + REDUCING + NEIGHBORLY
+MIXES = ("device", "device", "any device", "by rank", "by buffer", "host")
 FORMS = ("blocking", "nonblocking", "persistent")
 
 # The most bytes in one block: none, and around the thresholds of `jobs.SMALL_LIMITS`.
@@ -88,7 +89,7 @@ class Buffer:
 
 
 class Case:
-    def __init__(self, comm, memory, name, form, seed):
+    def __init__(self, comm, memory, name, form, seed, mixes=None):
         self.comm, self.memory, self.name, self.form, self.seed = comm, memory, name, form, seed
         self.shared = shared = Random(f"{name} {form} {seed}")
         self.local = local = Random(f"{name} {form} {seed} {comm.rank}")
@@ -102,7 +103,7 @@ class Case:
         )
         self.scale, self.is_uniform = shared.choice(SCALES), shared.random() < 0.2
         self.root, self.in_place = shared.randrange(comm.size), shared.random() < 0.35
-        self.mix = shared.choice(["device", "device", "any device", "by rank", "by buffer", "host"])
+        self.mix = shared.choice(mixes or MIXES)
         self.rank_is_on_host = local.random() < 0.4
         self.view = local.choice(["plain", "plain", "nosync", "on_stream"])
         self.stream = memory.view_stream if self.view == "on_stream" else memory.own_stream

@@ -69,9 +69,63 @@ def test_a_small_allreduce_is_one_copy_down_and_one_up(comm):
     assert counters["calls"] == counters["cuPointerGetAttributes"]
 
 
-@pytest.mark.mpi(ranks=5)
-def test_an_allreduces_rounds_do_not_grow_with_the_ranks(comm):
+def gpu_operations(counters):
+    copies = sum(counters[f"copies_{way}"] for way in ("h2d", "d2h", "d2d"))
+    return copies + counters["cuLaunchKernel"] + counters["cuMemsetD8Async"]
 
+
+def check_counted_targets(comm, size):
+    from mpi4py import MPI
+
+    sent, received = (gpucomm.empty(size // 4, "float32", device=comm.rank) for _ in range(2))
+    block = sent[: size // 4 // comm.size]
+    # With the bytes that may leave the busiest GPU, over the size.
+    calls = {
+        "Allreduce": (1.8, lambda: comm.Allreduce(sent, received)),
+        "Allreduce in place": (1.8, lambda: comm.Allreduce(MPI.IN_PLACE, received)),
+        "Allgather": (1, lambda: comm.Allgather(block, received)),
+        "Alltoall": (1, lambda: comm.Alltoall(sent, received)),
+        "Bcast": (1.25, lambda: comm.Bcast(sent, root=3)),
+    }
+    for name, (most_leaving, call) in calls.items():
+        counters, stats = counted(comm, call)
+        assert gpu_operations(counters) <= 1 and not stats["fallbacks"], name
+        assert counters["calls"] - counters["cuEventQuery"] <= 24, (name, counters)
+        assert counters["allocations"] == counters["bytes_d2h"] == counters["bytes_h2d"] == 0, name
+        leaving = [counters[f"bytes_leaving_{device}"] for device in range(comm.size)]
+        busiest = unintercepted(comm).allreduce(np.array(leaving)).max() / size
+        assert 0.8 < busiest <= most_leaving, (name, busiest)
+        if comm.rank == 0:
+            calls_made = counters["calls"] - counters["cuEventQuery"]
+            print(f"{name}, {size} B: {calls_made} driver calls, {busiest:.3f} leaving")
+
+
+@pytest.mark.parametrize("size", [MIB, pytest.param(256 * MIB, marks=pytest.mark.slow)])
+@pytest.mark.mpi(ranks=8, env=jobs.A_GPU_EACH, timeout=900)
+def test_a_warm_call_on_eight_gpus_is_one_kernel(comm, size):
+    from mpi4py import MPI
+
+    cuda.use_device(comm.rank)
+    scalar, gathered = (gpucomm.to_device(np.ones(n), device=comm.rank) for n in (1, 8))
+    persistent = comm.Allreduce_init(MPI.IN_PLACE, scalar)
+    gradients = [gpucomm.to_device(np.ones(n, "f4"), device=comm.rank) for n in range(1, 1600, 10)]
+    bundle, grid = gpucomm.bundle(gradients), comm.Create_cart([2, 2, 2], [True] * 3)
+    for operations, call in (
+        (1, lambda: (persistent.Start(), persistent.Wait())),
+        (1, lambda: comm.Allgatherv(scalar, [gathered, [1] * 8])),
+        (1, lambda: grid.Neighbor_allgather(scalar, gathered[:6])),
+        (3, lambda: comm.Allreduce(MPI.IN_PLACE, bundle)),
+    ):
+        counters, stats = counted(comm, call)
+        assert gpu_operations(counters) <= operations, stats
+        assert counters["allocations"] == 0
+    check_counted_targets(comm, size)
+    assert len(gradients) == 160
+    assert all((it.to_numpy() == 64).all() for it in (scalar, gathered, *gradients))
+
+
+@pytest.mark.mpi(ranks=5, env={"GPUCOMM_ROUTES": "inline,bounce"})
+def test_the_rounds_of_an_allreduce_by_messages_do_not_grow_with_the_ranks(comm):
     sent, received, costs = ones(MIB), ones(MIB), {}
     for part in jobs.every_size(comm):
         counters, stats = counted(part, lambda part=part: part.Allreduce(sent, received))
@@ -91,7 +145,7 @@ def test_scratch_does_not_grow_with_the_message(comm, env):
     if env and not jobs.has_two_nodes(comm):
         return
     held = []
-    for size in (384 * KIB, 1536 * KIB):
+    for size in (768 * KIB, 3072 * KIB):
         sent, received = ones(size), ones(size)
         cuda.reset_counters()
         comm.Allreduce(sent, received)
@@ -120,6 +174,8 @@ def test_a_broadcast_crosses_the_network_once(comm):
     }
     for name, (crossings, call) in calls.items():
         counters, stats = counted(comm, call)
+        if name != "bcast":
+            assert stats["collectives"]["direct"] > 0 == stats["routes"]["ipc"]["bytes"], name
         # Both ends count a message.
         staged = unintercepted(comm).allreduce(stats["routes"]["staged"]["bytes"])
         assert staged == 2 * crossings * size, name

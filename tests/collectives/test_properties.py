@@ -5,11 +5,12 @@ from random import Random
 
 import pytest
 
+import gpucomm
 from tests.collectives import jobs
 from tests.collectives.jobs import NO_KERNELS, SMALL_LIMITS
 from tests.collectives.memory import Memory
 from tests.support import cuda
-from tests.support.environment import TWO_NODES
+from tests.support.environment import TWO_NODES, has
 from tests.support.messages import KIB, Buffer
 
 SEEDS = [
@@ -18,21 +19,21 @@ SEEDS = [
 ]
 
 
-def cases(comm, memory, seed, names=None):
+def cases(comm, memory, seed, mixes=None):
     from tests.collectives.cases import FORMS, NAMES, NEIGHBORLY, Case
 
     graphs = jobs.topologies(comm)
     choice = Random(seed).choice
-    for name, form in itertools.product(names or NAMES, FORMS):
-        yield Case(choice(graphs) if name in NEIGHBORLY else comm, memory, name, form, seed)
+    for name, form in itertools.product(NAMES, FORMS):
+        yield Case(choice(graphs) if name in NEIGHBORLY else comm, memory, name, form, seed, mixes)
     for graph in graphs:
         graph.Free()
 
 
-def run_all(comms, seeds, names=None):
+def run_all(comms, seeds, mixes=None):
     memory = Memory()
     for seed, (number, comm) in itertools.product(seeds, enumerate(comms)):
-        for case in cases(comm, memory, f"{seed}.{number}.{comm.size}", names):
+        for case in cases(comm, memory, f"{seed}.{number}.{comm.size}", mixes):
             case.run()
     memory.free()
 
@@ -51,10 +52,23 @@ def test_two_nodes_interleaved_and_in_blocks(comm, seeds):
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
+@pytest.mark.parametrize("env", [{}, TWO_NODES], ids=["one node", "two nodes"])
+@pytest.mark.mpi(ranks=8, env=SMALL_LIMITS | jobs.A_GPU_EACH, timeout=400)
+def test_eight_ranks_on_their_devices(comm, env, seeds):
+    if env and not jobs.has_two_nodes(comm):
+        return
+    cuda.use_device(comm.rank % cuda.device_count())
+    run_all([comm], seeds, ["device", "any device"])
+    assert gpucomm.stats()["collectives"]["direct"] > 25 or not has("one node")
+
+
+@pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.parametrize(
     "env",
     [
         pytest.param({}, id="default limits"),
+        pytest.param(SMALL_LIMITS | {"GPUCOMM_SEGMENT_SIZE": "4KiB"}, id="in portions"),
+        pytest.param(SMALL_LIMITS | {"GPUCOMM_SHARED_GPU_LIMIT": "20KiB"}, id="a shared GPU"),
         pytest.param(SMALL_LIMITS | NO_KERNELS, id="no PTX compiler"),
         pytest.param(SMALL_LIMITS | {"GPUCOMM_ROUTES": "inline,staged"}, id="staged only"),
     ],

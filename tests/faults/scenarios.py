@@ -320,6 +320,34 @@ class AllreduceThroughWaitall(LargeAllreduce):
         MPI.Request.Waitall([comm.Iallreduce(self.own.array, self.result.array)])
 
 
+class AllreduceInPlace(LargeAllreduce):
+    """A share that was done twice would show."""
+
+    def act(self, comm):
+        from mpi4py import MPI
+
+        comm.Allreduce(MPI.IN_PLACE, self.own.array)
+
+    def check(self):
+        self.own.check(self.expected)
+
+
+class AllreduceThroughStandIns(LargeAllreduce):
+    def __init__(self, rank):
+        Scenario.__init__(self, rank)
+        self.own, self.result = self.buffer(self.size, "pool"), self.buffer(self.size, "pool")
+
+
+class Alltoallv(LargeAllreduce):
+    def prepare(self, seed):
+        parts = [pattern(self.size, 2 * seed + rank) for rank in range(2)]
+        self.own.write(parts[self.rank])
+        self.expected = np.concatenate([part.reshape(2, -1)[self.rank] for part in parts])
+
+    def act(self, comm):
+        comm.Alltoallv(self.own.array, self.result.array)
+
+
 class SmallBcast(SmallAllreduce):
     def prepare(self, seed):
         self.expected = pattern(self.size, seed)

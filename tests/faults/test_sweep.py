@@ -21,6 +21,7 @@ GROUPS = {
     "objects": ("Objects", ""),
     "small collectives": ("SmallAllreduce", "SmallBcast"),
     "large collectives": ("LargeAllreduce", "AllreduceThroughWaitall LargeBcast"),
+    "direct collectives": ("AllreduceInPlace", "AllreduceThroughStandIns Alltoallv"),
 }
 
 
@@ -38,7 +39,7 @@ def sweep(comm, names, codes, first_use):
 @pytest.mark.mpi(env=scenarios.ENVIRONMENT, timeout=240)
 def test_the_main_paths(comm):
     sweep(comm, "InlineBehindWork StridedFromStream", [ILLEGAL_ADDRESS], first_use=False)
-    sweep(comm, "Bounce SmallAllreduce Sharing", [UNKNOWN], first_use=False)
+    sweep(comm, "Bounce SmallAllreduce AllreduceInPlace Sharing", [UNKNOWN], first_use=False)
     sweep(comm, "Ipc", [OUT_OF_MEMORY], first_use=True)
 
 

@@ -207,3 +207,59 @@ def test_a_failed_launch_is_reported(bench):
 def test_a_context_without_kernels_is_refused():
     with Process(CUDA_DISABLE_PTX_JIT=1) as process:
         assert "has no kernels" in process.run(try_to_reduce)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 8, 9, 32, 33])
+def test_heads_bodies_and_tails_to_several_targets(bench, count):
+    """Operands that are in step have a body, whatever their alignment."""
+    random, base = np.random.default_rng(count), bench.strided.address
+    for element, shift in (("uint8", 5), ("float16", 2), ("float32", 12), ("complex64", 4)):
+        length = int(random.integers(4200, 9000)) // reducing.dtype_of(element).itemsize
+        operands = [random_operand(random, element, length) for _ in range(count)]
+        operator = "prod" if element == "complex64" else "sum"
+        check(bench, operator, element, operands, shifts=(shift, 0, shift, shift), alias=count - 1)
+
+        result = expected(operator, element, operands).view(np.uint8)
+        for index, operand in enumerate(operands):
+            bench.strided.write(operand.view(np.uint8), index * 9216 + shift)
+        starts = [1, 10_004, 20_016]
+        bench.packed.write(wanted := np.zeros(30_000, np.uint8))
+        targets = [bench.packed.address + start for start in starts]
+        sources = sources_at(base + shift, 9216, count)
+        stream = bench.stream.handle
+        entries.on_device(operator, element, targets[0], sources, length, stream, targets[1:])
+        bench.stream.synchronize()
+        for start in starts:
+            wanted[start : start + len(result)] = result
+        assert np.array_equal(bench.packed.read(0, len(wanted)), wanted)
+
+
+def test_copies_of_every_alignment_touch_only_their_own_bytes(bench):
+    """Each source ends with its allocation, past which the emulator faults."""
+    random = np.random.default_rng(0)
+    for size in (1, 15, 31, 33, 48, 64, 5000, 70_001):
+        data = random.integers(0, 256, size + 16, np.uint8)
+        with cuda.Allocation(len(data)) as memory, cuda.Allocation(32 * (size + 64)) as targets:
+            memory.write(data)
+            targets.write(wanted := np.zeros(32 * (size + 64), np.uint8))
+            copies = []
+            for index in range(32):
+                start, skipped = index * (size + 64) + int(random.integers(1, 32)), index % 16
+                wanted[start : start + len(data) - skipped] = data[skipped:]
+                copies.append(
+                    (targets.address + start, memory.address + skipped, len(data) - skipped)
+                )
+            entries.copy(copies, bench.stream.handle)
+            bench.stream.synchronize()
+            assert np.array_equal(targets.read(), wanted), size
+
+
+def test_a_huge_copy_leaves_threads_for_a_tiny_one():
+    data = np.arange(3 << 20, dtype=np.uint64).view(np.uint8)
+    with Bench(len(data)) as bench:
+        bench.strided.write(data)
+        source, target = bench.strided.address, bench.packed.address
+        copies = [(target + 3, source + 3, len(data) - 3), (target, source, 3)]
+        entries.copy(copies, bench.stream.handle)
+        bench.stream.synchronize()
+        assert np.array_equal(bench.packed.read(0, len(data)), data)

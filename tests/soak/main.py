@@ -29,6 +29,7 @@ ENVIRONMENT = {
     "GPUCOMM_CHUNK_SIZE": "64K",
     "GPUCOMM_SEGMENT_SIZE": "128K",
     "GPUCOMM_SCRATCH_LIMIT": "4M",
+    "GPUCOMM_SHARED_GPU_LIMIT": "100K",  # between the two large sizes
 }
 
 

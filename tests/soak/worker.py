@@ -197,6 +197,20 @@ class Worker:
         check(kept, everyone.max(axis=0))
         return 5
 
+    def direct(self):
+        """On buffers that stay mapped, one of them through a stand-in, and on a bundle."""
+        comm, size = self.comm, self._pick((8, 5000, 4 * self._pick(LARGE_SIZES)))
+        everyone = np.stack([self._content(rank, size) for rank in range(comm.size)])
+        source, target = self._sources[self._pick(("device", "pool"))], self._targets["device"]
+        source.write(everyone[comm.rank])
+        comm.Allreduce(source.part(0, size), target.part(0, size), MPI.BXOR)
+        check(target.read(size), np.bitwise_xor.reduce(everyone))
+        halves = [source.part(size // 2, size // 2), source.part(0, size // 2)]
+        comm.Ialltoallv(gpucomm.bundle(halves), target.part(0, size)).Wait()
+        blocks = np.roll(everyone, size // 2, 1).reshape(comm.size, comm.size, -1)
+        check(target.read(size), blocks[:, comm.rank].ravel())
+        return 2
+
     def communicators(self):
         make = self._pick((self.comm.Dup, lambda: self.comm.Split(0, self.comm.rank)))
         (to, of), size, made = self._neighbours(), self._pick(LARGE_SIZES), make()
@@ -212,6 +226,7 @@ SHARES = {
     Worker.persistent: 2,
     Worker.probed: 2,
     Worker.collectives: 3,
+    Worker.direct: 2,
     Worker.in_stream: 1,
     Worker.strided: 1,
     Worker.objects: 1,

@@ -407,9 +407,10 @@ def make_opens_wait():
     call("gpucomm_emulator_inject", b"opens-wait")
 
 
-def corrupt_peer_copies():
-    """Copies through an IPC mapping, or from or to another device, deliver inverted bytes."""
-    call("gpucomm_emulator_inject", b"corrupt-peer-copies")
+def corrupt_peer_copies(only="copies"):
+    """Copies through an IPC mapping, or from or to another device, deliver inverted bytes, and so
+    do kernels on a mapping. `only` may be their "loads" or their "stores"."""
+    call("gpucomm_emulator_inject", f"corrupt-peer-{only}".encode())
 
 
 def clear_faults():

@@ -1,4 +1,4 @@
-"""Each collective three ways: gpucomm's, staged by hand, and the MPI's own on device memory.
+"""Each collective four ways: gpucomm's, staged by hand, NCCL's, and the MPI's own on device memory.
 
 Elements are float32, and a size is that of each rank's receive buffer. Every buffer and view is
 made before the clock starts.
@@ -13,13 +13,21 @@ import numpy as np
 
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import machine
-from gpucomm._cli.bench import arrays, raw
+from gpucomm._cli.bench import arrays, driver_calls, raw
+from gpucomm._cli.bench.nccl import Nccl
 from gpucomm._cli.job import RankGroup
 from gpucomm._cli.output import size_text
 
 _ITEM = 4
 # Values stay below about twice this, so a sum over a thousand ranks is exact in any order.
 _PERIOD = 4093
+# What is counted, by the start of the driver's symbols.
+COSTS = {
+    "GPU operations": ("cuLaunch", "cuMemcpy", "cuMemset"),
+    "host copies": ("cuMemcpyDtoH", "cuMemcpyHtoD"),
+    "allocations": ("cuMemAlloc", "cuMemHostRegister", "cuIpcOpenMem"),
+    "driver calls": ("cu",),
+}
 
 
 class Memory:
@@ -83,6 +91,32 @@ class Collective:
             synchronize()  # MPI knows no streams
             call(source, target)
 
+    def nccl(self, library: Nccl, repeats: int) -> None:
+        """It waits after each call, as a blocking call of MPI's does."""
+        call = library.bind(self.name, self.source_address, self.target_address, self.block)
+        for _ in range(repeats):
+            call()
+            raw.synchronize()
+
+    def bus_bytes(self) -> float:
+        """Over the time, the bus bandwidth as nccl-tests defines it."""
+        return self.count * _ITEM * (self.ranks - 1) / self.ranks
+
+    def cost(self) -> dict[str, int]:
+        """The most that any rank asks of the driver in one warm call."""
+        self.group.plain.Barrier()
+        driver_calls.start()
+        try:
+            self.gpucomm(1)
+        finally:
+            calls, _ = driver_calls.stop()
+        counts = {
+            name: sum(count for symbol, count in calls.items() if symbol.startswith(prefixes))
+            for name, prefixes in COSTS.items()
+        }
+        everyones = self.group.plain.allgather(counts)
+        return {name: max(each[name] for each in everyones) for name in COSTS}
+
     def staging_area(self) -> tuple[int, Any]:
         """Where the source is copied down to, and the send buffer that MPI is then given."""
         return self.outgoing.ctypes.data, self.message(self.outgoing.ctypes.data, self.sent)
@@ -134,6 +168,9 @@ class Collective:
 
 
 class Allreduce(Collective):
+    def bus_bytes(self) -> float:
+        return 2 * super().bus_bytes()
+
     def staging_area(self) -> tuple[int, Any]:
         return self.pinned_address, self.mpi.IN_PLACE
 
@@ -166,6 +203,16 @@ class Bcast(Collective):
         call, target, ranks = self.group.comm.Bcast, self.target, self.ranks
         for turn in range(repeats):
             call(target, turn % ranks)
+
+    def nccl(self, library: Nccl, repeats: int) -> None:
+        target, ranks = self.target_address, self.ranks
+        calls = [library.bind(self.name, target, target, self.count, root) for root in range(ranks)]
+        for turn in range(repeats):
+            calls[turn % ranks]()
+            raw.synchronize()
+
+    def bus_bytes(self) -> float:
+        return self.count * _ITEM
 
     def mpi_device(self, repeats: int) -> None:
         call, target, ranks = self.group.plain.Bcast, self.device_target, self.ranks

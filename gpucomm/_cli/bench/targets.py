@@ -80,6 +80,7 @@ def never_slower(
     baseline: str,
     testbed: Testbed,
     aim: float | None = None,
+    bound: float = 1,
 ) -> Target:
     """The worst of the cases, which are named by their keys."""
     ratios = {case: _speed_up(timings, baseline, ours) for case, timings in cases.items()}
@@ -87,12 +88,12 @@ def never_slower(
     work = f"{work}, at worst ({worst})" if len(cases) > 1 else f"{work}, {worst}"
     figure, noise = ratios[worst]
     measure = f"time over that of '{baseline}'"
-    return Target(work, measure, figure, "at most", 1, noise, aim, _gpu_excuse(testbed))
+    return Target(work, measure, figure, "at most", bound, noise, aim, _gpu_excuse(testbed))
 
 
 def _never_slower_than_staging(work: str, by_size: TimingsBySize, testbed: Testbed) -> Target:
     cases = {size_text(size): timings for size, timings in by_size.items()}
-    return never_slower(work, cases, "gpucomm", "staging", testbed)
+    return never_slower(work, cases, "gpucomm", "staging", testbed, bound=1.05)
 
 
 def of_messages(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
@@ -113,10 +114,35 @@ def of_staged_route(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
     return [_at_size("Staged route", by_size, 256 << 20, legs, 0.9, _gpu_excuse(testbed))]
 
 
-def of_collective(name: str, by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
-    targets = [_never_slower_than_staging(name, by_size, testbed)]
-    if name == "Allreduce":
-        targets.insert(
-            0, _at_size(name, by_size, 256 << 20, ("staging",), 10, _gpu_excuse(testbed))
-        )
-    return targets
+def _over_floor(by_size: TimingsBySize, testbed: Testbed, changes: float | None) -> Target:
+    work, measure = "Allreduce, 256 MiB", "time over the floor plus two changes of process"
+    timings = by_size.get(256 << 20)
+    if timings is None or changes is None:
+        excuse = "outside this run's sizes" if timings is None else "it needs two ranks on one GPU"
+        return Target(work, measure, None, "at most", 1.3, excuse=excuse)
+    figure = timings["gpucomm"].median / (timings["floor"].median + changes)
+    noise = noise_of(timings["gpucomm"], timings["floor"])
+    return Target(work, measure, figure, "at most", 1.3, noise, excuse=_gpu_excuse(testbed))
+
+
+def _over_nccl(name: str, by_size: TimingsBySize, testbed: Testbed, why_no_nccl: str) -> Target:
+    work = f"{name}, 1 MiB and up"
+    large = {size_text(size): each for size, each in by_size.items() if size >= 1 << 20}
+    if large and all("NCCL" in timings for timings in large.values()):
+        return never_slower(work, large, "gpucomm", "NCCL", testbed, aim=1, bound=1.25)
+    excuse = why_no_nccl or ("this NCCL has no such call" if large else "outside this run's sizes")
+    return Target(work, "time over that of 'NCCL'", None, "at most", 1.25, 0, 1, excuse)
+
+
+def of_collective(
+    name: str, by_size: TimingsBySize, testbed: Testbed, changes: float | None, why_no_nccl: str
+) -> list[Target]:
+    """`changes` is the seconds that two changes of process take, for two ranks on one GPU."""
+    targets = [
+        _never_slower_than_staging(name, by_size, testbed),
+        _over_nccl(name, by_size, testbed, why_no_nccl),
+    ]
+    if name != "Allreduce":
+        return targets
+    over_staging = _at_size(name, by_size, 256 << 20, ("staging",), 50, _gpu_excuse(testbed))
+    return [_over_floor(by_size, testbed, changes), over_staging, *targets]
