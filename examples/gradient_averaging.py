@@ -36,16 +36,13 @@ def train(
     to_buffer: Callable[[Any], Any] = lambda array: array,
     from_buffer: Callable[[Any], Any] = lambda array: array,
 ) -> list[Any]:
-    """Each layer's sum is under way while the next layer's gradient is computed.
+    """All layers' gradients are one bundle, and so one call, however many there are.
 
-    Nothing synchronises before `Iallreduce`: gpucomm orders it after the kernels of `backward`.
+    Nothing synchronises before `Allreduce`: gpucomm orders it after the kernels of `backward`.
     """
     for _ in range(steps):
-        sums, requests = [], []
-        for gradient in backward(weights, *samples):
-            sums.append(to_buffer(gradient))
-            requests.append(comm.Iallreduce(MPI.IN_PLACE, sums[-1]))
-        MPI.Request.Waitall(requests)
+        sums = [to_buffer(gradient) for gradient in backward(weights, *samples)]
+        comm.Allreduce(MPI.IN_PLACE, gpucomm.bundle(sums))
         pairs = zip(weights, reversed(sums), strict=True)
         weights = [layer - RATE / comm.size * from_buffer(total) for layer, total in pairs]
     return weights
@@ -98,7 +95,7 @@ def main() -> None:
     result = run(comm, start, mine, options.steps, device)
 
     # Every rank also trains alone on all the samples, to check.
-    expected = train(MPI.COMM_SELF, start, samples, options.steps)
+    expected = train(gpucomm.wrap(MPI.COMM_SELF), start, samples, options.steps)
     errors = [np.abs(ours - theirs).max() for ours, theirs in zip(result, expected, strict=True)]
     error = world.allreduce(float(sum(errors)))
     if not error < 1e-9:

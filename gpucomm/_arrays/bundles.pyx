@@ -80,7 +80,7 @@ cdef gc_stream stream_after(set streams, const Memory *memory) except NULL:
 
 cdef int join_members(Description whole, tuple members) except -1:
     cdef Description member
-    cdef int64_t size = 0
+    cdef int64_t size = 0, low = 0, high = 0, offset
     cdef int first = -1, index = -1
     cdef bint is_one_run = True
     streams = set()
@@ -107,8 +107,10 @@ cdef int join_members(Description whole, tuple members) except -1:
         if member.stream != NULL and member.stream != whole.stream:
             whole.stream = member.stream
             streams.add(<size_t>member.stream)
-        size += member.nbytes
+        size, offset = size + member.nbytes, member.address - whole.address
+        low, high = min(low, offset + member.low), max(high, offset + member.high)
     whole.set_geometry((size // max(whole.element.itemsize, 1),), None)
+    whole.low, whole.high = low, high
     whole.c_contiguous = whole.f_contiguous = is_one_run
     if len(streams) > 1:
         whole.stream = stream_after(streams, &whole.memory)

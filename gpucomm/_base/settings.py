@@ -183,7 +183,7 @@ SEGMENT_SIZE = _declare(
     "GPUCOMM_SEGMENT_SIZE",
     "32MiB",
     _size_between("4KiB", "1GiB"),
-    "The most that a larger collective works on at a time, which bounds its scratch memory.",
+    "The most that a collective's messages carry at a time. It bounds the scratch memory.",
 )
 BOUNCE_SIZE = _declare(
     "GPUCOMM_BOUNCE_SIZE",

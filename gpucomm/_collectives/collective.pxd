@@ -4,7 +4,6 @@ from gpucomm._collectives.agreeing cimport SentNotifications
 from gpucomm._collectives.direct.meeting cimport Meeting
 from gpucomm._collectives.plan cimport Plan
 from gpucomm._collectives.schedule.runner cimport Schedule
-from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.table cimport Handle
 from gpucomm._progress.api cimport Caller, Event, Operation
 
@@ -33,7 +32,7 @@ cdef struct Collective:
 # NULL if memory ran out.
 cdef Collective *new_collective(Plan *plan) noexcept nogil
 # The scratch that its schedules take on each device, whatever the other ranks say.
-cdef int measure_scratch(Plan *plan, int64_t *sizes, Fault *fault) noexcept nogil
+cdef void measure_scratch(Plan *plan, int64_t *sizes) noexcept nogil
 # Submits it, and takes a sequence number if it needs one.
 cdef void start_collective(Collective *collective) noexcept nogil
 # Submits it, and returns when it has finished. The ranks must have agreed, and no sequence number

@@ -18,10 +18,13 @@ from gpucomm._collectives.algorithms.stand_ins cimport (
     close_staging, convert_input, convert_output, open_snapshot, send_from_snapshot, write_download,
     write_snapshot, write_upload,
 )
+from gpucomm._collectives.direct.exchanges cimport begin_meeting, end_meeting, send_openings
+from gpucomm._collectives.direct.neighbours cimport advance_pairs, begin_pairs
 from gpucomm._collectives.direct.portions cimport (
     count_portions, drop_stand_ins, enter_portion, leave_portion, write_emptying, write_filling,
 )
-from gpucomm._collectives.direct.rounds cimport advance_closing, advance_opening, begin_meeting
+from gpucomm._collectives.direct.reach cimport is_among_neighbours
+from gpucomm._collectives.direct.rounds cimport advance_closing, advance_opening
 from gpucomm._collectives.ordering cimport (
     advance_sequence, collective_comm, is_current, take_sequence_number,
 )
@@ -34,6 +37,7 @@ from gpucomm._collectives.schedule.runner cimport (
     WorkspaceSize, Writer, advance_schedule, measure_workspace, new_schedule,
 )
 from gpucomm._driver.context cimport let_go_of_context
+from gpucomm._driver.table cimport Fault
 from gpucomm._mpi.collectives cimport EXSCAN, call_collective
 from gpucomm._mpi.table cimport Status, mpi
 from gpucomm._p2p.api cimport BlockedCall, begin_blocked_call, end_blocked_call
@@ -83,32 +87,25 @@ cdef void make_room_for(
         sizes[place] = max(sizes[place], needs.tracks * needs.per_track[place])
 
 
-cdef int make_room_for_portion(
-    Plan *plan, int64_t portion, int64_t *sizes, Fault *fault,
-) noexcept nogil:
-    if enter_portion(plan, portion, fault) < 0:
-        return -1
+cdef void make_room_for_portion(Plan *plan, int64_t portion, int64_t *sizes) noexcept nogil:
+    enter_portion(plan, portion)
     make_room_for(plan, writer_of(plan), count_segments(plan), sizes)
     leave_portion(plan)
-    return 0
 
 
-cdef int measure_scratch(Plan *plan, int64_t *sizes, Fault *fault) noexcept nogil:
-    cdef int flags = plan.flags, result = 0
+cdef void measure_scratch(Plan *plan, int64_t *sizes) noexcept nogil:
+    cdef int flags = plan.flags
     sizes[<int>SEND_DEVICE] = sizes[<int>RECEIVE_DEVICE] = 0
     if plan.is_small:
         make_room_for(plan, write_download, 1, sizes)
         make_room_for(plan, write_upload, 1, sizes)
-        return 0
-    if make_room_for_portion(plan, 0, sizes, fault) < 0:
-        return -1
+        return
+    make_room_for_portion(plan, 0, sizes)
     plan.flags |= NEEDS_SLICES  # as another rank may say
     if count_portions(plan) > 1:
-        result = make_room_for_portion(plan, 0, sizes, fault) or make_room_for_portion(
-            plan, count_portions(plan) - 1, sizes, fault
-        )
+        make_room_for_portion(plan, 0, sizes)
+        make_room_for_portion(plan, count_portions(plan) - 1, sizes)
     plan.flags = flags
-    return result
 
 
 cdef bint has_scratch_for_schedule(const Plan *plan) noexcept nogil:
@@ -230,10 +227,9 @@ cdef Progress await_snapshot(Operation *operation) noexcept nogil:
 
 
 cdef Progress begin_portion(Operation *operation) noexcept nogil:
-    cdef Fault fault
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
-    check_result(operation, enter_portion(plan, collective.portions_over, &fault), &fault)
+    enter_portion(plan, collective.portions_over)
     if plan.stand_ins.are_needed[0] and not has_failed(operation):
         open_schedule(collective, write_filling, 1, False)
     return go_to(operation, await_filling)
@@ -244,8 +240,18 @@ cdef Progress await_filling(Operation *operation) noexcept nogil:
     cdef Progress progress = advance_any_schedule(collective)
     if progress != FINISHED:
         return progress
-    collective.meeting = begin_meeting(operation, collective.plan)
-    return go_to(operation, begin_schedule if collective.meeting == NULL else await_opening)
+    collective.meeting = begin_meeting(collective.plan)
+    return go_to(operation, begin_schedule if collective.meeting == NULL else begin_opening)
+
+
+cdef Progress begin_opening(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    if not send_openings(operation, collective.meeting):
+        return WAITING
+    if not is_among_neighbours(collective.plan):
+        return go_to(operation, await_opening)
+    begin_pairs(collective.meeting)
+    return go_to(operation, begin_schedule)
 
 
 cdef Progress await_opening(Operation *operation) noexcept nogil:
@@ -270,7 +276,20 @@ cdef Progress begin_schedule(Operation *operation) noexcept nogil:
         collective, writer_of(plan), count_segments(plan),
         plan.is_in_place and scatters_result(plan.kind),
     )
+    if collective.meeting != NULL and is_among_neighbours(plan):
+        return go_to(operation, await_pairs)
     return go_to(operation, await_schedule)
+
+
+cdef Progress await_pairs(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    cdef Progress of_schedule = advance_any_schedule(collective)
+    cdef Progress of_pairs = advance_pairs(operation, collective.meeting)
+    if of_schedule == of_pairs == FINISHED:
+        end_meeting(operation, collective.meeting)
+        collective.meeting = NULL
+        return go_to(operation, begin_emptying)
+    return MOVED if MOVED in (of_schedule, of_pairs) else WAITING
 
 
 cdef Progress await_schedule(Operation *operation) noexcept nogil:
@@ -287,6 +306,7 @@ cdef Progress await_closing(Operation *operation) noexcept nogil:
     cdef Progress progress = advance_closing(operation, collective.meeting, &must_redo)
     if progress != FINISHED:
         return progress
+    end_meeting(operation, collective.meeting)
     collective.meeting = NULL
     return go_to(operation, begin_schedule if must_redo else begin_emptying)
 

@@ -248,7 +248,7 @@ cdef bint suits_mpi4py(CollectiveCall call, Argument argument) except -1:
     cdef Side *side = &argument.side
     return not (
         is_staged(&call.plan, side) or side_involves_gpu(side, call.comm_view.stream)
-        or argument.has_stand_in_type()
+        or argument.has_stand_in_type() or argument.is_bundle()
     )
 
 
@@ -388,9 +388,7 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
     cdef Fault fault
     cdef int64_t size, extra, stand_in
     cdef int place
-    if measure_scratch(&call.plan, sizes, &fault) < 0:
-        fail_with(pending.operation, &fault)
-        return 0
+    measure_scratch(&call.plan, sizes)
     # Waiting for an earlier collective is safe only if every rank has called that one first.
     earlier = call.comm_view.state.scratch_in_use if call.plan.must_agree else None
     scratch_in_use = {}

@@ -1,7 +1,9 @@
 # One rank's part in one collective. Declarations only.
 from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
+from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport Memory, follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
@@ -9,10 +11,9 @@ from gpucomm._kernels.reduce cimport GC_MAX_LISTED, gc_element, gc_operator
 from gpucomm._memory.api cimport Slot
 from gpucomm._message.blocks cimport Side
 from gpucomm._mpi.collectives cimport (
-    EXSCAN, NEIGHBOR_ALLGATHER, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, CollectiveArguments,
-    Kind,
+    EXSCAN, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, CollectiveArguments, Kind,
 )
-from gpucomm._mpi.table cimport Handle, mpi
+from gpucomm._mpi.table cimport Handle, abort_job, mpi
 from gpucomm._progress.api cimport Communicator, Nodes
 
 
@@ -99,12 +100,23 @@ cdef struct Range:
 cdef struct Mapped:
     Place place  # whose context that is
     gc_address inputs[<int>GC_MAX_LISTED]  # of a reduction, in the node's order
-    # By block of the receive buffer: what it is copied from. A size of -1 means from a message.
-    Range *incoming
-    bint *is_fetched  # by block of a neighbour collective's send buffer
+    Range *incoming  # by block of the receive buffer: what it is copied from
     # For each block that peers write: the other ranks' that have one, from the next rank round.
     gc_address *outputs
     int output_count
+
+
+cdef enum Way:
+    UNDECIDED
+    BY_MESSAGE
+    BY_KERNEL
+
+
+# How blocks travel between this rank and a neighbour on its node. The schedule has their messages
+# in any case, and each waits to hear whether it is needed.
+cdef struct Ways:
+    int rank
+    Way incoming, outgoing
 
 
 # Contiguous memory that takes a buffer's place. Index 0 is for the send buffer.
@@ -151,6 +163,8 @@ cdef struct Plan:
     int64_t portion
     # What the opening round has found, and then the closing round.
     const Mapped *mapped  # NULL unless the schedule is to use kernels on the node
+    const Ways *ways  # for neighbours, in its place
+    int way_count
     bint is_all_on_host
     uint64_t launched  # a bit for each rank whose share the schedule must not do again
 
@@ -169,12 +183,20 @@ cdef inline int block_sent(const Neighbours *neighbours, int turn) noexcept nogi
 
 
 cdef inline bint is_mapped(const Plan *plan, int rank) noexcept nogil:
-    """Not for the neighbour collectives, where each edge has its own answer."""
     return plan.mapped != NULL and plan.nodes.node_of[rank] == plan.nodes.node_of[plan.comm.rank]
 
 
 cdef inline bint is_all_mapped(const Plan *plan) noexcept nogil:
-    return plan.mapped != NULL and plan.nodes.count == 1 and plan.kind < NEIGHBOR_ALLGATHER
+    return plan.mapped != NULL and plan.nodes.count == 1
+
+
+cdef inline void *allocate_or_abort(const Plan *plan, size_t size) noexcept nogil:
+    """Zeroed. For the little without which a rank could not even tell its peers of a failure."""
+    cdef void *memory = calloc(1, size)
+    if memory == NULL:
+        log(LOG_ERROR, "out of host memory in a collective, for which the other ranks are waiting")
+        abort_job(plan.comm.private_comm)
+    return memory
 
 
 cdef inline bint uses_mpis_own(const Plan *plan) noexcept nogil:

@@ -9,7 +9,7 @@ from gpucomm._collectives.api cimport (
     start_planned,
 )
 from gpucomm._comm.handles cimport comm_view_of
-from gpucomm._message.blocks cimport FORM_EQUAL, Side, parse_blocks
+from gpucomm._message.blocks cimport FORM_EQUAL, Argument, Side, parse_blocks
 from gpucomm._mpi.collectives cimport ALLGATHER, BCAST, NEIGHBOR_ALLGATHER, REDUCE_SCATTER, Kind
 from gpucomm._mpi.internals cimport copy_handle
 from gpucomm._p2p.api cimport CommView
@@ -21,6 +21,7 @@ from operator import index
 
 from mpi4py import MPI
 
+from gpucomm._base.errors import UnsupportedError
 from gpucomm._collectives.api import await_idups
 from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._mpi import originals
@@ -73,6 +74,10 @@ cdef inline bint needs_original_method(const Plan *plan) noexcept:
     )
 
 
+cdef inline bint is_bundle(Argument argument) noexcept:
+    return argument is not None and argument.is_bundle()
+
+
 class _Duplicate:
     """Frees the communicator with its last reference."""
 
@@ -105,6 +110,10 @@ cdef class Method:
         cdef CollectiveCall call = plan_call(
             comm_view, self.kind, sendbuf, recvbuf, op, root, extra, -1, self.mode == BLOCKING
         )
+        if needs_original_method(&call.plan) and (is_bundle(call.sent) or is_bundle(call.received)):
+            raise UnsupportedError(
+                "where no rank has a CUDA driver, the v, w and neighbour collectives take no bundle"
+            )
         if self.mode == PERSISTENT:
             return self.init(comm, call, (sendbuf, recvbuf, op, root, extra, info))
         if needs_original_method(&call.plan):

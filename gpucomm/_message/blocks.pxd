@@ -65,6 +65,7 @@ cdef class Argument:
     cdef int hold_datatypes(self) except -1
     # Whether its datatype is one that mpi4py would not have found or accepted.
     cdef bint has_stand_in_type(self) except -1
+    cdef bint is_bundle(self) noexcept
 
 
 # Parses any of mpi4py's forms for a buffer of `block_count` blocks. `purpose` is `read_array`'s.

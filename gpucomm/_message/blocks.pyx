@@ -51,6 +51,9 @@ cdef class Argument:
         is_inferred = self.facts is not None and self.datatype is None
         return self.names_null_type or is_inferred and is_stand_in(self.array, self.facts)
 
+    cdef bint is_bundle(self) noexcept:
+        return self.array is not None and self.array.members is not None
+
 
 cdef int keep(Argument argument, object value) except -1:
     if argument.kept is None:
@@ -146,8 +149,9 @@ cdef int place(
     if array is not None:
         block.memory = array.memory
 
-    if is_view(array):
+    if is_view(array) or argument.is_bundle():
         check_view_form(array, facts, None)
+    if is_view(array):
         if not is_within:
             refuse_overrun(argument, offset, count)
         layout = layout_of_view(array, argument.purpose & FOR_WRITING)

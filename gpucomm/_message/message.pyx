@@ -89,7 +89,7 @@ cdef Message build(
     buffer.datatype = facts.handle
     buffer.layout = facts.layout
 
-    if is_view:
+    if is_view or array is not None and array.members is not None:
         check_view_form(array, facts, displacement)
     elif displacement is not None:
         offset = displaced_bytes(displacement, facts, length)

@@ -1,4 +1,4 @@
-"""Strided views and bundles: the order in which they travel, and MPI datatypes for those on the host."""
+"""Strided views and bundles: the order in which they travel, and MPI datatypes for the host."""
 
 from collections.abc import Sequence
 

@@ -32,9 +32,9 @@ from gpucomm._p2p.rendezvous_send cimport prepare_rendezvous_send
 from gpucomm._progress.api cimport (
     FINISHED, FROM_CALL, FROM_RELAXED_CALL, RTS_SIZE, WAITING, Caller, Communicator, Pending,
     Progress, active_operations, attach_grequest, describe, fail_mpi, failure_error, has_failed,
-    is_out_of_band_tag, is_tracing, label_of, lacks_memory, leave_unobserved, new_operation,
-    progress_lock, record_transfer, release_operation, run_deferred_releases, shares_gpu, spin,
-    submit, submit_idle, submit_later, take_over_release, wait_for, wait_native,
+    has_no_work, is_out_of_band_tag, is_tracing, label_of, lacks_memory, leave_unobserved,
+    new_operation, progress_lock, record_transfer, release_operation, run_deferred_releases,
+    shares_gpu, spin, submit, submit_idle, submit_later, take_over_release, wait_for, wait_native,
     wake_progress_thread,
 )
 from gpucomm._routes.api cimport routes_into_host_buffers
@@ -67,14 +67,15 @@ cdef bint may_hold_rts(const Arguments *args) noexcept nogil:
 
 
 cdef bint is_quicker_through_host(const Arguments *args) noexcept nogil:
-    """Than a copy on a GPU that both ranks use. A view's call could not then be left queued."""
+    """Than a copy on a GPU that both ranks use. But a view's call could not then be left queued,
+    and one that waited for its stream would hold back later sends."""
     cdef Communicator *comm = args.comm
     return (
         args.buffer.size <= largest_eager_send_on_shared_gpu and args.view_stream == NULL
         and (args.mpi_comm == comm.mpi_comm or not is_out_of_band_tag(args.tag))
         and shares_gpu(comm, args.peer, args.buffer.memory.device)
         and atomic_load(&comm.peers[args.peer].routes) & routes_into_host_buffers
-        and has_free_slot(pool_for_whole(args.buffer.size))
+        and has_free_slot(pool_for_whole(args.buffer.size)) and has_no_work(&args.buffer)
     )
 
 

@@ -18,8 +18,9 @@ from gpucomm._progress.engine cimport (
     wait_native, wake_progress_thread,
 )
 from gpucomm._progress.events cimport (
-    Event, StreamOrder, bind_to_stream, download_in_stream, is_complete, place_in_stream,
-    record_done_event, record_ready_event, release_event, start_copy, stream_takes_work,
+    Event, StreamOrder, bind_to_stream, download_in_stream, has_no_work, is_complete,
+    place_in_stream, record_done_event, record_ready_event, release_event, start_copy,
+    stream_takes_work,
 )
 from gpucomm._progress.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, UNSUPPORTED_FAILURE, WAITING, Operation, Progress,

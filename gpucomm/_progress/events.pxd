@@ -35,6 +35,9 @@ cdef int download_in_stream(
     Operation *operation, gc_stream stream, void *target, const void *source, size_t size,
     Event *event) noexcept nogil
 
+# Whether a device buffer's stream is known to be idle.
+cdef bint has_no_work(const Buffer *buffer) noexcept nogil
+
 # The end of the work queued so far.
 cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil
 

@@ -43,6 +43,21 @@ cdef int find_work(Operation *operation, gc_stream stream, Context **home) noexc
     return fail_with(operation, &fault) if home[0] == NULL else 1
 
 
+cdef bint has_no_work(const Buffer *buffer) noexcept nogil:
+    cdef Fault fault
+    cdef int capturing = 0
+    if buffer.stream == NULL:
+        return True
+    cdef Context *context = context_of_memory(&buffer.memory, &fault)
+    cdef int entered = -1 if context == NULL else enter(context, &fault)
+    cdef bint is_idle = (
+        entered >= 0 and cu.stream_is_capturing(buffer.stream, &capturing) == GC_SUCCESS
+        and not capturing and cu.stream_query(buffer.stream) == GC_SUCCESS
+    )
+    leave(entered)
+    return is_idle
+
+
 cdef int record_ready_event(Operation *operation, gc_stream stream, Event *event) noexcept nogil:
     cdef Fault fault
     if stream == NULL:

@@ -40,7 +40,7 @@ def test_the_targets_of_messages_are_judged_only_where_they_apply():
     assert [(target.figure, target.bound, target.verdict) for target in judged] == [
         (0.8, 0.85, "MISSED"),
         (40, 30, "holds"),
-        (2, 1, "MISSED"),
+        (2, 1.05, "MISSED"),
         (0.75, 1, "holds"),
     ]
     assert "at worst (256 KiB)" in judged[2].line()

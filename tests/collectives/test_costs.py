@@ -109,11 +109,10 @@ def test_a_warm_call_on_eight_gpus_is_one_kernel(comm, size):
     scalar, gathered = (gpucomm.to_device(np.ones(n), device=comm.rank) for n in (1, 8))
     persistent = comm.Allreduce_init(MPI.IN_PLACE, scalar)
     gradients = [gpucomm.to_device(np.ones(n, "f4"), device=comm.rank) for n in range(1, 1600, 10)]
-    bundle, grid = gpucomm.bundle(gradients), comm.Create_cart([2, 2, 2], [True] * 3)
+    bundle = gpucomm.bundle(gradients)
     for operations, call in (
         (1, lambda: (persistent.Start(), persistent.Wait())),
         (1, lambda: comm.Allgatherv(scalar, [gathered, [1] * 8])),
-        (1, lambda: grid.Neighbor_allgather(scalar, gathered[:6])),
         (3, lambda: comm.Allreduce(MPI.IN_PLACE, bundle)),
     ):
         counters, stats = counted(comm, call)
@@ -122,6 +121,14 @@ def test_a_warm_call_on_eight_gpus_is_one_kernel(comm, size):
     check_counted_targets(comm, size)
     assert len(gradients) == 160
     assert all((it.to_numpy() == 64).all() for it in (scalar, gathered, *gradients))
+
+
+@pytest.mark.mpi
+def test_a_neighbour_collective_is_one_kernel(comm):
+    pair = comm.Create_dist_graph_adjacent([1 - comm.rank] * 6, [1 - comm.rank] * 6)
+    sent, received = ones(6 * KIB), ones(6 * KIB)
+    counters, _ = counted(comm, lambda: pair.Neighbor_alltoall(sent, received))
+    assert gpu_operations(counters) == counters["cuLaunchKernel"] == 1
 
 
 @pytest.mark.mpi(ranks=5, env={"GPUCOMM_ROUTES": "inline,bounce"})

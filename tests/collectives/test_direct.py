@@ -11,7 +11,7 @@ from tests.collectives import jobs
 from tests.kernels import reducing
 from tests.support import cuda
 from tests.support.environment import TWO_NODES
-from tests.support.messages import KIB, MIB, Buffer, filled, held, pattern, unintercepted
+from tests.support.messages import KIB, MIB, Buffer, filled, held, pattern, unintercepted, warm_up
 
 NOT_SUPPORTED, UNKNOWN, ALREADY_MAPPED = 801, 999, 208
 LENGTH = 3 * 20_001
@@ -339,3 +339,51 @@ def test_ranks_that_share_a_gpu_keep_middling_buffers_off_it(comm):
             assert counters["pageable_copies"] == 0 and not reasons()
             assert gpucomm.stats()["routes"]["staged"]["messages"] == 0
             copy.Free()
+
+
+@pytest.mark.mpi(env={"GPUCOMM_SHARED_GPU_LIMIT": "512KiB"})
+def test_on_a_shared_gpu_a_large_send_still_holds_back_nothing(comm):
+    stream = cuda.Stream()
+    buffer, token = Buffer(256 * KIB, seed=comm.rank, stream=stream), np.zeros(1)
+    warm_up(comm, buffer.size, buffer.size)
+    if comm.rank == 0:
+        with held(stream):
+            request = comm.Isend(buffer.array, 1, tag=1)
+            comm.Ssend(token, 1, tag=2)
+        request.Wait()
+    else:
+        comm.Recv(token, 0, tag=2)
+        comm.Recv(buffer.array, 0, tag=1)
+    buffer.check_seed(0)
+
+
+@pytest.mark.mpi(ranks=4)
+def test_a_rank_waits_only_for_its_own_neighbours(comm):
+    """In a chain, the third rank calls only once the first has finished."""
+    chain, place = comm.Create_cart([4], [False]), lasting_arrays()
+    for turn in range(3):
+        received = place(np.full(2, -1))
+        if comm.rank == 2:
+            comm.recv(source=0)
+        chain.Neighbor_allgather(place(np.array([10 * turn + comm.rank])), received)
+        if comm.rank == 0:
+            comm.send(None, 2)
+        peers = comm.rank - 1, comm.rank + 1
+        assert received.to_numpy().tolist() == [10 * turn + n if 0 <= n < 4 else -1 for n in peers]
+        assert direct_calls() == 1
+
+
+@pytest.mark.mpi
+def test_more_blocks_from_a_neighbour_than_a_launch_takes(comm):
+    pair = comm.Create_dist_graph_adjacent([1 - comm.rank] * 70, [1 - comm.rank] * 70)
+    sent, received = Buffer(70 * 33, seed=comm.rank), Buffer(70 * 33)
+    pair.Neighbor_alltoall(sent.array, received.array)
+    received.check_seed(1 - comm.rank)
+
+
+@pytest.mark.mpi
+def test_a_block_for_a_neighbour_that_has_no_room_raises_at_both_ends(comm):
+    sources, destinations = ([0], []) if comm.rank else ([], [1])
+    arc, empty = comm.Create_dist_graph_adjacent(sources, destinations), gpucomm.empty(0, "f8")
+    with pytest.raises(gpucomm.TransferError, match="32 bytes where rank 1 passed 0"):
+        arc.Neighbor_allgather(empty if comm.rank else gpucomm.empty(4, "f8"), empty)

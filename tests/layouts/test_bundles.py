@@ -165,3 +165,28 @@ def test_what_cannot_be_one_buffer_is_refused(comm):
     ):
         with pytest.raises(gpucomm.GpucommError, match=text):
             call()
+
+
+@pytest.mark.parametrize("env", [{}, {"GPUCOMM_DRIVER": "none"}], ids=["driver", "none"])
+@pytest.mark.mpi
+def test_host_arrays_that_lie_end_to_end_or_are_in_both_buffers(comm, env):
+    from mpi4py import MPI
+
+    whole = np.ones(6)
+    adjacent = gpucomm.bundle([whole[:2], whole[2:]])
+    request = comm.Allreduce_init(MPI.IN_PLACE, adjacent)
+    request.Start()
+    request.Wait()
+    request.Free()
+    assert whole.tolist() == [2] * 6
+    with pytest.raises(gpucomm.BufferAccessError, match="cannot apply to a bundle"):
+        comm.Isend([adjacent, 1, 1, MPI.DOUBLE], 0)
+
+    rows = np.arange(8 * 50_000.0).reshape(8, -1) * (1 + comm.rank)
+    expected = rows[[0, 7]] * (2 - comm.rank) / (1 + comm.rank)
+    sent, received = gpucomm.bundle([rows[0], rows[7]]), gpucomm.bundle([rows[7], rows[3]])
+    comm.Sendrecv(sent, 1 - comm.rank, 0, received)
+    assert np.array_equal(rows[[7, 3]], expected)
+    if env:
+        with pytest.raises(gpucomm.UnsupportedError, match="take no bundle"):
+            comm.Alltoallv(sent, received)

@@ -6,11 +6,11 @@ What a rank can fetch from a peer's mapped buffer, it fetches whole, in the firs
 from gpucomm._collectives.algorithms.patterns cimport direct_share, send_on_node, spread_from
 from gpucomm._collectives.ordering cimport member_of, size_of_node
 from gpucomm._collectives.plan cimport (
-    NEEDS_SLICES, Mapped, Neighbours, Range, block_sent, is_all_mapped, is_mapped,
+    NEEDS_SLICES, Neighbours, Range, block_sent, is_all_mapped, is_mapped,
 )
 from gpucomm._collectives.schedule.segment cimport (
-    DELIVER, FORWARD, Piece, add_copy, add_fan_out, add_receive, add_send, block_of, mapped_input,
-    mapped_outputs, part_of, parts_in, readable, snapshot, whole_of, writable,
+    DELIVER, FORWARD, Piece, Step, add_copy, add_fan_out, add_receive, add_send, block_of,
+    mapped_input, mapped_outputs, part_of, parts_in, readable, snapshot, whole_of, writable,
 )
 from gpucomm._message.blocks cimport FORM_EQUAL, Side
 from gpucomm._mpi.collectives cimport (
@@ -206,38 +206,42 @@ cdef void alltoall(Segment *segment) noexcept nogil:
         add_copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, rank))
 
 
-cdef void mark_if_whole(Segment *segment, const Side *side, int index) noexcept nogil:
-    """For the step that has just been added, if one was."""
-    cdef Block *block = <Block *>&side.blocks[index]
-    if segment.is_measuring or segment.is_out_of_memory or segment.index > 0:
+cdef void add_edge(Segment *segment, bint is_sending, int peer, int index, Piece piece) noexcept nogil:
+    cdef const Plan *plan = segment.plan
+    cdef Block *block = &(plan.send if is_sending else plan.receive).blocks[index]
+    cdef int earlier_steps = segment.step_count, member
+    if is_sending:
+        add_send(segment, DELIVER, peer, piece)
+    else:
+        add_receive(segment, DELIVER, peer, piece)
+    if segment.step_count == earlier_steps:
         return
-    if block.size and travels_whole(segment.plan, block):
-        segment.steps[segment.step_count - 1].whole_block = block
+    cdef Step *step = &segment.steps[earlier_steps]
+    if segment.index == 0 and travels_whole(plan, block):
+        step.whole_block = block
+    for member in range(plan.way_count):
+        if plan.ways[member].rank == peer:
+            step.way = &plan.ways[member].outgoing if is_sending else &plan.ways[member].incoming
 
 
 cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
     cdef const Neighbours *neighbours = &segment.plan.neighbours
     cdef bint sends_one_block = segment.plan.kind in (NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV)
-    cdef const Mapped *mapped = segment.plan.mapped
     cdef Piece piece
-    cdef int index, block
+    cdef int turn, block
     for block in range(neighbours.source_count):
-        if mapped != NULL and mapped.incoming[block].size >= 0:
-            fetch(segment, block)
-        elif neighbours.sources[block] != mpi.proc_null:
-            add_receive(segment, DELIVER, neighbours.sources[block], incoming(segment, block))
-            mark_if_whole(segment, segment.plan.receive, block)
+        if neighbours.sources[block] != mpi.proc_null:
+            add_edge(segment, False, neighbours.sources[block], block, incoming(segment, block))
     if sends_one_block:
         piece = outgoing(segment, 0)
-    for index in range(neighbours.destination_count):
-        block = block_sent(neighbours, index)
-        if neighbours.destinations[block] != mpi.proc_null and not (
-            mapped != NULL and mapped.is_fetched[block]
-        ):
+    for turn in range(neighbours.destination_count):
+        block = block_sent(neighbours, turn)
+        if neighbours.destinations[block] != mpi.proc_null:
             if not sends_one_block:
                 piece = outgoing(segment, block)
-            add_send(segment, DELIVER, neighbours.destinations[block], piece)
-            mark_if_whole(segment, segment.plan.send, 0 if sends_one_block else block)
+            add_edge(
+                segment, True, neighbours.destinations[block], 0 if sends_one_block else block, piece
+            )
 
 
 cdef void write_movement(Segment *segment) noexcept nogil:

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from gpucomm._collectives.direct.meeting cimport Meeting, Member
-from gpucomm._collectives.plan cimport Plan
+from gpucomm._collectives.plan cimport Plan, Range
 from gpucomm._progress.api cimport Operation
 
 
@@ -17,7 +17,11 @@ cdef void fail_for_counts(
 cdef void check_ranges(Operation *operation, const Meeting *meeting, Member *member) noexcept nogil
 # Leaves it REACHED or OUT_OF_REACH.
 cdef bint map_buffers(Meeting *meeting, Member *member) noexcept nogil
-# Fills in `meeting.mapped` from the direct members. If `is_void`, it says only which they are.
+# The receive block after `block`, which starts at -1, that this rank reads from that one; or -1.
+cdef int next_block_from(const Plan *plan, int rank, int block) noexcept nogil
+# Where the member has what is read into the first such block, the second, and so on.
+cdef Range mapped_range(const Member *member, int read) noexcept nogil
+# Fills in `meeting.mapped`; for a rank that will launch nothing, with no addresses.
 cdef void locate_buffers(Meeting *meeting, bint is_void) noexcept nogil
 # Once this rank's kernels have ended, and the peers'.
 cdef void release_buffers(Meeting *meeting) noexcept nogil

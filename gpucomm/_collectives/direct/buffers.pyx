@@ -13,7 +13,7 @@ from gpucomm._collectives.direct.reach cimport (
     written_blocks,
 )
 from gpucomm._collectives.direct.readiness cimport decline
-from gpucomm._collectives.plan cimport Mapped, Range, block_sent, is_reduction
+from gpucomm._collectives.plan cimport Mapped, block_sent, is_reduction
 from gpucomm._collectives.schedule.segment cimport Piece, block_of, whole_of
 from gpucomm._driver.table cimport Fault, gc_address, result_name
 from gpucomm._driver.worker cimport is_idle
@@ -115,8 +115,6 @@ cdef int list_ranges(const Meeting *meeting, Member *member) noexcept nogil:
 
 
 cdef int next_block_from(const Plan *plan, int rank, int block) noexcept nogil:
-    """The receive block after `block`, which starts at -1, that this rank reads from that one. If
-    there is none, -1."""
     if is_among_neighbours(plan):
         for block in range(block + 1, plan.neighbours.source_count):
             if plan.neighbours.sources[block] == rank:
@@ -228,26 +226,10 @@ cdef inline gc_address base_of(
     return ipc_handle.base if request.mapping == NULL else request.mapping.base
 
 
-cdef void locate_input(Meeting *meeting, int index, bint is_void) noexcept nogil:
-    cdef Plan *plan = meeting.plan
-    cdef const Member *member = &meeting.members[index]
-    cdef gc_address base = base_of(&member.input, &member.heard.input)
-    cdef int read = 0, block = -1
-    cdef Range source
-    while (block := next_block_from(plan, member.rank, block)) >= 0:
-        source = Range(0, 0)
-        if read < member.heard.reads and not is_void:
-            source = ranges_of(member.heard)[read]
-            source.start += base
-        read += 1
-        if is_reduction(plan.kind):
-            meeting.mapped.inputs[index] = source.start
-            continue
-        meeting.mapped.incoming[block] = source
-        if is_among_neighbours(plan):
-            plan.receive.blocks[block].size = source.size  # no more leaves a stand-in
-    for block in range(plan.neighbours.destination_count):
-        meeting.mapped.is_fetched[block] |= plan.neighbours.destinations[block] == member.rank
+cdef Range mapped_range(const Member *member, int read) noexcept nogil:
+    cdef Range source = ranges_of(member.heard)[read] if read < member.heard.reads else Range(0, 0)
+    source.start += base_of(&member.input, &member.heard.input)
+    return source
 
 
 cdef void locate_outputs(Meeting *meeting, int own_index) noexcept nogil:
@@ -270,14 +252,16 @@ cdef void locate_outputs(Meeting *meeting, int own_index) noexcept nogil:
 
 cdef void locate_buffers(Meeting *meeting, bint is_void) noexcept nogil:
     cdef Plan *plan = meeting.plan
-    cdef int index
+    cdef const Member *member
+    cdef int index, block
     meeting.mapped.place = place_of_kernels(plan)
-    for index in range(plan.neighbours.source_count):
-        meeting.mapped.incoming[index].size = -1
-    for index in range(meeting.count):
-        if meeting.members[index].is_direct:
-            locate_input(meeting, index, is_void)
-        if meeting.members[index].rank == plan.comm.rank and not is_void:
+    for index in range(0 if is_void else meeting.count):
+        member = &meeting.members[index]
+        if is_reduction(plan.kind):
+            meeting.mapped.inputs[index] = mapped_range(member, 0).start
+        elif (block := next_block_from(plan, member.rank, -1)) >= 0:
+            meeting.mapped.incoming[block] = mapped_range(member, 0)
+        if member.rank == plan.comm.rank:
             locate_outputs(meeting, index)
 
 

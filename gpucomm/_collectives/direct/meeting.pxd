@@ -2,17 +2,17 @@
 #
 #   every rank                                       every other
 #   Opening, once its buffers are ready         ->
-#   Outcome, of mapping theirs                  ->   (across nodes, and among neighbours)
+#   Outcome, of mapping theirs                  ->   (only where there are several nodes)
 #   Outcome, once its kernels have ended        ->
 #
 # They are plain messages on the private communicator, with the last of the collective's tags.
 from libc.stdint cimport int64_t, uint64_t
 
-from gpucomm._collectives.plan cimport Mapped, Plan, Readiness
+from gpucomm._collectives.plan cimport Mapped, Plan, Readiness, Ways
 from gpucomm._driver.context cimport Context
 from gpucomm._memory.api cimport IpcHandle, MappingRequest
 from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.api cimport TEXT_SIZE
+from gpucomm._progress.api cimport TEXT_SIZE, Event
 from gpucomm._routes.api cimport PeerCheck, ShownPattern
 
 
@@ -47,11 +47,24 @@ cdef enum MappingStage:
     OUT_OF_REACH
 
 
+# Of all the node's ranks together, or among neighbours of each pair.
+cdef enum Phase:
+    EXPORTING
+    OPENING
+    MAPPING
+    CONFIRMING
+    OPEN
+    FETCHING
+    CLOSING
+    CLOSED
+
+
 # One rank of the node, as another sees it. This rank is one too, and hears its own Opening.
 cdef struct Member:
     int rank
     bint is_direct  # the two deal with each other by kernels, as far as is known
     bint may_have_mapped
+    Phase phase  # among neighbours
     Opening *told
     Opening *heard
     Outcome told_outcome, heard_outcome
@@ -60,15 +73,6 @@ cdef struct Member:
     MappingStage stage
     PeerCheck check
     MappingRequest input, output
-
-
-cdef enum Phase:
-    EXPORTING
-    OPENING
-    MAPPING
-    CONFIRMING
-    OPEN
-    CLOSING
 
 
 # One allocation, with all that it points to.
@@ -84,3 +88,7 @@ cdef struct Meeting:
     ShownPattern pattern
     bint has_declined
     Mapped mapped
+    # Among neighbours.
+    Ways *ways  # by member
+    double launch_time  # zero until some member is ready for a launch
+    Event fetched

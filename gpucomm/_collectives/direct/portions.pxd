@@ -2,7 +2,6 @@ from libc.stdint cimport int64_t
 
 from gpucomm._collectives.plan cimport Place, Plan
 from gpucomm._collectives.schedule.segment cimport Segment
-from gpucomm._driver.table cimport Fault
 
 
 # On the caller's thread, once the workspaces have their contexts. They say whether it serves.
@@ -19,7 +18,7 @@ cdef void drop_stand_ins(Plan *plan) noexcept nogil
 # The same on every rank, once they have agreed.
 cdef int64_t count_portions(const Plan *plan) noexcept nogil
 # Between these two, the plan's buffers are that portion of the program's, or its stand-ins.
-cdef int enter_portion(Plan *plan, int64_t portion, Fault *fault) noexcept nogil
+cdef void enter_portion(Plan *plan, int64_t portion) noexcept nogil
 cdef void leave_portion(Plan *plan) noexcept nogil
 
 # One segment each, within a portion: before the collective, and after it.

@@ -5,13 +5,13 @@ a collective of its own. Only Bcast, Reduce and Allreduce are divided so.
 """
 
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free
 from libc.string cimport memset
 
 from gpucomm._collectives.direct.reach cimport exposes_input, written_blocks
 from gpucomm._collectives.plan cimport (
-    NEEDS_SLICES, ON_HOST, RECEIVE_DEVICE, SEND_DEVICE, Range, StandIns, is_reduction,
-    scatters_result,
+    NEEDS_SLICES, ON_HOST, RECEIVE_DEVICE, SEND_DEVICE, Range, StandIns, allocate_or_abort,
+    is_reduction, scatters_result,
 )
 from gpucomm._collectives.schedule.segment cimport (
     PACK, Piece, add_copy, block_of, padded, part_of, parts_in, piece_of,
@@ -23,7 +23,6 @@ from gpucomm._mpi.collectives cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, GATHER, GATHERV,
     REDUCE, REDUCE_SCATTER, SCATTER,
 )
-from gpucomm._mpi.table cimport mpi, mpi_result
 
 from gpucomm._base import settings
 
@@ -230,18 +229,16 @@ cdef void substitute(Plan *plan, int end, Side *side, Block *blocks) noexcept no
         side.form, side.block_count, side.block_size = FORM_EQUAL, 1, blocks[0].size
 
 
-cdef int enter_portion(Plan *plan, int64_t portion, Fault *fault) noexcept nogil:
+cdef void enter_portion(Plan *plan, int64_t portion) noexcept nogil:
     cdef StandIns *stand_ins = &plan.stand_ins
     cdef int inputs = count_blocks(plan, INPUT), outputs = count_blocks(plan, OUTPUT)
     plan.portion = portion
     if not (stand_ins.are_needed[0] or stand_ins.are_needed[1] or count_portions(plan) > 1):
-        return 0
+        return
     if stand_ins.substitutes == NULL:
-        stand_ins.substitutes = <Side *>calloc(
-            1, 2 * sizeof(Side) + (inputs + outputs) * sizeof(Block)
+        stand_ins.substitutes = <Side *>allocate_or_abort(
+            plan, 2 * sizeof(Side) + (inputs + outputs) * sizeof(Block)
         )
-        if stand_ins.substitutes == NULL:
-            return mpi_result(mpi.err_no_memory, fault)
     cdef Side *sides = stand_ins.substitutes
     stand_ins.given[<int>INPUT], stand_ins.given[<int>OUTPUT] = plan.send, plan.receive
     stand_ins.is_given_in_place = plan.is_in_place
@@ -254,7 +251,6 @@ cdef int enter_portion(Plan *plan, int64_t portion, Fault *fault) noexcept nogil
     elif plan.send != NULL:
         substitute(plan, INPUT, &sides[<int>INPUT], <Block *>(sides + 2) + outputs)
         plan.send = &sides[<int>INPUT]
-    return 0
 
 
 cdef void leave_portion(Plan *plan) noexcept nogil:

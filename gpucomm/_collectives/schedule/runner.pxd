@@ -39,3 +39,5 @@ cdef Schedule *new_schedule(
     const Plan *plan, Writer write, int64_t segment_count, bint is_serial) noexcept nogil
 # Needs the progress lock. The schedule is freed when this returns FINISHED.
 cdef Progress advance_schedule(Operation *operation, Schedule *schedule) noexcept nogil
+# For `stats`.
+cdef void count_direct_call() noexcept nogil

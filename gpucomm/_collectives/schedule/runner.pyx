@@ -4,7 +4,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport assert_held, atomic_add, atomic_load, atomic_store
-from gpucomm._collectives.plan cimport HOST, Place, Reduction
+from gpucomm._collectives.plan cimport BY_MESSAGE, HOST, UNDECIDED, Place, Reduction
 from gpucomm._collectives.schedule.host_steps cimport copy_on_host, reduce_by_mpi
 from gpucomm._collectives.schedule.segment cimport (
     COPY, DUE, FETCH, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, Step,
@@ -32,7 +32,7 @@ from gpucomm._base import resources
 cdef extern from "<stdlib.h>" nogil:
     void *aligned_alloc(size_t alignment, size_t size)
 
-cdef int64_t direct_schedules = 0, segments_run = 0, rounds_run = 0
+cdef int64_t direct_calls = 0, segments_run = 0, rounds_run = 0
 
 
 cdef WorkspaceSize measure_workspace(
@@ -80,7 +80,6 @@ cdef Schedule *new_schedule(
             if place != HOST:
                 base = plan.workspaces[place].address
             track.segment.scratch[place] = <char *>(base + index * needs.per_track[place])
-    atomic_add(&direct_schedules, plan.mapped != NULL)
     return schedule
 
 
@@ -152,16 +151,20 @@ cdef Progress advance_schedule(Operation *operation, Schedule *schedule) noexcep
     return FINISHED
 
 
+cdef void count_direct_call() noexcept nogil:
+    atomic_add(&direct_calls, 1)
+
+
 def _report() -> dict[str, int]:
     return {
-        "direct": atomic_load(&direct_schedules),
+        "direct": atomic_load(&direct_calls),
         "segments": atomic_load(&segments_run),
         "rounds": atomic_load(&rounds_run),
     }
 
 
 def _reset() -> None:
-    atomic_store(&direct_schedules, 0)
+    atomic_store(&direct_calls, 0)
     atomic_store(&segments_run, 0)
     atomic_store(&rounds_run, 0)
 
@@ -346,6 +349,9 @@ cdef void start_work(Operation *operation, Segment *segment, Step *step) noexcep
 cdef bint advance_step(Operation *operation, Segment *segment, Step *step, int tag) noexcept nogil:
     """Starts the step or looks after it, under the progress lock. True if its state has changed."""
     cdef bint is_message = step.kind in (SEND, RECEIVE), is_over, was_due = step.state == DUE
+    if was_due and step.way != NULL and step.way[0] != BY_MESSAGE:
+        step.state = DUE if step.way[0] == UNDECIDED else OVER
+        return step.state == OVER
     if was_due:
         if step.earlier_send >= 0 and not has_reached_mpi(&segment.steps[step.earlier_send]):
             return False

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from gpucomm._collectives.plan cimport PLACE_COUNT, Place, Plan
+from gpucomm._collectives.plan cimport PLACE_COUNT, Place, Plan, Way
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._kernels.reduce cimport Sources, Targets
@@ -59,7 +59,9 @@ cdef struct Step:
     Piece source
     int peer
     Block *whole_block  # a message's, if `travels_whole` holds for it
+    const Way *way  # a message's, unless it is needed whatever the peer says
     int earlier_send  # one that must reach MPI first; -1 if there is none
+    int earlier_in_bucket
     Sources operands
     Targets others
     int64_t items

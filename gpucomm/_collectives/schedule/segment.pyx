@@ -36,11 +36,14 @@ cdef Step *add_step(Segment *segment, StepKind kind, Round round, int64_t size) 
 
 cdef void add_send(Segment *segment, Round round, int peer, Piece source) noexcept nogil:
     cdef Step *step = add_step(segment, SEND, round, source.size)
-    # Peers that share a bucket wait for each other's sends needlessly, but not for long.
     cdef int *last = &segment.last_sends[<int>round][peer % PEER_BUCKETS]
-    if step != NULL:
-        step.peer, step.source = peer, source
-        step.earlier_send, last[0] = last[0] - 1, segment.step_count
+    if step == NULL:
+        return
+    step.peer, step.source = peer, source
+    step.earlier_send = step.earlier_in_bucket = last[0] - 1
+    while step.earlier_send >= 0 and segment.steps[step.earlier_send].peer != peer:
+        step.earlier_send = segment.steps[step.earlier_send].earlier_in_bucket
+    last[0] = segment.step_count
 
 
 cdef void add_receive(Segment *segment, Round round, int peer, Piece target) noexcept nogil:
