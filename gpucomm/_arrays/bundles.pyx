@@ -1,4 +1,4 @@
-"""Many arrays as one. They are read anew at each call, since their streams and memory may change."""
+"""Many arrays as one. Each call reads them anew, since their streams and memory may change."""
 
 cimport cython
 from libc.stdint cimport int64_t

@@ -29,7 +29,7 @@ from gpucomm._collectives.ordering cimport (
     advance_sequence, collective_comm, is_current, take_sequence_number,
 )
 from gpucomm._collectives.plan cimport (
-    HOST, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, is_reduction, is_staged, op_handle,
+    HOST, NEEDS_SLICES, RECEIVE_DEVICE, SEND_DEVICE, Workspace, is_reduction, is_staged, op_handle,
     scatters_result, uses_mpis_own,
 )
 from gpucomm._collectives.schedule.host_steps cimport close_mirrors, open_mirrors
@@ -110,10 +110,12 @@ cdef void measure_scratch(Plan *plan, int64_t *sizes) noexcept nogil:
 
 cdef bint has_scratch_for_schedule(const Plan *plan) noexcept nogil:
     cdef int64_t[<int>HOST] sizes = [0, 0]
+    cdef const Workspace *workspace
     cdef int place
     make_room_for(plan, writer_of(plan), count_segments(plan), sizes)
     for place in range(<int>HOST):
-        if <uint64_t>sizes[place] > plan.workspaces[place].snapshot - plan.workspaces[place].address:
+        workspace = &plan.workspaces[place]
+        if <uint64_t>sizes[place] > workspace.snapshot - workspace.address:
             return False
     return True
 

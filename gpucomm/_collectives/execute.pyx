@@ -419,7 +419,7 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
 
 cdef int take_device_memory(Pending pending, CollectiveCall call) except -1:
     cdef Plan *plan = &call.plan
-    cdef bint has_stand_ins = stand_in_size(plan, SEND_DEVICE) or stand_in_size(plan, RECEIVE_DEVICE)
+    cdef bint has_stand_ins = stand_in_size(plan, SEND_DEVICE) + stand_in_size(plan, RECEIVE_DEVICE)
     try:
         return borrow_scratch(pending, call)
     except DriverError as error:

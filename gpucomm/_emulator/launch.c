@@ -140,7 +140,8 @@ static inline void store(gc_address address, void *value, size_t size)
 #define HELPER static inline
 #define THREAD_INDEX running->thread
 #define THREAD_COUNT running->thread_count
-#define LOAD(type, address) (*(type *)load(&(union { char zero; type typed; }){0}, address, sizeof(type)))
+#define LOAD(type, address) \
+    (*(type *)load(&(union { char zero; type typed; }){0}, address, sizeof(type)))
 #define STORE(type, address, value) \
     do { \
         type to_store = value; \

@@ -179,7 +179,7 @@ HELPER void reduce_body(gc_kernel kernel, const gc_reduction *job)
     }
 }
 
-/* The head, and all that follows the body. It goes to the last threads, which have least of that. */
+/* The head, and all that follows the body. The last threads take it, as the least busy. */
 HELPER void reduce_rest(gc_kernel kernel, const gc_reduction *job)
 {
     gc_u64 start = job->head + job->body - (job->head ? GC_VECTOR_BYTES : 0);

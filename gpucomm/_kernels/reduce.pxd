@@ -80,7 +80,7 @@ cdef int queue_reduce(
 # The same for up to GC_MAX_LISTED copies, none of them empty, which run side by side.
 cdef int queue_copies(
     Context *context, gc_stream stream, const Copy *copies, int count, Fault *fault) noexcept nogil
-# `queue_reduce`'s bits, NaNs included, in host memory. It needs `can_reduce`, and at least one operand.
+# `queue_reduce`'s bits, NaNs included, in host memory. It needs `can_reduce`, and an operand.
 cdef void reduce_on_host(
     gc_operator operator, gc_element element, gc_address target, const Sources *sources,
     int64_t elements) noexcept nogil

@@ -348,13 +348,14 @@ cdef Geometry geometry_of_bundle(Description whole):
 
 
 cdef Geometry usable_geometry(Description array, bint writable):
-    cdef Geometry geometry = geometry_of(array) if array.members is None else geometry_of_bundle(array)
+    cdef bint is_bundle = array.members is not None
+    cdef Geometry geometry = geometry_of_bundle(array) if is_bundle else geometry_of(array)
     if writable and not geometry.can_receive:
-        if array.members is not None and may_overlap(geometry.layout):
+        if is_bundle and may_overlap(geometry.layout):
             raise BufferAccessError(
                 "cannot receive into a bundle whose arrays overlap: list each array once"
             )
-        if array.members is None and may_overlap(geometry.layout):
+        if not is_bundle and may_overlap(geometry.layout):
             raise BufferAccessError(
                 f"cannot receive into a view that overlaps itself (shape {array.shape}, strides "
                 f"{array.strides}): receive into a contiguous array, and assign from that"

@@ -210,7 +210,7 @@ cdef inline void note_peers_gpu(
 
 
 cdef inline bint shares_gpu(const Communicator *comm, int rank, int device) noexcept nogil:
-    """As far as is known. Their kernels and device copies then take turns, and each turn is dear."""
+    """As far as is known. Their kernels and device copies then take turns, which are dear."""
     return atomic_load(&comm.peers[rank].shared_device) == device + 1
 
 

@@ -105,6 +105,9 @@ def check_counted_targets(comm, size):
 def test_a_warm_call_on_eight_gpus_is_one_kernel(comm, size):
     from mpi4py import MPI
 
+    from gpucomm._p2p import housekeeping
+
+    housekeeping.switch_off()  # its calls come by the second, and an emulated kernel takes several
     cuda.use_device(comm.rank)
     scalar, gathered = (gpucomm.to_device(np.ones(n), device=comm.rank) for n in (1, 8))
     persistent = comm.Allreduce_init(MPI.IN_PLACE, scalar)

@@ -206,7 +206,9 @@ cdef void alltoall(Segment *segment) noexcept nogil:
         add_copy(segment, DELIVER, incoming(segment, rank), outgoing(segment, rank))
 
 
-cdef void add_edge(Segment *segment, bint is_sending, int peer, int index, Piece piece) noexcept nogil:
+cdef void add_edge(
+    Segment *segment, bint is_sending, int peer, int index, Piece piece,
+) noexcept nogil:
     cdef const Plan *plan = segment.plan
     cdef Block *block = &(plan.send if is_sending else plan.receive).blocks[index]
     cdef int earlier_steps = segment.step_count, member
@@ -228,7 +230,7 @@ cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
     cdef const Neighbours *neighbours = &segment.plan.neighbours
     cdef bint sends_one_block = segment.plan.kind in (NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV)
     cdef Piece piece
-    cdef int turn, block
+    cdef int turn, block, stored
     for block in range(neighbours.source_count):
         if neighbours.sources[block] != mpi.proc_null:
             add_edge(segment, False, neighbours.sources[block], block, incoming(segment, block))
@@ -239,9 +241,8 @@ cdef void exchange_with_neighbours(Segment *segment) noexcept nogil:
         if neighbours.destinations[block] != mpi.proc_null:
             if not sends_one_block:
                 piece = outgoing(segment, block)
-            add_edge(
-                segment, True, neighbours.destinations[block], 0 if sends_one_block else block, piece
-            )
+            stored = 0 if sends_one_block else block
+            add_edge(segment, True, neighbours.destinations[block], stored, piece)
 
 
 cdef void write_movement(Segment *segment) noexcept nogil:

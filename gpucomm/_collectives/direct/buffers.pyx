@@ -136,7 +136,7 @@ cdef void fail_for_counts(
 
 
 cdef void check_ranges(Operation *operation, const Meeting *meeting, Member *member) noexcept nogil:
-    """A neighbour may send less than there is room for. A range that was not sent reads as empty."""
+    """A neighbour may send less than there is room for. A range that was not sent is empty."""
     cdef const Plan *plan = meeting.plan
     cdef const Range *ranges = ranges_of(member.heard)
     cdef int read = 0, block = -1

@@ -138,7 +138,8 @@ cdef void count_unable(const Meeting *meeting, int rank) noexcept nogil:
     cdef char text[TEXT_SIZE]
     snprintf(
         text, TEXT_SIZE,
-        "direct collective: rank %d has host buffers, or else its stats() say why it declined", rank,
+        "direct collective: rank %d has host buffers, or else its stats() say why it declined",
+        rank,
     )
     if meeting.context != NULL and rank != meeting.plan.comm.rank:
         count_fallback(NOT_EXPORTABLE, text)

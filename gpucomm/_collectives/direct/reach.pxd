@@ -1,4 +1,5 @@
-# What each rank's kernels read and write of the others' buffers. There is no module behind this file.
+# What each rank's kernels read and write of the others' buffers.
+# There is no module behind this file.
 from gpucomm._collectives.ordering cimport member_of, size_of_node
 from gpucomm._collectives.plan cimport (
     RECEIVE_DEVICE, SEND_DEVICE, Neighbours, Place, Plan, is_reduction,

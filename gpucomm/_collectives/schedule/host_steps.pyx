@@ -129,9 +129,10 @@ cdef char *item_address(const Piece *view, int64_t item) noexcept nogil:
 cdef void move_bundle(const Piece *bundle, char *packed, bint is_unpacking) noexcept nogil:
     cdef const RunTable *runs = bundle.layout.runs
     cdef int64_t at = bundle.offset, end = at + bundle.size, run = run_holding(runs, at), size
+    cdef char *first = bundle.address + bundle.layout.offset
     cdef char *address
     while at < end:
-        address = bundle.address + bundle.layout.offset + runs.offsets[run] + (at - runs.starts[run])
+        address = first + runs.offsets[run] + (at - runs.starts[run])
         size = min(runs.starts[run + 1], end) - at
         memcpy(address if is_unpacking else packed, packed if is_unpacking else address, size)
         packed, at, run = packed + size, at + size, run + 1

@@ -64,7 +64,7 @@ typedef struct {
     gc_u64 operands[GC_MAX_LISTED], targets[GC_MAX_LISTED];
 } gc_reduction;
 
-/* Each copy has threads of its own, at least GC_COPY_THREADS, so that all links are busy at once. */
+/* Each copy has threads of its own, at least GC_COPY_THREADS, so all links are busy at once. */
 enum { GC_COPY_THREADS = 64 };
 typedef struct { gc_u64 target, source, nbytes; unsigned first_thread, threads; } gc_copy;
 typedef struct { gc_u64 count; gc_copy copies[GC_MAX_LISTED]; } gc_copies;
