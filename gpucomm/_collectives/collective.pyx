@@ -285,8 +285,8 @@ cdef Progress begin_schedule(Operation *operation) noexcept nogil:
 
 cdef Progress await_pairs(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
-    cdef Progress of_schedule = advance_any_schedule(collective)
     cdef Progress of_pairs = advance_pairs(operation, collective.meeting)
+    cdef Progress of_schedule = advance_any_schedule(collective)
     if of_schedule == of_pairs == FINISHED:
         end_meeting(operation, collective.meeting)
         collective.meeting = NULL

@@ -12,7 +12,7 @@ from gpucomm._driver.context cimport DOWNLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport GC_OUT_OF_MEMORY, Fault
 from gpucomm._memory.api cimport (
-    GROWING, Shortage, Slot, pool_for_whole, return_slot, slot_size, take_slot,
+    GROWING, POOL_SMALL, Shortage, Slot, pool_for_whole, return_slot, slot_size, take_slot,
 )
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport STANDARD, Handle, mpi, post_send
@@ -68,9 +68,10 @@ cdef void come_after_stream(EagerSend *send) noexcept nogil:
     if is_on_device(&buffer.memory):
         if make_room(send) < 0 or prepare_pack(operation, &send.packing, &send.args) < 0:
             return
-        # Into pageable memory, the copy would make the host wait for the stream.
+        # Into pageable memory, the copy would make the host wait for the stream. A larger one would
+        # make the stream look busy to the next send; see `is_quicker_through_host`.
         if buffer.stream != NULL and send.slot != NULL and send.slot.pinned:
-            if not send.packing.is_late and download_in_stream(
+            if send.slot.pool == POOL_SMALL and not send.packing.is_late and download_in_stream(
                 operation, buffer.stream, send.copy, buffer.address, buffer.size, &send.event
             ) != 0:
                 return

@@ -3,6 +3,7 @@
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 
+from gpucomm._base.counters cimport ROUTE_HOST
 from gpucomm._base.threads cimport assert_held, atomic_add, atomic_load, atomic_store
 from gpucomm._collectives.plan cimport BY_MESSAGE, HOST, UNDECIDED, Place, Reduction
 from gpucomm._collectives.schedule.host_steps cimport copy_on_host, reduce_by_mpi
@@ -19,12 +20,14 @@ from gpucomm._kernels.pack cimport queue_pack_range, queue_unpack_range
 from gpucomm._kernels.reduce cimport (
     GC_BOR, GC_MAX_LISTED, GC_UINT8, Copy, queue_copies, queue_reduce, reduce_on_host,
 )
+from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.collectives cimport kind_name
-from gpucomm._mpi.table cimport bytes_in, mpi
+from gpucomm._mpi.table cimport STANDARD, Status, bytes_in, mpi, post_receive, post_send
 from gpucomm._p2p.api cimport Arguments, start_in_pass
 from gpucomm._progress.api cimport (
-    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, fail, fail_mpi, fail_with, has_failed, is_complete,
-    progress_lock, record_done_event, release_operation, start_copy,
+    FINISHED, MOVED, RTS_SIZE, TRANSFER_FAILURE, WAITING, check_mpi, fail, fail_mpi, fail_with,
+    has_failed, is_complete, progress_lock, record_done_event, record_transfer, release_operation,
+    request_is_over, start_copy,
 )
 
 from gpucomm._base import resources
@@ -177,6 +180,21 @@ resources.register("collectives", report=_report, reset=_reset, trim=lambda: Non
 # A rank that has failed goes through the rest of its steps all the same, so that nobody waits for
 # it. It discards what it receives, and sends empty messages, which fail their receivers in turn.
 
+cdef int post_plain(Step *step, const Arguments *args) noexcept nogil:
+    """For a host message that cannot meet an RTS. Returns MPI's code."""
+    cdef const Buffer *buffer = &args.buffer
+    if step.kind == RECEIVE:
+        return post_receive(
+            buffer.address, buffer.count, buffer.datatype, args.peer, args.tag, args.mpi_comm,
+            &step.request,
+        )
+    record_transfer(NULL, "sent", "to", args.peer, ROUTE_HOST, buffer.size)
+    return post_send(
+        STANDARD, buffer.address, buffer.count, buffer.datatype, args.peer, args.tag, args.mpi_comm,
+        &step.request,
+    )
+
+
 cdef void start_message(Operation *operation, Step *step, int tag) noexcept nogil:
     cdef Piece piece = step.source if step.kind == SEND else step.target
     cdef Arguments args
@@ -196,6 +214,9 @@ cdef void start_message(Operation *operation, Step *step, int tag) noexcept nogi
         args.buffer.count, args.buffer.datatype = step.whole_block.count, step.whole_block.datatype
         args.buffer.layout = step.whole_block.packing
 
+    if piece.place == HOST and (step.kind == SEND or piece.size < RTS_SIZE):
+        step.is_plain = check_mpi(operation, post_plain(step, &args)) == 0
+        return
     step.message = start_in_pass(&args, step.kind == SEND)
     if step.message == NULL:
         fail_mpi(operation, mpi.err_no_memory)
@@ -207,7 +228,7 @@ cdef void take_failure(Operation *operation, const Operation *message) noexcept 
 
 
 cdef bint has_reached_mpi(const Step *step) noexcept nogil:
-    return step.state == OVER or step.message != NULL and step.message.was_sent
+    return step.state == OVER or step.is_plain or step.message != NULL and step.message.was_sent
 
 
 cdef void replace_if_unposted(Operation *operation, Step *step, int tag) noexcept nogil:
@@ -227,22 +248,36 @@ cdef inline bint is_short(const Step *step, int64_t size) noexcept nogil:
     return size == 0 or size < step.target.size and step.whole_block == NULL
 
 
+cdef void check_received(
+    Operation *operation, const Plan *plan, Step *step, int64_t size,
+) noexcept nogil:
+    if is_short(step, size):
+        fail(
+            operation, TRANSFER_FAILURE,
+            "%s did not get its %lld bytes from rank %d: that rank has failed, or its count "
+            "differs", kind_name(plan.kind), <long long>step.target.size, step.peer,
+        )
+    elif step.whole_block != NULL:
+        step.whole_block.size = size  # no more leaves a stand-in
+
+
 cdef bint message_is_over(Operation *operation, const Plan *plan, Step *step) noexcept nogil:
     cdef Operation *message = step.message
-    if message != NULL:
+    cdef Status status = mpi.empty_status
+    if step.is_plain:
+        if not request_is_over(operation, &step.request, &status):
+            return False
+        if step.kind == RECEIVE:
+            record_transfer(NULL, "received", "from", step.peer, ROUTE_HOST, bytes_in(&status))
+    elif message != NULL:
         if not atomic_load(&message.finished):
             operation.activity.obstacles |= message.activity.obstacles
             return False
         take_failure(operation, message)
-        if step.kind == RECEIVE and is_short(step, bytes_in(&message.status)):
-            fail(
-                operation, TRANSFER_FAILURE,
-                "%s did not get its %lld bytes from rank %d: that rank has failed, or its count "
-                "differs", kind_name(plan.kind), <long long>step.target.size, step.peer,
-            )
-        elif step.kind == RECEIVE and step.whole_block != NULL:
-            step.whole_block.size = bytes_in(&message.status)  # no more leaves a stand-in
+        status = message.status
         release_operation(message)
+    if step.kind == RECEIVE:
+        check_received(operation, plan, step, bytes_in(&status))
     step.message = NULL
     free(step.discarded)
     return True

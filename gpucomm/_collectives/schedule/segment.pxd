@@ -5,6 +5,7 @@ from gpucomm._driver.pointer cimport Memory
 from gpucomm._kernels.layout cimport LayoutData
 from gpucomm._kernels.reduce cimport Sources, Targets
 from gpucomm._message.blocks cimport Block, Side
+from gpucomm._mpi.table cimport Handle
 from gpucomm._progress.api cimport Event, Operation
 
 
@@ -69,6 +70,8 @@ cdef struct Step:
     # The executor's.
     StepState state
     Operation *message
+    bint is_plain  # then MPI carries it alone, and `request` takes the place of that
+    Handle request
     bint is_void  # the message only stands in for one that a failure has prevented
     char *discarded
     Event event
