@@ -287,8 +287,7 @@ cdef Progress await_pairs(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     cdef Progress of_pairs = advance_pairs(operation, collective.meeting)
     cdef Progress of_schedule = advance_any_schedule(collective)
-    if of_schedule == of_pairs == FINISHED:
-        end_meeting(operation, collective.meeting)
+    if of_schedule == of_pairs == FINISHED and end_meeting(operation, collective.meeting):
         collective.meeting = NULL
         return go_to(operation, begin_emptying)
     return MOVED if MOVED in (of_schedule, of_pairs) else WAITING
@@ -308,7 +307,8 @@ cdef Progress await_closing(Operation *operation) noexcept nogil:
     cdef Progress progress = advance_closing(operation, collective.meeting, &must_redo)
     if progress != FINISHED:
         return progress
-    end_meeting(operation, collective.meeting)
+    if not end_meeting(operation, collective.meeting):
+        return WAITING
     collective.meeting = NULL
     return go_to(operation, begin_schedule if must_redo else begin_emptying)
 

@@ -26,8 +26,10 @@ cdef enum Shortage:
 
 # Safe on any thread without the GIL.
 cdef size_t slot_size(PoolName name) noexcept nogil
-# Whether a slot could be had just now.
+# Whether a slot could be had just now, without growth.
 cdef bint has_free_slot(PoolName name) noexcept nogil
+# For a progress pass: gives an empty pool its first slots. False while that is under way.
+cdef bint stock_pool(PoolName name, Context *context) noexcept nogil
 # Growth pins through `context`, and may wait for the device; in a progress pass it is left to a
 # worker. NULL if there is no slot now, and then `why` is set.
 cdef Slot *take_slot(PoolName name, Context *context, Shortage *why) noexcept nogil

@@ -71,7 +71,7 @@ cdef int configure(size_t limit) except -1:
         pool = &pools[<int>POOL_MEDIUM]
         pool.slot_size = (<size_t>settings.SHARED_GPU_LIMIT + page - 1) // page * page
         pool.max_slots = limit // 16 // pool.slot_size
-        pool.block_slots, pool.may_pin = 4, True
+        pool.block_slots, pool.may_pin = MAX_BLOCK_SLOTS, True
         left -= pool.max_slots * pool.slot_size
 
     cdef size_t share = left // 2
@@ -150,7 +150,7 @@ cdef size_t slot_size(PoolName name) noexcept nogil:
 
 cdef bint has_free_slot(PoolName name) noexcept nogil:
     pthread_mutex_lock(&lock)
-    cdef bint is_free = pools[<int>name].slots_out < pools[<int>name].max_slots
+    cdef bint is_free = pools[<int>name].idle != NULL
     pthread_mutex_unlock(&lock)
     return is_free
 
@@ -186,6 +186,18 @@ cdef Slot *take_slot(PoolName name, Context *context, Shortage *why) noexcept no
     while slot == NULL and why[0] == GROWING and not is_inside_pass():
         slot = take_or_grow(&pools[<int>name], context, why)
     return slot
+
+
+cdef bint stock_pool(PoolName name, Context *context) noexcept nogil:
+    cdef Pool *pool = &pools[<int>name]
+    cdef Shortage why = CANNOT_GROW
+    pthread_mutex_lock(&lock)
+    cdef bint is_empty = pool.slots == 0
+    pthread_mutex_unlock(&lock)
+    cdef Slot *slot = take_or_grow(pool, context, &why) if is_empty else NULL
+    if slot != NULL:
+        return_slot(slot)
+    return slot != NULL or why != GROWING
 
 
 cdef void return_slot(Slot *slot) noexcept nogil:

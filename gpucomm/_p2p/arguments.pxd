@@ -1,10 +1,12 @@
 # What every send and receive has in common. There is no module behind this file.
 from gpucomm._base.threads cimport atomic_add
+from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport follows_a_stream
 from gpucomm._driver.table cimport gc_address, gc_stream
+from gpucomm._memory.api cimport POOL_MEDIUM, stock_pool
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport Handle, SendMode, mpi
-from gpucomm._progress.api cimport Communicator, Peer
+from gpucomm._progress.api cimport Communicator, Peer, shares_gpu
 
 
 cdef struct Arguments:
@@ -24,6 +26,15 @@ cdef struct Arguments:
 
 cdef inline bint involves_gpu(const Arguments *args) noexcept nogil:
     return follows_a_stream(&args.buffer.memory, args.view_stream)
+
+
+cdef inline bint is_stocked(Communicator *comm, int peer, Context *context) noexcept nogil:
+    """The rendezvous that tells two ranks that they share a GPU also pins what their later
+    messages will need, so that one message is still enough of a warm-up."""
+    return (
+        context == NULL or not shares_gpu(comm, peer, context.device)
+        or stock_pool(POOL_MEDIUM, context)
+    )
 
 
 # MPI matches sends in the order of posting, so one that waits for its stream holds back later

@@ -10,8 +10,8 @@ from gpucomm._driver.context cimport UPLOAD_STREAM
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport Fault
 from gpucomm._memory.api cimport (
-    ALL_OUT, GROWING, POOL_SMALL, POOL_UPLOAD, HostRecvBuffer, Shortage, slot_size,
-    take_recv_buffer,
+    ALL_OUT, GROWING, POOL_MEDIUM, POOL_SMALL, POOL_UPLOAD, HostRecvBuffer, Shortage, has_free_slot,
+    slot_size, take_recv_buffer,
 )
 from gpucomm._message.buffer cimport LAYOUT_MIXED, Buffer
 from gpucomm._mpi.table cimport (
@@ -213,6 +213,8 @@ cdef bint copy_into_slot(Transfer *transfer, Pipeline *pipeline) noexcept nogil:
         return False
     if size <= <int64_t>slot_size(POOL_SMALL):
         chunk = start_in_slot(transfer, pipeline, POOL_SMALL, size, &why)
+    elif size <= <int64_t>slot_size(POOL_MEDIUM) and has_free_slot(POOL_MEDIUM):
+        chunk = start_in_slot(transfer, pipeline, POOL_MEDIUM, size, &why)
     if chunk == NULL and why != GROWING:
         size = min(size, <int64_t>slot_size(POOL_UPLOAD))
         chunk = start_in_slot(transfer, pipeline, POOL_UPLOAD, size, &why)

@@ -19,6 +19,7 @@ from gpucomm._driver.table cimport Fault
 from gpucomm._driver.worker cimport is_idle
 from gpucomm._memory.api cimport take_recv_buffer
 from gpucomm._message.buffer cimport LAYOUT_BYTES
+from gpucomm._p2p.arguments cimport is_stocked
 from gpucomm._p2p.packing cimport has_moved, unpack_on_host
 from gpucomm._p2p.receive_state cimport end_receive, expect_message, unpack_once_queued
 from gpucomm._progress.api cimport (
@@ -176,6 +177,8 @@ cdef Progress await_key(Operation *operation) noexcept nogil:
     if must_stop(receive) or receive.is_discarding:
         return send_fin(receive)
     if route == NULL:
+        return WAITING
+    if not is_stocked(operation.comm, receive.transfer.peer.rank, operation.context):
         return WAITING
     if usable_routes(receive) & route_bit(route):
         return go_to(receive, await_peer_check if route.copies_between_gpus else await_acceptance)

@@ -13,7 +13,7 @@ from gpucomm._base.threads cimport assert_that, atomic_load, monotonic_seconds
 from gpucomm._driver.table cimport Fault
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, abort_job, mpi, post_send
-from gpucomm._p2p.arguments cimport SendSequence, advance_send_sequence, is_next_send
+from gpucomm._p2p.arguments cimport SendSequence, advance_send_sequence, is_next_send, is_stocked
 from gpucomm._p2p.eager_send cimport announce_failure
 from gpucomm._p2p.native_receives cimport FATE_FOREIGN, FATE_TRUNCATED, Fate
 from gpucomm._p2p.packing cimport Packing, end_pack, has_moved, prepare_pack
@@ -338,6 +338,7 @@ cdef Progress await_fin(Operation *operation) noexcept nogil:
             operation, &transfer.peer, CONTROL_FAILED, transfer.bytes_sent, 0,
             operation.failure.text, TEXT_SIZE,
         )
+    is_over &= is_stocked(operation.comm, transfer.peer.rank, operation.context)
     if is_over and transfer.is_finished and leave_route(transfer):
         return finish(send)
     return MOVED if moved else WAITING

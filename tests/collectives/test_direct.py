@@ -14,6 +14,7 @@ from tests.support.environment import TWO_NODES
 from tests.support.messages import KIB, MIB, Buffer, filled, held, pattern, unintercepted, warm_up
 
 NOT_SUPPORTED, UNKNOWN, ALREADY_MAPPED = 801, 999, 208
+SHARED_GPU = {"GPUCOMM_SHARED_GPU_LIMIT": "512KiB"}
 LENGTH = 3 * 20_001
 LIMITS = {"GPUCOMM_SEGMENT_SIZE": "32KiB", "GPUCOMM_BOUNCE_SIZE": "1M"}
 
@@ -194,8 +195,9 @@ def test_a_failed_launch_raises_on_every_rank(comm):
         check(call, comm)
 
 
+@pytest.mark.parametrize("env", [{}, SHARED_GPU], ids=["by kernels", "on the host"])
 @pytest.mark.mpi(ranks=3)
-def test_sizes_that_differ_raise_on_every_rank(comm):
+def test_sizes_that_differ_raise_on_every_rank(comm, env):
     from mpi4py import MPI
 
     odd = comm.rank == 2
@@ -206,6 +208,7 @@ def test_sizes_that_differ_raise_on_every_rank(comm):
         comm.Bcast_init(array, root=odd),
         comm.Reduce_scatter_init(array, other[:4], counts),
         comm.Gatherv_init(array[: 4 - odd], [other, [4, 4, 4]]),
+        comm.Scatterv_init([array, [4, 4, 4]], other[: 0 if odd else 4]),
         comm.Alltoallv_init([array, [4, 4, 4]], [other, counts]),
     ):
         request.Start()
@@ -305,7 +308,7 @@ def test_a_buffer_that_is_replaced_at_its_address_gives_the_new_bytes(comm):
 
 
 @pytest.mark.emulator
-@pytest.mark.mpi(env={"GPUCOMM_SHARED_GPU_LIMIT": "512KiB"})
+@pytest.mark.mpi(env=SHARED_GPU)
 def test_ranks_that_share_a_gpu_keep_middling_buffers_off_it(comm):
     """Their first transfer tells them that they do."""
     from mpi4py import MPI
@@ -341,7 +344,7 @@ def test_ranks_that_share_a_gpu_keep_middling_buffers_off_it(comm):
             copy.Free()
 
 
-@pytest.mark.mpi(env={"GPUCOMM_SHARED_GPU_LIMIT": "512KiB"})
+@pytest.mark.mpi(env=SHARED_GPU)
 def test_on_a_shared_gpu_a_large_send_still_holds_back_nothing(comm):
     stream = cuda.Stream()
     buffer, token = Buffer(256 * KIB, seed=comm.rank, stream=stream), np.zeros(1)
@@ -387,3 +390,17 @@ def test_a_block_for_a_neighbour_that_has_no_room_raises_at_both_ends(comm):
     arc, empty = comm.Create_dist_graph_adjacent(sources, destinations), gpucomm.empty(0, "f8")
     with pytest.raises(gpucomm.TransferError, match="32 bytes where rank 1 passed 0"):
         arc.Neighbor_allgather(empty if comm.rank else gpucomm.empty(4, "f8"), empty)
+
+
+@pytest.mark.parametrize("name", ["Sendrecv", "Allreduce"])
+@pytest.mark.mpi(env=SHARED_GPU, fresh=True)
+def test_on_a_shared_gpu_one_call_is_enough_of_a_warm_up(comm, name):
+    """The second goes another way than the first."""
+    sent, received, unrelated = Buffer(300 * KIB), Buffer(300 * KIB), cuda.Stream()
+    middle = (1 - comm.rank, 0) if name == "Sendrecv" else ()
+    getattr(comm, name)(sent.array, *middle, received.array)
+    comm.Barrier()
+    gpucomm.reset_stats()
+    with held(unrelated):
+        getattr(comm, name)(sent.array, *middle, received.array)
+    assert gpucomm.stats()["routes"]["ipc"]["messages"] == direct_calls() == 0

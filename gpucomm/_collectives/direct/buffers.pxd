@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._collectives.direct.meeting cimport Meeting, Member
 from gpucomm._collectives.plan cimport Plan, Range
@@ -11,6 +11,9 @@ from gpucomm._progress.api cimport Operation
 cdef bint export_buffers(Meeting *meeting) noexcept nogil
 # Adds the ranges for one member, and returns how many.
 cdef int list_ranges(const Meeting *meeting, Member *member) noexcept nogil
+# For the v and w forms, where `is_everyone`: a hash of the blocks that this rank sends, less one of
+# those that it expects. The ranks' add up to zero if their counts match.
+cdef uint64_t balance_of(const Plan *plan) noexcept nogil
 cdef void fail_for_counts(
     Operation *operation, const Plan *plan, int rank, int64_t theirs, int64_t ours) noexcept nogil
 # Fails the operation unless the member's ranges have the sizes that this rank expects.

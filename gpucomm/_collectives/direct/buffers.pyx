@@ -17,6 +17,7 @@ from gpucomm._collectives.plan cimport Mapped, block_sent, is_reduction
 from gpucomm._collectives.schedule.segment cimport Piece, block_of, whole_of
 from gpucomm._driver.table cimport Fault, gc_address, result_name
 from gpucomm._driver.worker cimport is_idle
+from gpucomm._kernels.reduce cimport GC_MAX_LISTED
 from gpucomm._memory.api cimport (
     IpcHandle, MappingRequest, add_importer, export_memory, has_room_for, release_context_buffer,
     release_requested_mapping, request_mapping,
@@ -123,6 +124,23 @@ cdef int next_block_from(const Plan *plan, int rank, int block) noexcept nogil:
     if block >= 0 or not reads_from(plan, plan.comm.rank, rank):
         return -1
     return 0 if plan.kind in (BCAST, SCATTER, SCATTERV) or is_reduction(plan.kind) else rank
+
+
+cdef inline uint64_t hash_of_block(int sender, int receiver, int64_t size) noexcept nogil:
+    cdef uint64_t mixed = (<uint64_t>size * GC_MAX_LISTED + sender) * GC_MAX_LISTED + receiver
+    mixed *= 0x9E3779B97F4A7C15ULL
+    return (mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9ULL
+
+
+cdef uint64_t balance_of(const Plan *plan) noexcept nogil:
+    cdef uint64_t balance = 0
+    cdef int rank = plan.comm.rank, peer, block
+    for peer in range(plan.comm.size):
+        if reads_from(plan, peer, rank):
+            balance += hash_of_block(rank, peer, input_for(plan, peer).size)
+        if (block := next_block_from(plan, peer, -1)) >= 0:
+            balance -= hash_of_block(peer, rank, block_of(plan, plan.receive, block).size)
+    return balance
 
 
 cdef void fail_for_counts(

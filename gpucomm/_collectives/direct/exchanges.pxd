@@ -16,4 +16,5 @@ cdef void read_opening(Meeting *meeting, const Member *member) noexcept nogil
 cdef void send_outcome(
     Operation *operation, Meeting *meeting, Member *member, Result result) noexcept nogil
 # Once every exchange is over. It takes on any failure that a member has told of, and frees it.
-cdef void end_meeting(Operation *operation, Meeting *meeting) noexcept nogil
+# False if it must be called again.
+cdef bint end_meeting(Operation *operation, Meeting *meeting) noexcept nogil

@@ -5,10 +5,13 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport free
 
 from gpucomm._base.counters cimport NOT_EXPORTABLE, count_fallback
-from gpucomm._collectives.direct.buffers cimport export_buffers, list_ranges, release_buffers
+from gpucomm._collectives.direct.buffers cimport (
+    balance_of, export_buffers, list_ranges, release_buffers,
+)
 from gpucomm._collectives.direct.meeting cimport DECLINED, DONE, FAILED, OPENING, Opening, Outcome
 from gpucomm._collectives.direct.reach cimport (
-    candidate, count_candidates, is_among_neighbours, is_relayed_allgather, place_of_kernels,
+    candidate, count_candidates, is_among_neighbours, is_everyone, is_relayed_allgather,
+    place_of_kernels,
 )
 from gpucomm._collectives.direct.readiness cimport has_no_bytes
 from gpucomm._collectives.ordering cimport TRACKS
@@ -16,14 +19,19 @@ from gpucomm._collectives.plan cimport (
     ABLE, UNABLE, UNWILLING, Neighbours, Range, Ways, allocate_or_abort,
 )
 from gpucomm._collectives.schedule.runner cimport count_direct_call
+from gpucomm._driver.context cimport Context
 from gpucomm._driver.table cimport gc_address
-from gpucomm._memory.api cimport IpcHandle
+from gpucomm._memory.api cimport POOL_MEDIUM, POOL_SMALL, IpcHandle, stock_pool
 from gpucomm._mpi.collectives cimport REDUCE_SCATTER, kind_name
 from gpucomm._mpi.table cimport STANDARD, Handle, Status, mpi, post_receive, post_send
 from gpucomm._progress.api cimport (
     TEXT_SIZE, TRANSFER_FAILURE, check_mpi, fail, has_failed, note_peers_gpu, request_is_over,
+    shares_gpu,
 )
 
+from gpucomm._base import settings
+
+cdef bint stands_in_on_host = settings.SHARED_GPU_LIMIT > 0
 cdef size_t SHORT_OPENING = sizeof(Opening) - 3 * sizeof(IpcHandle)
 
 
@@ -123,6 +131,7 @@ cdef bint send_openings(Operation *operation, Meeting *meeting) noexcept nogil:
     if plan.readiness == ABLE and not export_buffers(meeting):
         return False
     own.readiness, own.size, own.digest = plan.readiness, plan.size, digest_of(plan)
+    own.balance = balance_of(plan) if plan.size < 0 and is_everyone(plan) else 0
     own.gpu = 0 if meeting.context == NULL else meeting.context.gpu
     for index in range(meeting.count):
         member = &meeting.members[index]
@@ -164,10 +173,23 @@ cdef void send_outcome(
     )
 
 
-cdef void end_meeting(Operation *operation, Meeting *meeting) noexcept nogil:
+cdef bint is_stocked(const Meeting *meeting) noexcept nogil:
+    """With the pinned memory that later calls will take on a shared GPU, so that one call is enough
+    of a warm-up."""
+    cdef Context *context = meeting.context
+    cdef int index
+    for index in range(meeting.count if stands_in_on_host and context != NULL else 0):
+        if shares_gpu(meeting.plan.comm, meeting.members[index].rank, context.device):
+            return stock_pool(POOL_SMALL, context) and stock_pool(POOL_MEDIUM, context)
+    return True
+
+
+cdef bint end_meeting(Operation *operation, Meeting *meeting) noexcept nogil:
     cdef const Member *member
     cdef bint was_direct = False
     cdef int index
+    if not is_stocked(meeting):
+        return False
     for index in range(meeting.count):
         member = &meeting.members[index]
         if member.heard_outcome.result == DECLINED:
@@ -183,3 +205,4 @@ cdef void end_meeting(Operation *operation, Meeting *meeting) noexcept nogil:
     meeting.plan.mapped, meeting.plan.ways, meeting.plan.way_count = NULL, NULL, 0
     release_buffers(meeting)
     free(meeting)
+    return True

@@ -23,6 +23,7 @@ cdef struct Opening:
     int reads
     int64_t size  # the plan's
     uint64_t digest  # of the other arguments that must match
+    uint64_t balance  # see `balance_of`
     uint64_t gpu
     # The message ends here unless the rank is ABLE.
     IpcHandle input, output, pattern

@@ -16,6 +16,11 @@ cdef inline bint is_among_neighbours(const Plan *plan) noexcept nogil:
     return plan.kind >= NEIGHBOR_ALLGATHER
 
 
+cdef inline bint is_everyone(const Plan *plan) noexcept nogil:
+    """Whether every rank of the communicator meets every other."""
+    return plan.nodes.count == 1 and not is_among_neighbours(plan)
+
+
 cdef inline bint is_relayed_allgather(const Plan *plan) noexcept nogil:
     """Across nodes, whoever has a block writes it to the node's other ranks."""
     return plan.kind in (ALLGATHER, ALLGATHERV) and plan.nodes.count > 1

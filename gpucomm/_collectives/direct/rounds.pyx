@@ -15,13 +15,10 @@ from gpucomm._collectives.direct.meeting cimport (
     CLOSING, CONFIRMING, DECLINED, DONE, FAILED, MAPPING, OPEN, OPENING, OUT_OF_REACH, REACHED,
     Member, Phase, Result,
 )
+from gpucomm._collectives.direct.reach cimport is_everyone
 from gpucomm._collectives.plan cimport ABLE, ON_HOST, Plan
 from gpucomm._mpi.collectives cimport kind_name
 from gpucomm._progress.api cimport FINISHED, MOVED, TRANSFER_FAILURE, WAITING, fail, has_failed
-
-
-cdef inline bint is_everyone(const Plan *plan) noexcept nogil:
-    return plan.nodes.count == 1
 
 
 cdef bint round_is_over(Operation *operation, Meeting *meeting) noexcept nogil:
@@ -59,6 +56,7 @@ cdef bint read_openings(Operation *operation, Meeting *meeting) noexcept nogil:
     """Whether to map the buffers. Every rank has heard the same."""
     cdef Plan *plan = meeting.plan
     cdef bint all_match = True, all_able = True
+    cdef uint64_t balance = 0
     cdef Member *member
     cdef int index
     plan.is_all_on_host = is_everyone(plan)
@@ -66,14 +64,21 @@ cdef bint read_openings(Operation *operation, Meeting *meeting) noexcept nogil:
         member = &meeting.members[index]
         read_opening(meeting, member)
         all_match &= arguments_match(operation, meeting, member)
+        balance += member.heard.balance
         all_able &= member.heard.readiness == ABLE
         plan.is_all_on_host &= member.heard.readiness == ON_HOST
-    plan.sizes_differ = not all_match and is_everyone(plan)
+    for index in range(meeting.count if all_able else 0):
+        check_ranges(operation, meeting, &meeting.members[index])
+    if balance:
+        fail(
+            operation, TRANSFER_FAILURE,
+            "the ranks' counts must match in %s, but some block is longer at one end than at the "
+            "other", kind_name(plan.kind),
+        )
+    plan.sizes_differ = (balance or not all_match) and is_everyone(plan)
     if plan.sizes_differ or not all_able:
         return False
     set_direct(meeting, True)
-    for index in range(meeting.count):
-        check_ranges(operation, meeting, &meeting.members[index])
     for index in range(meeting.count if has_failed(operation) else 0):
         meeting.members[index].stage = REACHED  # it will launch nothing, and say so as it closes
     return True
