@@ -347,6 +347,8 @@ def test_the_program_may_call_mpi_while_the_progress_thread_runs_its_operation(c
     operation, threads, total = MPI.Op.Create(add, commute=True), set(), np.ones(100)
     persistent = comm.Allreduce_init(MPI.IN_PLACE, total, operation)
     for start in (lambda: comm.Iallreduce(MPI.IN_PLACE, total, operation), persistent.Start):
+        comm.Barrier()
+        time.sleep(0.1 * comm.rank)  # so that rank 0's start finds nothing to add yet
         request, deadline = start() or persistent, time.monotonic() + 0.3
         while time.monotonic() < deadline:
             MPI.INT.Create_contiguous(2).Free()

@@ -113,7 +113,9 @@ def test_it_comes_after_every_arrays_stream_and_holds_none_of_them_up(comm):
             with held(stream):
                 stream.fill(slow.address, 5, size)
                 request = comm.Iallreduce(MPI.IN_PLACE, bundle)
-                assert [it.is_idle() for it in streams].count(False) == 1 and not request.Test()
+                for other in set(streams) - {stream}:
+                    other.synchronize()
+                assert not request.Test()
             request.Wait()
             for buffer in buffers:
                 buffer.check(filled(size, 10 if buffer is slow else 2))

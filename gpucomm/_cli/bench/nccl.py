@@ -20,6 +20,7 @@ SYMBOLS = {
 
 class _UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_uint8 * 128),)
+    bytes: "ctypes.Array[ctypes.c_uint8]"
 
 
 def _open_library() -> ctypes.CDLL | None:
