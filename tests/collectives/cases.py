@@ -197,7 +197,7 @@ class Case:
         name, rank, size, messages = self.name, self.comm.rank, self.comm.size, self.messages
         self.unit = unit = messages.basic
         # There MPICH 5.0.2 crashes on a type with gaps at its ends, if the order matters.
-        is_unsafe = name.startswith("Reduce_scatter") and size in (1, 2, 4)
+        is_unsafe = name.startswith("Reduce_scatter") and size in (1, 2, 4, 8)
         if self.op_name == "user" and self.shared.random() < 0.6 and not is_unsafe:
             self.unit = unit = messages.derived(self.shared)
         self.op = composition(unit) if self.op_name == "user" else getattr(MPI, self.op_name)
