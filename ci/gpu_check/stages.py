@@ -219,6 +219,16 @@ PARTS = {
         Stage("collectives", 240, tests("tests/collectives", parallel=True)),
         _bench_on("torch", "bench-collectives-torch", "collectives --only Allreduce --time 3"),
     ),
+    "sharing": (
+        Stage("vmm-contract", 90, tests("tests/contract/test_vmm.py", parallel=False)),
+        Stage("bench-vmm", 60, command("bench vmm --time 3")),
+        Stage("bench-vmm-torch", 60, command("bench vmm --source torch --time 3", needs="torch")),
+        Stage("bench-vmm-jax", 60, command("bench vmm --source jax --time 3", needs="jax")),
+        Stage("bench-share", 60, command("bench share --time 3")),
+        _bench_on("torch", "bench-share-torch", "share --time 3"),
+        Stage("vmm", 180, tests("tests/vmm", parallel=True)),
+        Stage("sharing", 180, tests("tests/sharing", parallel=True)),
+    ),
     "features": (
         Stage("layouts", 180, tests("tests/layouts", parallel=True)),
         Stage("bench-halo", 60, command("bench halo --time 2")),
@@ -226,9 +236,6 @@ PARTS = {
         _bench_on("torch", "bench-halo-torch", "halo --time 2"),
         Stage("objects", 90, tests("tests/objects", parallel=True)),
         Stage("programs", 180, tests("tests/mpi4py_programs", parallel=True)),
-        Stage("sharing", 180, tests("tests/sharing", parallel=True)),
-        Stage("bench-share", 60, command("bench share --time 3")),
-        _bench_on("torch", "bench-share-torch", "share --time 3"),
     ),
     "core": (
         Stage("bench-sweep", 150, command("bench sweep --time 12")),

@@ -121,14 +121,10 @@ cdef void destroy_capsule(object capsule) noexcept:
         delete_unversioned(PyCapsule_GetPointer(capsule, "dltensor"))
 
 
-cdef int check_exportable(Description array, bint versioned) except -1:
+cdef int check_exportable(Description array) except -1:
     cdef int axis
     if array.element.dlpack_bits == 0:
         raise BufferAccessError(f"DLPack has no type for {array.element.name}")
-    if array.readonly and not versioned:
-        raise BufferAccessError(
-            "the array is read-only, which DLPack can say only from version 1.0 (max_version)"
-        )
     for axis in range(array.ndim):
         if array.lengths[axis] > 1 and array.steps[axis] % array.element.itemsize:
             raise BufferAccessError("DLPack needs strides that are whole elements")
@@ -151,8 +147,12 @@ cdef void write_tensor(dl_tensor *tensor, Description array, int64_t *numbers) n
 
 
 def export_capsule(Description array not None, bint versioned) -> object:
-    """A capsule of a device array, which keeps `array` alive until its deleter runs."""
-    check_exportable(array, versioned)
+    """A capsule of a device array, which keeps `array` alive until its deleter runs.
+
+    Only a versioned one can say read-only. The other is given all the same, since JAX asks for no
+    version, and JAX's arrays are the ones that are read-only.
+    """
+    check_exportable(array)
     # One block: the larger of the two headers, then the shape and the strides.
     cdef dl_versioned *block = <dl_versioned *>calloc(
         1, sizeof(dl_versioned) + 2 * array.ndim * sizeof(int64_t))

@@ -13,6 +13,7 @@ cdef enum:
 cdef enum Reason:
     DRIVER_FAILED
     IPC_FAILED  # the driver would not export or open memory
+    VMM_FAILED  # the same for VMM memory, or its socket failed
     NOT_EXPORTABLE
     PEER_CHECK_FAILED
     MAPPINGS_OVER_LIMIT

@@ -26,6 +26,7 @@ cdef struct Fallback:
 cdef dict REASON_NAMES = {
     DRIVER_FAILED: "driver failed",
     IPC_FAILED: "ipc failed",
+    VMM_FAILED: "vmm failed",
     NOT_EXPORTABLE: "not exportable",
     PEER_CHECK_FAILED: "peer check failed",
     MAPPINGS_OVER_LIMIT: "mappings over limit",

@@ -54,7 +54,8 @@ class DriverError(GpucommError, RuntimeError):
         self.name = name
 
     def __str__(self) -> str:
-        summary = f"{self.call} failed with {self.name} ({self.code})"
+        code = self.code if self.code >= 0 else f"errno {-self.code}"
+        summary = f"{self.call} failed with {self.name} ({code})"
         return f"{summary}: {self.args[3]}" if self.args[3] else summary
 
 

@@ -39,6 +39,9 @@ ROUTES = (
     Row("staged", "large", Reach.ALL, Trait.TAKES_HOST_BUFFERS),
 )
 NAMES = tuple(row.name for row in ROUTES)
+# Above every route's bit in a peer's mask. It is dropped if the two cannot map VMM memory, and ipc
+# then stays for other memory.
+MAPS_VMM = 1 << 32
 
 
 def reach_between(rank: int, other: int, *, share_node: bool) -> Reach:

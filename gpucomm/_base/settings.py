@@ -207,7 +207,7 @@ OPEN_TIMEOUT = _declare(
     "GPUCOMM_OPEN_TIMEOUT",
     "30",
     _parse_seconds,
-    "Seconds until opening a shared array fails when its exporter lives but does not answer.",
+    "Seconds to wait for an exporter that lives but does not answer, of a share or of VMM memory.",
 )
 REPORT_WAITS = _declare(
     "GPUCOMM_REPORT_WAITS",

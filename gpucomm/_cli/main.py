@@ -21,10 +21,11 @@ BENCHMARKS: list[Row] = [
         "the staged route, beside each of its three legs alone",
         "bench.p2p:configure_staged",
     ),
+    ("vmm", "messages from VMM memory, beside cudaMalloc's", "bench.vmm:configure"),
     ("collectives", "collectives, beside hand-written staging", "bench.collectives:configure"),
     ("host", "host traffic and driver calls, beside plain mpi4py", "bench.host:configure"),
     ("halo", "the faces of a cube as views, beside packing them by hand", "bench.halo:configure"),
-    ("share", "sharing an array, beside torch.multiprocessing", "bench.share:configure"),
+    ("share", "sharing arrays, beside torch.multiprocessing", "bench.share:configure"),
     ("sweep", "find the best thresholds for this machine", "bench.sweep:configure"),
 ]
 COMMANDS: list[Row] = [

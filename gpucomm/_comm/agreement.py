@@ -20,7 +20,7 @@ from gpucomm._p2p.api import CommState, CommView
 
 # Goes up with every change to _progress/wire.pxd, to what its messages mean, or to a
 # collective's steps.
-WIRE_VERSION = 6
+WIRE_VERSION = 7
 
 THREAD_ADVICE = (
     "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "
@@ -117,7 +117,7 @@ def _routes_to_each_rank(rank: int, nodes: list[int], only: Collection[str] | No
     masks = {
         needed: sum(bit for bit, reach in allowed if needed in reach) for needed in set(reaches)
     }
-    return [masks[needed] for needed in reaches]
+    return [masks[needed] | route_table.MAPS_VMM for needed in reaches]
 
 
 def _register(comm: MPI.Comm, state: CommState) -> CommView:

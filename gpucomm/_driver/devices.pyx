@@ -70,6 +70,11 @@ def current_device() -> int | None:
     return None if context == NULL else context.device
 
 
+def is_in_use(int device) -> bool:
+    """Whether this process has a context there."""
+    return context_in_use(device) != NULL
+
+
 def device_facts(int ordinal) -> tuple[str, bytes, int, tuple[int, int]]:
     """Name, UUID, bytes of memory and compute capability. Creates no context."""
     cdef gc_device device = 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from gpucomm._base.errors import DriverUnavailableError, GpucommError
-from gpucomm._driver.devices import current_device, device_count, device_facts
+from gpucomm._driver.devices import current_device, device_count, device_facts, is_in_use
 from gpucomm._driver.streams import LEGACY_STREAM, OwnedEvent, OwnedStream, stream_handle
 
 # With the pid, this names the process: pids alone repeat across containers.
@@ -164,6 +164,24 @@ class Event:
         if is_default and device not in (None, event.device):
             raise ValueError(f"the stream is on device {device}, and the event on {event.device}")
         event.record(handle)
+
+    def wait(self, stream: object = None) -> None:
+        """Make later work on a stream wait for the latest record. The caller does not wait.
+
+        `stream` is as for `record`, on any device. A default stream that names no device is that of
+        the current one, and also that of the event's own GPU if this process uses that.
+        """
+        handle = LEGACY_STREAM if stream is None else stream_handle(stream)
+        device = stream.device if isinstance(stream, Stream) else _device_named_by(stream)
+        event = self._opened(device)
+        if handle not in (LEGACY_STREAM, _PER_THREAD_STREAM):
+            event.make_wait(handle, None)
+        elif device is not None:
+            event.make_wait(handle, device)
+        else:
+            for each in {current_device() or 0, self._home_device()}:
+                if each is not None and is_in_use(each):
+                    event.make_wait(handle, each)
 
     def query(self) -> bool:
         """Whether the work before the latest record is done."""

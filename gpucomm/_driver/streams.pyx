@@ -3,11 +3,12 @@
 cimport cython
 from libc.string cimport memcpy
 
-from gpucomm._driver.context cimport Context, enter, is_alive, leave
-from gpucomm._driver.devices cimport choose_context, choose_device, make_current
+from gpucomm._driver.context cimport Context, context_of_stream, enter, is_alive, leave
+from gpucomm._driver.devices cimport choose_context, choose_device, make_current, make_current_for
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_STREAM_LEGACY,
-    GC_STREAM_NON_BLOCKING, Fault, check, cu, gc_event, gc_ipc_event, gc_result, gc_stream,
+    GC_STREAM_NON_BLOCKING, Fault, check, cu, driver_error, gc_event, gc_ipc_event, gc_result,
+    gc_stream,
 )
 
 import operator
@@ -163,6 +164,19 @@ cdef class OwnedEvent:
         cdef int entered = enter_or_refuse(self.context)
         with nogil:
             finish(entered, cu.event_record(self.event, <gc_stream>stream), "cuEventRecord")
+
+    def make_wait(self, size_t stream, device) -> None:
+        """`device` is that of a default stream, and else None."""
+        cdef Fault fault
+        cdef Context *context = self.context if device is None else choose_context(device)
+        leave(enter_or_refuse(self.context))
+        if (context := context_of_stream(context, <gc_stream>stream, &fault)) == NULL:
+            raise driver_error(fault)
+        cdef int entered = make_current_for(context, <gc_stream>stream)
+        with nogil:
+            finish(
+                entered, cu.stream_wait_event(<gc_stream>stream, self.event, 0), "cuStreamWaitEvent"
+            )
 
     def query(self) -> bool:
         cdef int entered = enter_or_refuse(self.context)

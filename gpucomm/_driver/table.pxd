@@ -20,6 +20,15 @@ cdef extern from "gpucomm/driver.h" nogil:
         char bytes[64]
     ctypedef struct gc_ipc_event:
         char bytes[64]
+    ctypedef unsigned long long gc_vmm_handle
+    ctypedef struct gc_location:
+        int type, id
+    ctypedef struct gc_access:
+        gc_location location
+        int flags
+    ctypedef struct gc_vmm_properties:
+        int type, handle_types
+        gc_location location
     ctypedef struct gc_rows:
         int type
         void *host
@@ -54,7 +63,10 @@ cdef extern from "gpucomm/driver.h" nogil:
         GC_POINTER_DEVICE_ORDINAL
         GC_POINTER_RANGE_START
         GC_POINTER_RANGE_SIZE
+        GC_POINTER_HANDLE_TYPES
         GC_POINTER_MEMPOOL_HANDLE
+        GC_POINTER_MAPPING_BASE
+        GC_POINTER_BLOCK_ID
         GC_MEMORY_TYPE_HOST
         GC_MEMORY_TYPE_DEVICE
         GC_MEMORY_TYPE_UNIFIED
@@ -69,6 +81,11 @@ cdef extern from "gpucomm/driver.h" nogil:
         GC_EVENT_DISABLE_TIMING
         GC_EVENT_INTERPROCESS
         GC_HOST_REGISTER_PORTABLE
+        GC_ALLOCATION_PINNED
+        GC_LOCATION_DEVICE
+        GC_ACCESS_READ_WRITE
+        GC_HANDLE_DESCRIPTOR
+        GC_HANDLE_FABRIC
         GC_IPC_LAZY_PEER_ACCESS
 
     ctypedef struct gc_driver:
@@ -107,6 +124,8 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*copy_to_device)(gc_address, const void *, size_t, gc_stream) noexcept nogil
         gc_result (*copy_to_host)(void *, gc_address, size_t, gc_stream) noexcept nogil
         gc_result (*copy_on_device)(gc_address, gc_address, size_t, gc_stream) noexcept nogil
+        gc_result (*copy_from_peer)(
+            gc_address, gc_context, gc_address, gc_context, size_t, gc_stream) noexcept nogil
         gc_result (*copy_2d)(const gc_copy_2d *, gc_stream) noexcept nogil
         gc_result (*fill_bytes)(gc_address, unsigned char, size_t, gc_stream) noexcept nogil
         gc_result (*device_alloc)(gc_address *, size_t) noexcept nogil
@@ -130,6 +149,21 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*ipc_export_memory)(gc_ipc_memory *, gc_address) noexcept nogil
         gc_result (*ipc_open_memory)(gc_address *, gc_ipc_memory, unsigned) noexcept nogil
         gc_result (*ipc_close_memory)(gc_address) noexcept nogil
+        gc_result (*address_range)(gc_address *, size_t *, gc_address) noexcept nogil
+        gc_result (*vmm_granularity)(size_t *, const gc_vmm_properties *, int) noexcept nogil
+        gc_result (*vmm_create)(
+            gc_vmm_handle *, size_t, const gc_vmm_properties *, unsigned long long) noexcept nogil
+        gc_result (*vmm_retain)(gc_vmm_handle *, void *) noexcept nogil
+        gc_result (*vmm_release)(gc_vmm_handle) noexcept nogil
+        gc_result (*vmm_export)(void *, gc_vmm_handle, int, unsigned long long) noexcept nogil
+        gc_result (*vmm_import)(gc_vmm_handle *, void *, int) noexcept nogil
+        gc_result (*vmm_reserve)(
+            gc_address *, size_t, size_t, gc_address, unsigned long long) noexcept nogil
+        gc_result (*vmm_unreserve)(gc_address, size_t) noexcept nogil
+        gc_result (*vmm_map)(
+            gc_address, size_t, size_t, gc_vmm_handle, unsigned long long) noexcept nogil
+        gc_result (*vmm_unmap)(gc_address, size_t) noexcept nogil
+        gc_result (*vmm_set_access)(gc_address, size_t, const gc_access *, size_t) noexcept nogil
         gc_result (*ipc_export_event)(gc_ipc_event *, gc_event) noexcept nogil
         gc_result (*ipc_open_event)(gc_event *, gc_ipc_event) noexcept nogil
 
@@ -146,7 +180,7 @@ cdef extern from "gpucomm/driver.h" nogil:
 # driver or of MPI returns that call's own code.
 cdef struct Fault:
     const char *call  # NULL if the code is MPI's
-    gc_result code
+    gc_result code  # or, for a call of the system's, the negative of its errno
 
 # Filled at import and constant afterwards. All entries are NULL unless `driver_loaded`.
 cdef gc_driver cu

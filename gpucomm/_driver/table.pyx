@@ -3,7 +3,7 @@
 Import must not call cuInit: a child forked after it cannot use CUDA.
 """
 
-from libc.string cimport memset
+from libc.string cimport memset, strerror
 from posix.dlfcn cimport RTLD_LOCAL, RTLD_NOW, dlerror, dlopen, dlsym
 from posix.unistd cimport getpid
 
@@ -88,6 +88,8 @@ cdef int load(str choice) except -1:
 
 cdef const char *result_name(gc_result code) noexcept nogil:
     cdef const char *name = NULL
+    if code < 0:
+        return strerror(-code)
     if driver_loaded and cu.error_name(code, &name) == GC_SUCCESS and name != NULL:
         return name
     return "an unknown result"

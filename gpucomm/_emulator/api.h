@@ -34,9 +34,7 @@
     X(POINTER_HOST_ADDRESS, CU_POINTER_ATTRIBUTE_HOST_POINTER, 4) \
     X(POINTER_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, 10) \
     X(ATTACH_HOST, CU_MEM_ATTACH_HOST, 2) \
-    X(ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED, 1) \
-    X(LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE, 1) \
-    X(ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3) \
+    X(ACCESS_READ, CU_MEM_ACCESS_FLAGS_PROT_READ, 1) \
     X(DEVICE_MANAGED_MEMORY, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, 83) \
     X(DEVICE_VMM, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 102) \
     X(DEVICE_POOLS, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 115)
@@ -44,16 +42,7 @@
 enum { EMULATOR_CONSTANTS(GC_DECLARE_CONSTANT) };
 
 typedef struct graph *graph_handle;
-typedef unsigned long long physical_handle;
 typedef void (*host_function)(void *argument);
-typedef struct { int type, id; } memory_location;
-typedef struct { memory_location location; int flags; } memory_access;
-typedef struct {
-    int type, handle_types;
-    memory_location location;
-    void *unused;
-    unsigned char flags[8];
-} memory_properties;
 
 /* In the form of GC_DRIVER_ENTRIES, without fields or capabilities. */
 #define EMULATOR_ENTRIES(X) \
@@ -67,26 +56,9 @@ typedef struct {
     X(, cuStreamBeginCapture_v2, , (gc_stream stream, int mode)) \
     X(, cuStreamEndCapture, , (gc_stream stream, graph_handle *graph)) \
     X(, cuGraphDestroy, , (graph_handle graph)) \
-    X(, cuMemGetAddressRange_v2, , (gc_address *base, size_t *size, gc_address address)) \
     X(, cuMemAllocManaged, , (gc_address *address, size_t size, unsigned flags)) \
     X(, cuMemAllocAsync, , (gc_address *address, size_t size, gc_stream stream)) \
     X(, cuMemFreeAsync, , (gc_address address, gc_stream stream)) \
-    X(, cuMemGetAllocationGranularity, , \
-      (size_t *granularity, const memory_properties *properties, int option)) \
-    X(, cuMemCreate, , \
-      (physical_handle *handle, size_t size, const memory_properties *properties, \
-       unsigned long long flags)) \
-    X(, cuMemRelease, , (physical_handle handle)) \
-    X(, cuMemAddressReserve, , \
-      (gc_address *address, size_t size, size_t alignment, gc_address hint, \
-       unsigned long long flags)) \
-    X(, cuMemAddressFree, , (gc_address address, size_t size)) \
-    X(, cuMemMap, , \
-      (gc_address address, size_t size, size_t offset, physical_handle handle, \
-       unsigned long long flags)) \
-    X(, cuMemUnmap, , (gc_address address, size_t size)) \
-    X(, cuMemSetAccess, , \
-      (gc_address address, size_t size, const memory_access *access, size_t count)) \
     X(, cuPointerGetAttribute, , (void *value, int attribute, gc_address address)) \
     X(, cuMemcpy, , (gc_address target, gc_address source, size_t size)) \
     X(, cuMemcpyAsync, , (gc_address target, gc_address source, size_t size, gc_stream stream)) \

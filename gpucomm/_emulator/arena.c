@@ -30,7 +30,7 @@ static struct ranges reserved;
 static uint32_t *spare_slots, slots_used = 1;
 static size_t spare_count, spare_capacity;
 
-static void *map_sparse(size_t size, int protection, int flags, int fd)
+void *map_sparse(size_t size, int protection, int flags, int fd)
 {
     void *memory = mmap(NULL, size, protection, flags | MAP_NORESERVE, fd, 0);
     if (memory == MAP_FAILED) return NULL;
@@ -127,6 +127,21 @@ void discard_storage(gc_address start, size_t size)
 {
     fallocate(self.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
               (off_t)(SLOTS_SIZE + arena_offset(start)), (off_t)size);
+}
+
+void replace_storage(gc_address start, size_t size, char *pages)
+{
+    /* Neither call leaves a gap, in which a copy that is still running would crash. */
+    char *place = storage_at(NULL, arena_offset(start));
+    void *result = pages ? mremap(pages, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, place)
+                         : mmap(place, size, PROT_READ | PROT_WRITE,
+                                MAP_SHARED | MAP_FIXED | MAP_NORESERVE, self.fd, place - self.file);
+    if (result == MAP_FAILED) {
+        refuse(OPERATING_SYSTEM, "cannot remap storage: %m");
+        abort();
+    }
+    madvise(place, size, MADV_DONTDUMP);
+    madvise(place, size, MADV_DONTFORK);
 }
 
 gc_result new_export(struct export *export, uint32_t type)

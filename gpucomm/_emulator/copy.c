@@ -6,6 +6,9 @@ enum { STAGING_LIMIT = 1 << 20 };
 
 enum side { ON_HOST, ON_DEVICE, ANYWHERE };
 
+/* Who reaches an end, and how. With no context, it is the stream's device. */
+struct use { enum side side; bool writes; gc_context context; };
+
 /* One end of a copy, as it was when the copy was queued. */
 struct end {
     gc_address address;
@@ -14,7 +17,8 @@ struct end {
     size_t span, pitch; /* from the first byte to the last; from one row to the next */
     struct peer *peer;
     bool on_device, remote;
-    int physical_device;
+    int physical_device, accessing_device;
+    bool is_written;
 };
 
 struct copy {
@@ -25,24 +29,28 @@ struct copy {
     char staged[];
 };
 
-/* Whether the range is all usable. Only VMM mappings join up with their neighbours. */
-static bool covers(const struct region *region, gc_address address, size_t size)
+/* Whether the range is all usable, and no newer than that id. Only VMM mappings join up with their neighbours. */
+static bool covers(const struct region *region, const struct end *end, uint64_t newest_id)
 {
     for (;;) {
-        if (region->kind == VMM && !region->vmm.accessible) return false;
-        gc_address end = region->start + region->size;
-        if (size <= end - address) return true;
-        const struct region *next = find_region(end);
+        if (!may_access(region, end->accessing_device, end->is_written) || region->id > newest_id)
+            return false;
+        gc_address limit = region->start + region->size;
+        if (end->span <= limit - end->address) return true;
+        const struct region *next = find_region(limit);
         if (region->kind != VMM || next == NULL || next->kind != VMM) return false;
         region = next;
     }
 }
 
-static gc_result find_end(struct end *end, gc_address address, size_t size, enum side side,
+static gc_result find_end(struct end *end, gc_address address, size_t size, struct use use,
                           const struct stream *stream)
 {
     const struct region *region = find_region(address);
+    enum side side = use.side;
     *end = (struct end){.address = address, .bytes = (char *)address, .span = size};
+    end->accessing_device = (use.context ? use.context : stream->context)->device;
+    end->is_written = use.writes;
     end->physical_device = region == NULL ? -1 : physical_device_of(region);
     if (region == NULL) {
         if (side != ON_DEVICE && address != 0 && !in_arena(address)) return GC_SUCCESS;
@@ -52,23 +60,27 @@ static gc_result find_end(struct end *end, gc_address address, size_t size, enum
     if (side == ON_DEVICE ? pinned : side == ON_HOST && in_arena(address))
         return refuse(GC_INVALID_VALUE, "%#llx is %s memory, and the call needs the other kind",
                       address, pinned ? "host" : "device");
-    if (!covers(region, address, size))
+    if (!may_access(region, end->accessing_device, use.writes))
+        return refuse(GC_INVALID_VALUE, "device %d may not %s the memory at %#llx",
+                      end->accessing_device, use.writes ? "write" : "read", address);
+    if (!covers(region, end, UINT64_MAX))
         return refuse(GC_INVALID_VALUE, "%zu bytes at offset %llu overrun the %zu usable at %#llx",
                       size, address - region->start, region->size, region->start);
     end->region_id = region->id;
     end->bytes = region->bytes + (address - region->start);
     end->peer = region->import.peer;
     end->on_device = !pinned && side != ON_HOST;
-    end->remote = end->peer || (in_arena(address) && region->device != stream->context->device);
+    end->remote =
+        is_imported(region) || (in_arena(address) && region->device != stream->context->device);
     return GC_SUCCESS;
 }
 
-static bool is_intact(const struct end *end)
+static bool is_intact(const struct end *end, uint64_t operation_id)
 {
     if (end->region_id == 0) return true;
     const struct region *region = find_region(end->address);
     const char *why;
-    if (region == NULL || region->id != end->region_id || !covers(region, end->address, end->span))
+    if (region == NULL || region->id != end->region_id || !covers(region, end, operation_id))
         why = "was freed or closed under it";
     else if (is_stale(region))
         why = "its exporter has freed";
@@ -81,8 +93,8 @@ static bool is_intact(const struct end *end)
 
 static bool may_run(const struct copy *copy)
 {
-    return !is_dropped(copy->operation.id) && is_intact(&copy->target) &&
-           is_intact(&copy->source);
+    uint64_t id = copy->operation.id;
+    return !is_dropped(id) && is_intact(&copy->target, id) && is_intact(&copy->source, id);
 }
 
 static void copy_row(char *target, const char *source, size_t size, bool corrupt)
@@ -135,16 +147,16 @@ static void count_copy(const struct end *target, const struct end *source, size_
 /* Blocks wherever CUDA may, and returns as early as CUDA may: with pageable memory the caller
  * waits for the stream's earlier work, yet a small upload has not landed on return; a
  * synchronous copy between device addresses does not wait at all. */
-static gc_result start_copy(gc_address to, enum side to_side, gc_address from, enum side from_side,
-                            size_t size, gc_stream handle, bool synchronous)
+static gc_result copy_between(gc_address to, struct use to_use, gc_address from, struct use from_use,
+                              size_t size, gc_stream handle, bool synchronous)
 {
     await_releases();
     struct stream *stream;
     struct end target, source;
     TRY(find_stream_for_work(handle, &stream));
     if (size == 0) return GC_SUCCESS;
-    TRY(find_end(&target, to, size, to_side, stream));
-    TRY(find_end(&source, from, size, from_side, stream));
+    TRY(find_end(&target, to, size, to_use, stream));
+    TRY(find_end(&source, from, size, from_use, stream));
     if ((to < from ? from - to : to - from) < size)
         return refuse(GC_INVALID_VALUE, "the source and the target overlap");
     if (stream->capture.status) return GC_SUCCESS;
@@ -166,6 +178,13 @@ static gc_result start_copy(gc_address to, enum side to_side, gc_address from, e
     return blocks ? await_mark(mark_stream(stream)) : GC_SUCCESS;
 }
 
+static gc_result start_copy(gc_address to, enum side to_side, gc_address from, enum side from_side,
+                            size_t size, gc_stream handle, bool synchronous)
+{
+    return copy_between(to, (struct use){to_side, true, NULL}, from,
+                        (struct use){from_side, false, NULL}, size, handle, synchronous);
+}
+
 static gc_result start_fill(gc_address to, unsigned char value, size_t size, gc_stream handle)
 {
     struct stream *stream;
@@ -173,7 +192,8 @@ static gc_result start_fill(gc_address to, unsigned char value, size_t size, gc_
     TRY(find_stream_for_work(handle, &stream));
     if (size == 0) return GC_SUCCESS;
     /* A device can fill pinned memory too. */
-    TRY(find_end(&target, to, size, find_region(to) ? ANYWHERE : ON_DEVICE, stream));
+    struct use use = {find_region(to) ? ANYWHERE : ON_DEVICE, true, NULL};
+    TRY(find_end(&target, to, size, use, stream));
     if (stream->capture.status) return GC_SUCCESS;
     struct copy *copy = allocate(sizeof(*copy));
     *copy = (struct copy){.target = target, .size = size, .value = value};
@@ -191,9 +211,10 @@ static gc_result find_rows(struct end *end, const gc_rows *rows, const gc_copy_2
     if (rows->pitch < shape->width || rows->pitch > INT32_MAX)
         return refuse(GC_INVALID_VALUE, "rows of %zu bytes cannot have a pitch of %zu",
                       shape->width, rows->pitch);
+    enum side side = on_host ? ON_HOST : on_device ? ON_DEVICE : ANYWHERE;
     TRY(find_end(end, on_host ? (gc_address)rows->host : rows->device,
                  (shape->height - 1) * rows->pitch + shape->width,
-                 on_host ? ON_HOST : on_device ? ON_DEVICE : ANYWHERE, stream));
+                 (struct use){side, rows == &shape->target, NULL}, stream));
     end->pitch = rows->pitch;
     return GC_SUCCESS;
 }
@@ -240,6 +261,17 @@ gc_result cuMemcpyDtoDAsync_v2(gc_address target, gc_address source, size_t size
 {
     ENTER(cuMemcpyDtoDAsync_v2, CONTEXT);
     return start_copy(target, ON_DEVICE, source, ON_DEVICE, size, stream, false);
+}
+
+/* The one copy that needs no access by one device to the other's memory. */
+gc_result cuMemcpyPeerAsync(gc_address target, gc_context target_context, gc_address source,
+                            gc_context source_context, size_t size, gc_stream stream)
+{
+    ENTER(cuMemcpyPeerAsync, CONTEXT);
+    if (!target_context || !source_context || !target_context->id || !source_context->id)
+        return GC_INVALID_CONTEXT;
+    return copy_between(target, (struct use){ON_DEVICE, true, target_context}, source,
+                        (struct use){ON_DEVICE, false, source_context}, size, stream, false);
 }
 
 gc_result cuMemcpy(gc_address target, gc_address source, size_t size)

@@ -86,7 +86,7 @@ extern gc_result sticky_error;
 /* Whether a sticky error has struck since the work was queued, even one that has been cleared. */
 bool is_dropped(uint64_t operation_id);
 extern bool corrupt_peer_copies, corrupt_peer_loads, corrupt_peer_stores;
-extern bool deny_hidden_devices, opens_wait;
+extern bool deny_hidden_devices, opens_wait, reused_vmm_ids;
 
 gc_result add_faults(const char *text);
 gc_result injected_fault(enum call call);
@@ -248,6 +248,10 @@ uint64_t arena_offset(gc_address address);
 char *storage_at(const struct peer *peer, uint64_t offset);
 struct slot *slot_at(const struct peer *peer, uint32_t slot);
 void discard_storage(gc_address start, size_t size);
+/* Makes a shared mapping's pages those addresses' storage, or with NULL the file's again. */
+void replace_storage(gc_address start, size_t size, char *pages);
+/* NULL if the system refuses. A file's mapping is not inherited by a forked child. */
+void *map_sparse(size_t size, int protection, int flags, int fd);
 
 gc_result new_export(struct export *export, uint32_t type);
 void recycle_slot(uint32_t slot);
@@ -273,7 +277,7 @@ struct region {
     char *bytes;          /* where the emulator itself reads and writes it */
     struct export export; /* DEVICE once exported, and IMPORTED */
     bool freeing;         /* POOL: cuMemFreeAsync has been called */
-    struct { struct range reservation; struct physical *physical; bool accessible; } vmm;
+    struct { struct range reservation; struct physical *physical; char access[MAX_DEVICES]; } vmm;
     struct { struct peer *peer; uint64_t offset; int opens, physical_device; } import;
 };
 
@@ -282,6 +286,11 @@ extern struct ranges regions;
 struct region *find_region(gc_address address);
 /* Where its bytes are; -1 for the host. */
 int physical_device_of(const struct region *region);
+/* Whether a device has the right to read it, or to write it too. Only pool and VMM memory have
+ * rights by device. */
+bool may_access(const struct region *region, int device, bool writes);
+/* Whether it is another process's memory. */
+bool is_imported(const struct region *region);
 struct region *add_region(enum kind kind, gc_address start, size_t size, gc_context context);
 gc_result charge_device(int device, size_t size);
 void refund_device(int device, size_t size);
@@ -299,6 +308,24 @@ void release_unclaimed(void);
 bool is_stale(const struct region *region);
 /* Undoes a mapping that is no longer in `regions`, and frees it. */
 void destroy_mapping(struct region *region);
+
+/* physical.c: the memory behind VMM handles */
+
+struct physical {
+    uint64_t id;
+    size_t size;
+    int device, physical_device; /* an import's device may have no ordinal, and is then -1 */
+    int handle_types, references;
+    bool is_import;
+    int fd;      /* -1 unless it can be exported */
+    char *pages; /* NULL once it is only held for its importers */
+    struct physical *next; /* among those with a descriptor */
+};
+
+void release_physical(struct physical *physical);
+/* Frees what its last importer has let go of. */
+void release_unimported(void);
+void forget_physicals(void);
 
 #pragma GCC visibility pop
 

@@ -96,6 +96,7 @@ static void after_fork_in_child(void)
     if (phase == RUNNING) {
         phase = FORKED;
         forget_arena();
+        forget_physicals();
     }
     pthread_mutex_unlock(&lock);
 }

@@ -6,7 +6,7 @@
 gc_result sticky_error;
 static uint64_t last_revival;
 bool corrupt_peer_copies, corrupt_peer_loads, corrupt_peer_stores;
-bool deny_hidden_devices, opens_wait;
+bool deny_hidden_devices, opens_wait, reused_vmm_ids;
 
 static const struct { const char *name; bool *is_on; } named[] = {
     {"corrupt-peer-copies", &corrupt_peer_copies},
@@ -14,6 +14,7 @@ static const struct { const char *name; bool *is_on; } named[] = {
     {"corrupt-peer-stores", &corrupt_peer_stores},
     {"deny-hidden-devices", &deny_hidden_devices},
     {"opens-wait", &opens_wait},
+    {"reused-vmm-ids", &reused_vmm_ids},
 };
 
 static struct fault {
@@ -50,7 +51,8 @@ static gc_result add_fault(const char *text)
     if (end == 0 || text[end] != '\0' || atoi(code) == 0 || (nth[0] && atoi(nth) == 0))
         return refuse(GC_INVALID_VALUE,
                       "the fault '%s' is not SYMBOL=CODE, SYMBOL=CODE@NTH, corrupt-peer-copies, "
-                      "corrupt-peer-loads, corrupt-peer-stores, deny-hidden-devices or opens-wait",
+                      "corrupt-peer-loads, corrupt-peer-stores, deny-hidden-devices, opens-wait or "
+                      "reused-vmm-ids",
                       text);
     enum call call = find_call(name);
     if (call == CALL_COUNT) return refuse(GC_INVALID_VALUE, "no entry is named %s", name);

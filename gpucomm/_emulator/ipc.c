@@ -26,6 +26,7 @@ void withdraw_export(const struct region *region)
 
 void release_unclaimed(void)
 {
+    release_unimported();
     for (size_t i = held_count; i-- > 0;) {
         if (is_slot_claimed(held[i].slot)) continue;
         recycle_slot(held[i].slot);

@@ -10,6 +10,7 @@ struct window {
     uint64_t region_id;
     char *bytes;
     struct peer *peer;
+    bool is_imported, is_writable;
     int physical_device; /* that has the memory; -1 for the host's */
     long long loaded, stored; /* bytes */
 };
@@ -39,6 +40,8 @@ static void close_windows(struct launch *launch)
         const struct region *region = find_region(window->start);
         if (region == NULL || region->id != window->region_id || is_stale(region))
             fail_launch(launch, ILLEGAL_ADDRESS, window->start, "which was freed under it");
+        if (window->stored && !window->is_writable)
+            fail_launch(launch, ILLEGAL_ADDRESS, window->start, "which its device may only read");
         int here = physical_device[launch->context->device];
         count_traffic(window->physical_device, here, window->loaded);
         count_traffic(here, window->physical_device, window->stored);
@@ -61,8 +64,8 @@ static const char *why_forbidden(const struct launch *launch, const struct regio
         return "which is registered memory, whose address on the device may differ";
     case VMM:
     case POOL:
-        if (region->kind == VMM && !region->vmm.accessible) return "which is not accessible";
-        return region->device == launch->context->device ? NULL : "which is another device's";
+        if (may_access(region, launch->context->device, false)) return NULL;
+        return "to which its device has no access";
     default:
         return region->context == launch->context ? NULL : "which is another context's";
     }
@@ -82,8 +85,10 @@ static struct window *open_window(struct launch *launch, gc_address address, siz
         fail_launch(launch, ILLEGAL_ADDRESS, address, why);
     } else {
         window = &launch->windows[launch->window_count++];
-        *window = (struct window){region->start, region->size, region->id, region->bytes,
-                                  region->import.peer, physical_device_of(region), 0, 0};
+        *window = (struct window){
+            region->start, region->size, region->id, region->bytes, region->import.peer,
+            is_imported(region), may_access(region, launch->context->device, true),
+            physical_device_of(region), 0, 0};
         if (region->import.peer != NULL) retain_peer(region->import.peer);
     }
     pthread_mutex_unlock(&lock);
@@ -121,7 +126,7 @@ static inline void *load(void *value, gc_address address, size_t size)
     if (window == NULL) return value;
     memcpy(value, window->bytes + (address - window->start), size);
     window->loaded += size;
-    if (launch->corrupts_loads && window->peer != NULL) invert(value, size);
+    if (launch->corrupts_loads && window->is_imported) invert(value, size);
     return value;
 }
 
@@ -130,7 +135,7 @@ static inline void store(gc_address address, void *value, size_t size)
     struct launch *launch = running;
     struct window *window = reach(launch, address, size);
     if (window == NULL) return;
-    if (launch->corrupts_stores && window->peer != NULL) invert(value, size);
+    if (launch->corrupts_stores && window->is_imported) invert(value, size);
     memcpy(window->bytes + (address - window->start), value, size);
     window->stored += size;
 }

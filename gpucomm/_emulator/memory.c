@@ -264,5 +264,18 @@ int physical_device_of(const struct region *region)
 {
     if (region->kind == PINNED || region->kind == REGISTERED) return -1;
     if (region->kind == IMPORTED) return region->import.physical_device;
+    if (region->kind == VMM) return region->vmm.physical->physical_device;
     return physical_device[region->device];
+}
+
+bool may_access(const struct region *region, int device, bool writes)
+{
+    if (region->kind == VMM)
+        return region->vmm.access[device] >= (writes ? GC_ACCESS_READ_WRITE : ACCESS_READ);
+    return region->kind != POOL || region->device == device;
+}
+
+bool is_imported(const struct region *region)
+{
+    return region->kind == IMPORTED || (region->kind == VMM && region->vmm.physical->is_import);
 }

@@ -35,7 +35,15 @@ static gc_result read_attribute(const struct region *region, int attribute, gc_a
     case POINTER_HOST_ADDRESS:
         return put_64(value, in_arena(address) ? 0 : address);
     case GC_POINTER_BUFFER_ID:
-        return put_64(value, region->id);
+    case GC_POINTER_BLOCK_ID:
+        if (region->kind != VMM) return put_64(value, region->id);
+        if (reused_vmm_ids) return put_64(value, region->start);
+        return put_64(value, attribute == GC_POINTER_BLOCK_ID ? region->vmm.physical->id
+                                                              : region->id);
+    case GC_POINTER_HANDLE_TYPES:
+        return put_64(value, region->kind == VMM ? region->vmm.physical->handle_types : 0);
+    case GC_POINTER_MAPPING_BASE:
+        return put_64(value, region->start);
     case GC_POINTER_IS_MANAGED:
         return put_32(value, region->kind == MANAGED);
     case GC_POINTER_DEVICE_ORDINAL:

@@ -9,8 +9,10 @@ from gpucomm._driver.devices cimport (
     choose_context, choose_device, context_at, make_current, make_current_for,
 )
 from gpucomm._driver.table cimport (
-    GC_STREAM_LEGACY, Fault, check, cu, driver_error, gc_address, gc_result, gc_stream,
+    GC_NOT_SUPPORTED, GC_STREAM_LEGACY, Fault, check, cu, driver_error, gc_address, gc_result,
+    gc_stream,
 )
+from gpucomm._driver.vmm cimport Reservation, allocate_pieces, free_reservation
 
 
 @cython.final
@@ -41,6 +43,38 @@ cdef class Allocation:
         if self.address != 0:
             with nogil:
                 free_memory(self.context, self.address)
+
+
+@cython.final
+cdef class VmmAllocation:
+    """Exportable pieces, as the frameworks' allocators make them. Freeing them waits for nothing."""
+
+    cdef Reservation reservation
+    cdef Context *context
+
+    def __init__(self, size_t size, size_t piece_size, device):
+        cdef Fault fault
+        cdef int result
+        self.context = choose_context(choose_device(device))
+        if cu.vmm_create == NULL:
+            check(GC_NOT_SUPPORTED, "cuMemCreate")
+        cdef int entered = make_current(self.context)
+        with nogil:
+            result = allocate_pieces(
+                &self.reservation, self.context.device, size, piece_size, &fault
+            )
+            leave(entered)
+        if result < 0:
+            raise driver_error(fault)
+
+    @property
+    def address(self):
+        return self.reservation.base
+
+    def __dealloc__(self):
+        if self.reservation.size:
+            with nogil:
+                free_reservation(self.context, &self.reservation)
 
 
 cdef int copy(gc_address device, size_t host, size_t size, bint to_device) except -1:

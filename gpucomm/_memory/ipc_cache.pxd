@@ -14,9 +14,9 @@ cdef struct MappingRequest:
 
 # Everything here is safe on any thread without the GIL.
 
-# Maps another process's allocation into `context`; a cache hit costs no driver call. NULL means
-# that `fault` is set. Other mappings may be in the way, and closing them waits for the GPU. Unless
-# it `may_close`, this leaves that to the eviction thread, and fails with ALREADY_MAPPED or
+# Maps another process's allocation or span into `context`; a cache hit costs no driver call. NULL
+# means that `fault` is set. Other mappings may be in the way, and closing them waits for the GPU.
+# Unless it `may_close`, this leaves that to the eviction thread, and fails with ALREADY_MAPPED or
 # OUT_OF_MEMORY.
 cdef Mapping *acquire_mapping(
     const IpcHandle *ipc_handle, Context *context, bint may_close, Fault *fault) noexcept nogil

@@ -17,8 +17,10 @@ from gpucomm._driver.table cimport (
     GC_ALREADY_MAPPED, GC_CAPTURE_IMPLICIT, GC_IPC_LAZY_PEER_ACCESS, GC_NOT_READY, GC_NOT_SUPPORTED,
     GC_OUT_OF_MEMORY, GC_STREAM_LEGACY, cu, failed,
 )
+from gpucomm._driver.vmm cimport Reservation, free_reservation
 from gpucomm._driver.worker cimport assert_may_block, is_idle, poll_job, start_job
-from gpucomm._memory.ipc_handle cimport process_identity
+from gpucomm._memory.ipc_handle cimport is_span, process_identity
+from gpucomm._memory.vmm_socket cimport map_span
 
 import atexit
 
@@ -33,7 +35,7 @@ cdef struct Cache:
     Mapping *oldest_idle
     Mapping *newest_idle
     int64_t mappings, mapped_bytes, idle_bytes
-    int64_t spare_bytes  # idle, and no peer's latest
+    int64_t spare_bytes  # idle, and neither an arena nor a peer's latest
     int64_t hits, opens, closes
     int closes_under_way
     int unwanted
@@ -53,10 +55,12 @@ cdef bint is_from_same_peer(const Mapping *idle, const IpcHandle *wanted) noexce
 
 
 cdef bint is_stale(const Mapping *idle, const IpcHandle *wanted) noexcept nogil:
-    """Two allocations of one process overlap only if the older was freed."""
+    """Two allocations of one process overlap only if the older was freed. Spans may share pieces,
+    and are never in the way."""
     return (
         idle.source.process == wanted.process
         and idle.source.buffer_id != wanted.buffer_id
+        and not (is_span(idle.source.buffer_id) and is_span(wanted.buffer_id))
         and idle.source.base < wanted.base + wanted.size
         and wanted.base < idle.source.base + idle.source.size
     )
@@ -99,6 +103,26 @@ cdef void await_closes() noexcept nogil:
         pthread_cond_wait(&cache.changed, &cache.lock)
 
 
+cdef int map_source(Mapping *mapping, Fault *fault) noexcept nogil:
+    if is_span(mapping.source.buffer_id):
+        if cu.vmm_import == NULL:
+            return -failed(GC_NOT_SUPPORTED, "cuMemImportFromShareableHandle", fault)
+        return map_span(&mapping.source, mapping.context, &mapping.base, fault)
+    if cu.ipc_open_memory == NULL:
+        return -failed(GC_NOT_SUPPORTED, "cuIpcOpenMemHandle", fault)
+    return -failed(
+        cu.ipc_open_memory(&mapping.base, mapping.source.key.cuda_ipc, GC_IPC_LAZY_PEER_ACCESS),
+        "cuIpcOpenMemHandle", fault,
+    )
+
+
+cdef int unmap_source(const Mapping *mapping) noexcept nogil:
+    cdef Reservation whole = Reservation(mapping.base, mapping.source.size, mapping.source.size)
+    if is_span(mapping.source.buffer_id):
+        return free_reservation(<Context *>mapping.context, &whole)
+    return close_mapping(<Context *>mapping.context, mapping.base)
+
+
 cdef int try_open(Mapping *mapping, Fault *fault) noexcept nogil:
     cdef bint opened = False
     cdef int capture_mode
@@ -107,10 +131,7 @@ cdef int try_open(Mapping *mapping, Fault *fault) noexcept nogil:
     cdef int entered = enter(mapping.context, fault)
     if entered != -1:
         capture_mode = relax_capture()
-        opened = not failed(
-            cu.ipc_open_memory(&mapping.base, mapping.source.handle, GC_IPC_LAZY_PEER_ACCESS),
-            "cuIpcOpenMemHandle", fault,
-        )
+        opened = map_source(mapping, fault) == 0
         restore_capture(capture_mode)
         leave(entered)
     if opened:
@@ -151,9 +172,6 @@ cdef int open_without_closes(Mapping *mapping, Fault *fault) noexcept nogil:
 cdef Mapping *add_unopened(
     const IpcHandle *ipc_handle, Context *context, bint may_close, Fault *fault,
 ) noexcept nogil:
-    if cu.ipc_open_memory == NULL:
-        failed(GC_NOT_SUPPORTED, "cuIpcOpenMemHandle", fault)
-        return NULL
     cdef Mapping *mapping = add_entry(ipc_handle, context)
     if mapping == NULL:
         failed(GC_OUT_OF_MEMORY, "calloc", fault)
@@ -341,6 +359,7 @@ cdef enum:
     BUCKET_BITS = 14
     BUCKET_COUNT = 1 << BUCKET_BITS
     LEAST_BACKLOG = 64 << 20
+    SMALLEST_ARENA = 1 << 30
 
 cdef uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15ULL
 cdef int64_t spare_limit = settings.IPC_CACHE_LIMIT
@@ -381,6 +400,7 @@ cdef Exporter **link_to_exporter(uint64_t process) noexcept nogil:
 
 
 cdef Mapping *add_entry(const IpcHandle *source, Context *context) noexcept nogil:
+    """One that is `changing`. NULL if memory ran out."""
     cdef Mapping *mapping = <Mapping *>calloc(1, sizeof(Mapping))
     cdef Exporter **exporter = link_to_exporter(source.process)
     if mapping != NULL and exporter[0] == NULL:
@@ -410,6 +430,19 @@ cdef void remove_entry(Mapping *mapping) noexcept nogil:
     pthread_cond_broadcast(&cache.changed)
 
 
+cdef inline bint is_arena(const IpcHandle *source) noexcept nogil:
+    """JAX has most of a GPU in one piece, which it never frees, and which is slow to map. So the
+    limit does not count such a piece."""
+    return (
+        is_span(source.buffer_id) and source.key.span.piece_count == 1
+        and source.size >= SMALLEST_ARENA
+    )
+
+
+cdef inline bint is_spare(const Mapping *idle) noexcept nogil:
+    return idle.exporter.latest != idle and not is_arena(&idle.source)
+
+
 cdef void begin_idling(Mapping *mapping) noexcept nogil:
     mapping.idle_since = monotonic_seconds()
     mapping.older = cache.newest_idle
@@ -417,6 +450,8 @@ cdef void begin_idling(Mapping *mapping) noexcept nogil:
     (&cache.oldest_idle if mapping.older == NULL else &mapping.older.newer)[0] = mapping
     cache.newest_idle = mapping
     cache.idle_bytes += mapping.source.size
+    if is_arena(&mapping.source):
+        return
     if mapping.exporter.latest != NULL:
         cache.spare_bytes += mapping.exporter.latest.source.size
     mapping.exporter.latest = mapping
@@ -426,14 +461,13 @@ cdef void end_idling(Mapping *mapping) noexcept nogil:
     (&cache.oldest_idle if mapping.older == NULL else &mapping.older.newer)[0] = mapping.newer
     (&cache.newest_idle if mapping.newer == NULL else &mapping.newer.older)[0] = mapping.older
     cache.idle_bytes -= mapping.source.size
-    if mapping.exporter.latest == mapping:
-        mapping.exporter.latest = NULL
-    else:
+    if is_spare(mapping):
         cache.spare_bytes -= mapping.source.size
+    elif mapping.exporter.latest == mapping:
+        mapping.exporter.latest = NULL
 
 
 cdef void set_unwanted(Mapping *mapping, bint is_unwanted) noexcept nogil:
-    """One that is `changing`. NULL if memory ran out."""
     if is_unwanted != (mapping.unwanted_since != 0):
         cache.unwanted += 1 if is_unwanted else -1
         mapping.unwanted_since = monotonic_seconds() if is_unwanted else 0
@@ -450,7 +484,7 @@ cdef Mapping *first_over_limit() noexcept nogil:
     if cache.spare_bytes <= spare_limit:
         return NULL
     cdef Mapping *mapping = cache.oldest_idle
-    while mapping.exporter.latest == mapping:
+    while not is_spare(mapping):
         mapping = mapping.newer
     return mapping
 
@@ -460,7 +494,7 @@ cdef void close_unused(Mapping *mapping) noexcept nogil:
     mapping.changing = True
     cache.closes_under_way += 1
     pthread_mutex_unlock(&cache.lock)
-    if close_mapping(mapping.context, mapping.base) == 0:
+    if unmap_source(mapping) == 0:
         log(LOG_DEBUG, "ipc: closed the mapping at 0x%llx", mapping.base)
     else:
         log(LOG_DEBUG, "ipc: the driver would not close the mapping at 0x%llx", mapping.base)

@@ -1,15 +1,32 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
-from gpucomm._driver.context cimport Context
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport Fault, gc_address, gc_ipc_memory
 
 
-# All that another process needs to map one allocation. Plain bytes, so it can travel.
+cdef enum:
+    # Set in the id of a span. The driver's ids count up from zero, and never reach it.
+    SPAN_BIT = 62
+    SECRET_SIZE = 16
+
+
+# A span is a run of whole pieces of VMM memory. Its exporter gives them to whoever has the secret.
+cdef struct SpanKey:
+    char secret[<int>SECRET_SIZE]
+    int64_t piece_count
+
+
+cdef union IpcKey:
+    gc_ipc_memory cuda_ipc
+    SpanKey span
+
+
+# All that another process needs to map one allocation, or one span. Plain bytes, so it can travel.
+# Its layout is part of version 1 of sharing's format.
 cdef struct IpcHandle:
-    gc_ipc_memory handle
+    IpcKey key
     uint64_t process  # the exporter's `process_identity`
-    uint64_t buffer_id
+    uint64_t buffer_id  # never reused by that process
     gc_address base  # in the exporter
     uint64_t size
 
@@ -22,13 +39,5 @@ cdef uint64_t process_identity() noexcept nogil
 cdef int export_memory(const Memory *memory, IpcHandle *ipc_handle, Fault *fault) noexcept nogil
 
 
-# Asks a process to close its mapping of that allocation, or with 0 all that it can spare. It fails
-# if the process cannot be reached.
-ctypedef int (*Notifier)(uint64_t process, uint64_t buffer_id) noexcept nogil
-
-
-# Call after each use by which that process may have mapped the allocation. Safe on any thread.
-cdef void add_importer(
-    uint64_t process, const IpcHandle *ipc_handle, Context *context) noexcept nogil
-# For one thread alone, about once a second. It calls the driver, so not with the progress lock.
-cdef void check_exports(Notifier notify) noexcept nogil
+cdef inline bint is_span(uint64_t buffer_id) noexcept nogil:
+    return buffer_id >> SPAN_BIT != 0

@@ -8,7 +8,7 @@ Each state is a function, and `operation.advance` points at the current one: `aw
 from libc.stdlib cimport calloc
 from libc.string cimport memset, strncpy
 
-from gpucomm._base.counters cimport NOT_ALLOWED, PEER_CHECK_FAILED, RECEIVES_ON_HOST
+from gpucomm._base.counters cimport NOT_ALLOWED, PEER_CHECK_FAILED, RECEIVES_ON_HOST, VMM_FAILED
 from gpucomm._base.threads cimport (
     acquire, assert_held, assert_that, atomic_add, atomic_exchange, atomic_load, atomic_store,
     monotonic_seconds, release,
@@ -32,7 +32,7 @@ from gpucomm._progress.api cimport (
 )
 from gpucomm._routes.api cimport (
     PeerCheck, Refusal, Route, Transfer, awaits_pattern, check_peer, count_refusal, enter_route,
-    find_route, leave_route, pass_to_route, refuse, route_bit, routes_between_gpus,
+    find_route, leave_route, maps_vmm, pass_to_route, refuse, route_bit, routes_between_gpus,
     routes_into_host_buffers,
 )
 
@@ -156,6 +156,8 @@ cdef Progress send_nack(Receive *receive, const Refusal *refusal) noexcept nogil
     cdef int64_t dropped = route_bit(transfer.route) if refusal.is_lasting else 0
     if refusal.reason == PEER_CHECK_FAILED:
         dropped = routes_between_gpus
+    elif refusal.reason == VMM_FAILED and refusal.is_lasting:
+        dropped = maps_vmm
     count_refusal(transfer.route.id, refusal, shown)
     drop_routes(receive.args.comm, transfer.peer.rank, dropped)
     leave_route(transfer)

@@ -131,6 +131,7 @@ cdef Operation *prepare_rendezvous_send(const Arguments *args) noexcept nogil:
         and record_ready_event(operation, buffer.stream, &transfer.ready_event) == 0
     ):
         transfer.address, transfer.memory = buffer.address, &buffer.memory
+        transfer.size = buffer.size
         transfer.order = place_in_stream(buffer.stream, operation.context)
         if choose_route(send) == FINISHED:
             operation.advance = await_posting

@@ -44,11 +44,11 @@ cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexc
 # The rest is for any thread.
 
 # Queues a copy in the direction that the role names, and marks its end. A null stream means the
-# internal one. Returns -1, with nothing left running, on a fault.
+# internal one. With `source_context`, this context's GPU needs no access to the source. Returns -1,
+# with nothing left running, on a fault.
 cdef int start_copy(
     Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
-    size_t size,
-    Event *event, Fault *fault) noexcept nogil
+    size_t size, Event *event, Fault *fault, Context *source_context=*) noexcept nogil
 # Marks the end of work that has just been queued in the stream, whose context must be current.
 # Returns -1, with nothing left running, on a fault.
 cdef int record_done_event(

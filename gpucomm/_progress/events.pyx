@@ -112,8 +112,7 @@ cdef int bind_to_stream(
 
 cdef int copy_and_record(
     Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
-    size_t size,
-    Event *event, Fault *fault,
+    size_t size, Event *event, Fault *fault, Context *source_context,
 ) noexcept nogil:
     cdef gc_address target_address = <gc_address><size_t>target
     cdef gc_address source_address = <gc_address><size_t>source
@@ -124,6 +123,11 @@ cdef int copy_and_record(
     elif role == UPLOAD_STREAM:
         code = cu.copy_to_device(target_address, source, size, stream)
         failed(code, "cuMemcpyHtoDAsync", fault)
+    elif source_context != NULL:
+        code = cu.copy_from_peer(
+            target_address, context.handle, source_address, source_context.handle, size, stream
+        )
+        failed(code, "cuMemcpyPeerAsync", fault)
     else:
         code = cu.copy_on_device(target_address, source_address, size, stream)
         failed(code, "cuMemcpyDtoDAsync", fault)
@@ -143,8 +147,7 @@ cdef int record_done_event(
 
 cdef int start_copy(
     Context *context, StreamRole role, gc_stream stream, void *target, const void *source,
-    size_t size,
-    Event *event, Fault *fault,
+    size_t size, Event *event, Fault *fault, Context *source_context=NULL,
 ) noexcept nogil:
     cdef int result = -1
     cdef int entered = enter(context, fault)
@@ -153,7 +156,9 @@ cdef int start_copy(
     if stream == NULL:
         stream = internal_stream(context, role, fault)
     if stream != NULL:
-        result = copy_and_record(context, role, stream, target, source, size, event, fault)
+        result = copy_and_record(
+            context, role, stream, target, source, size, event, fault, source_context
+        )
     leave(entered)
     return result
 
@@ -183,7 +188,7 @@ cdef int download_in_stream(
     if result == 0 and context_of_stream(context, stream, &fault) == context:
         result = 1
         if copy_and_record(
-            context, DOWNLOAD_STREAM, stream, target, source, size, event, &fault
+            context, DOWNLOAD_STREAM, stream, target, source, size, event, &fault, NULL
         ) < 0:
             result = fail_with(operation, &fault)
     leave(entered)

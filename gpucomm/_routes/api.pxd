@@ -9,5 +9,6 @@ from gpucomm._routes.pipeline cimport (
 from gpucomm._routes.route cimport Refusal, Route, Transfer
 from gpucomm._routes.table cimport (
     count_refusal, enter_route, find_route, first_route, is_lasting, leave_route, load_routes,
-    pass_to_route, reason_of, refuse, route_bit, routes_between_gpus, routes_into_host_buffers,
+    maps_vmm, pass_to_route, reason_of, refuse, route_bit, routes_between_gpus,
+    routes_into_host_buffers,
 )

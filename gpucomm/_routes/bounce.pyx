@@ -1,4 +1,4 @@
-"""The bounce route, for memory that CUDA IPC cannot export. The sender copies chunks into a ring
+"""The bounce route, for memory that cannot be exported. The sender copies chunks into a ring
 that it can export, one for each context, and the receiver copies them out.
 """
 

@@ -11,27 +11,29 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 
 from gpucomm._base.counters cimport (
-    MAPPINGS_OVER_LIMIT, NO_IPC_EVENTS, NO_ROUTE, NOT_EXPORTABLE, count_fallback,
+    MAPPINGS_OVER_LIMIT, NO_IPC_EVENTS, NO_ROUTE, NOT_EXPORTABLE, VMM_FAILED, count_fallback,
 )
-from gpucomm._base.threads cimport atomic_store
+from gpucomm._base.threads cimport atomic_load, atomic_store
 from gpucomm._driver.context cimport IPC_EVENT_POOLS, Context, enter, leave
-from gpucomm._driver.pointer cimport MEMORY_DEVICE, MemoryKind, memory_kind_name
+from gpucomm._driver.pointer cimport MEMORY_VMM
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_NOT_SUPPORTED,
     GC_OUT_OF_MEMORY, GC_STREAM_NON_BLOCKING, Fault, cu, failed, gc_event, gc_stream, result_name,
 )
 from gpucomm._driver.worker cimport is_idle
 from gpucomm._memory.api cimport (
-    IpcHandle, MappingRequest, add_importer, export_memory, has_room_for, process_identity,
-    release_requested_mapping,
+    IpcHandle, MappingRequest, add_importer, export_range, has_room_for, process_identity,
+    release_requested_mapping, why_not_exportable,
 )
 from gpucomm._progress.api cimport (
     CONTROL_DONE_EVENT, CONTROL_EVENT_ACK, CONTROL_READY_EVENT, FINISHED, MOVED, WAITING, Control,
-    ControlKind, IpcEventHandle, Operation, RemoteKey, StreamOrder, has_failed, is_complete,
+    ControlKind, IpcEventHandle, Operation, Peer, RemoteKey, StreamOrder, has_failed, is_complete,
     send_control,
 )
 from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free, peer_process
-from gpucomm._routes.table cimport copy_directly, map_remote_key, refuse, refuse_after, route_named
+from gpucomm._routes.table cimport (
+    copy_directly, map_remote_key, maps_vmm, refuse, refuse_after, route_named,
+)
 
 cdef enum:
     WAIT_STREAMS = 64
@@ -262,14 +264,21 @@ cdef void send_event(Transfer *transfer, ControlKind kind) noexcept nogil:
 
 
 cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *refusal) noexcept nogil:
-    cdef MemoryKind kind = transfer.memory.kind
+    cdef bint is_vmm = transfer.memory.kind == MEMORY_VMM
+    cdef Peer *peer = &transfer.operation.comm.peers[transfer.peer.rank]
+    cdef const char *why
     cdef Fault fault
-    if kind != MEMORY_DEVICE:
-        return refuse(
-            refusal, NOT_EXPORTABLE, "%s memory cannot be exported", memory_kind_name(kind)
-        )
-    if export_memory(transfer.memory, &key.ipc_handle, &fault) < 0:
-        return refuse_after(transfer, refusal, &fault)
+    if is_vmm and not atomic_load(&peer.routes) & maps_vmm:
+        return refuse(refusal, VMM_FAILED, "these ranks could not map VMM memory before")
+    cdef int result = export_range(
+        transfer.memory, <size_t>transfer.address, transfer.size, False, &key.ipc_handle, &fault
+    )
+    if result == 0:
+        return WAITING
+    if result < 0:
+        if (why := why_not_exportable(transfer.memory, <size_t>transfer.address)) != NULL:
+            return refuse(refusal, NOT_EXPORTABLE, "%s", why)
+        return refuse_after(transfer, refusal, &fault, is_vmm)
     key.offset = <size_t>transfer.address - key.ipc_handle.base
     state_of(transfer).offered = key.ipc_handle
     return FINISHED

@@ -33,8 +33,8 @@ cdef struct Transfer:
     bint is_sending
     char *address  # of contiguous bytes
     const Memory *memory
-    # The bytes to move. The sender learns them from the CTS. At the receiver they fall if the
-    # sender fails.
+    # The bytes to move. At the sender they fall with the CTS, and at the receiver if the sender
+    # fails.
     int64_t size
     Event ready_event  # the work on this end's buffer; it has no handle once that is over
     StreamOrder order  # of that event

@@ -1,16 +1,17 @@
 """The functions behind the rows of route_table.py, and what every route needs."""
 
+from libc.errno cimport EAGAIN, ECONNRESET, EMFILE, ENFILE, ENOBUFS, ENOMEM, EPIPE, ESTALE
 from libc.stdio cimport snprintf
 from libc.string cimport memset, strncmp
 
 from gpucomm._base.counters cimport (
-    DRIVER_FAILED, IPC_FAILED, MAX_ROUTES, count_fallback, route_name,
+    DRIVER_FAILED, IPC_FAILED, MAX_ROUTES, VMM_FAILED, count_fallback, route_name,
 )
 from gpucomm._base.threads cimport assert_that
 from gpucomm._base.varargs cimport va_end, va_list, va_start, vsnprintf
 from gpucomm._driver.context cimport DEVICE_STREAM
 from gpucomm._driver.table cimport GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY, result_name
-from gpucomm._memory.api cimport request_mapping
+from gpucomm._memory.api cimport is_span, request_mapping
 from gpucomm._progress.api cimport (
     CONTROL_FIN, FINISHED, MOVED, REFUSAL_SIZE, TEXT_SIZE, WAITING, fail_protocol, start_copy,
 )
@@ -22,6 +23,7 @@ from gpucomm._base import route_table, settings
 
 cdef Route routes[MAX_ROUTES]
 cdef int64_t large_routes = 0
+maps_vmm = route_table.MAPS_VMM
 
 
 cdef Route *route_named(str name) except NULL:
@@ -93,18 +95,24 @@ cdef int refuse(Refusal *refusal, Reason reason, const char *template, ...) noex
     return -1
 
 
-cdef Reason reason_of(const Fault *fault) noexcept nogil:
+cdef Reason reason_of(const Fault *fault, bint is_of_vmm) noexcept nogil:
+    if is_of_vmm:
+        return VMM_FAILED
     return IPC_FAILED if strncmp(fault.call, "cuIpc", 5) == 0 else DRIVER_FAILED
 
 
 cdef bint is_lasting(const Fault *fault) noexcept nogil:
+    if fault.code < 0:
+        return -fault.code not in (
+            EAGAIN, ECONNRESET, EMFILE, ENFILE, ENOBUFS, ENOMEM, EPIPE, ESTALE
+        )
     return fault.code not in (GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY)
 
 
 cdef int refuse_after(
-    const Transfer *transfer, Refusal *refusal, const Fault *fault,
+    const Transfer *transfer, Refusal *refusal, const Fault *fault, bint is_of_vmm=False,
 ) noexcept nogil:
-    cdef Reason reason = reason_of(fault)
+    cdef Reason reason = reason_of(fault, is_of_vmm)
     if transfer.is_sending:
         refuse(refusal, reason, "%s failed with %s", fault.call, result_name(fault.code))
     else:
@@ -124,11 +132,12 @@ cdef void count_refusal(int route_id, const Refusal *refusal, char *shown) noexc
 
 cdef int copy_directly(
     Transfer *transfer, gc_address source, gc_stream stream, Refusal *refusal,
+    Context *source_context=NULL,
 ) noexcept nogil:
     cdef Fault fault
     if start_copy(
         transfer.operation.context, DEVICE_STREAM, stream, transfer.address, <void *><size_t>source,
-        transfer.size, &transfer.done_event, &fault,
+        transfer.size, &transfer.done_event, &fault, source_context,
     ) < 0:
         return refuse_after(transfer, refusal, &fault)
     transfer.is_queued, transfer.role, transfer.stream = True, DEVICE_STREAM, stream
@@ -143,5 +152,5 @@ cdef int map_remote_key(
         request, &transfer.key.ipc_handle, transfer.operation.context, &fault
     )
     if result < 0:
-        return refuse_after(transfer, refusal, &fault)
+        return refuse_after(transfer, refusal, &fault, is_span(transfer.key.ipc_handle.buffer_id))
     return FINISHED if result else WAITING

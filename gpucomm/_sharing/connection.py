@@ -11,13 +11,18 @@ import time
 
 from gpucomm._base import settings
 from gpucomm._base.errors import ExporterGoneError, ForeignHandleError, SharingError
-from gpucomm._sharing import listener, wire
+from gpucomm._sharing import listener, tree, wire
 from gpucomm._sharing.handle_format import FIELD_SIZE
 
 # Connections with no lease are kept, to spare the next open a connect, up to this many.
 MAX_IDLE_CONNECTIONS = 32
 
+# In place of a reply's kind: this process had no descriptor to spare for its content.
+FILE_LOST = -1
+
 _NO_TOKEN = bytes(FIELD_SIZE)
+# A reply usually comes this soon, and waking from a sleep would take about as long again.
+_SECONDS_OF_POLLING = 0.0003
 
 # Guards `_connections`, and which of them have leases. Reentrant for the sake of finalizers;
 # a fork takes it so that the child knows every socket that it must close.
@@ -55,6 +60,7 @@ class RemoteConnection:
                     self._connect(deadline)
                 while not self._send(kind, request, lease, token):
                     self._wait(select.POLLOUT, deadline)
+                self._poll_briefly()
                 while (reply := self._replies[request]) is None:
                     if self._exporter_is_exiting:
                         return wire.EXITING, b"", self._epoch
@@ -122,6 +128,11 @@ class RemoteConnection:
         poller.register(self._socket, events)
         return bool(poller.poll(milliseconds))
 
+    def _poll_briefly(self) -> None:
+        end = time.monotonic() + _SECONDS_OF_POLLING
+        while not self._poll(select.POLLIN, 0) and time.monotonic() < end:
+            os.sched_yield()  # the exporter may need this core
+
     def _wait(self, events: int, deadline: float) -> bool:
         # In short spells, since an open inside a finalizer may have taken the reply in.
         if self._poll(events, 100):
@@ -136,11 +147,11 @@ class RemoteConnection:
             # Seen before it is taken, for the same reason.
             if self._socket.recv(1, socket.MSG_PEEK) == bytes([wire.EXITING]):
                 self._exporter_is_exiting = True
-            message = self._socket.recv(wire.MAX_REPLY_SIZE)
+            message, is_file_lost = wire.receive_reply(self._socket, tree.MAX_BYTES)
         except BlockingIOError:
             return
         except ConnectionError:
-            message = b""
+            message, is_file_lost = b"", False
         if len(message) < wire.REPLY.size:
             self._lost = True
             raise ConnectionLost
@@ -148,6 +159,7 @@ class RemoteConnection:
         # A reply that nobody awaits counts as a notice too: it may have crowded one out.
         if request in self._replies:
             self._epoch -= 1
+            kind = FILE_LOST if is_file_lost else kind
             self._replies[request] = kind, message[wire.REPLY.size :], self._epoch
 
 
@@ -209,6 +221,12 @@ def _close_unneeded() -> None:
     for connection in [connection for connection in _retired if not connection.leases]:
         _retired.remove(connection)
         connection.close()
+
+
+def is_listening(exporter: bytes) -> bool:
+    """For an exporter that this process has no lease from. It does not wait."""
+    with wire.new_socket() as endpoint:
+        return endpoint.connect_ex(wire.socket_name(exporter)) != errno.ECONNREFUSED
 
 
 def not_found(machine: bytes) -> SharingError:

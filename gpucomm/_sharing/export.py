@@ -1,20 +1,19 @@
 """`share` and what it returns."""
 
 import math
+import operator
 from typing import final
 
-from gpucomm._base.errors import BufferTypeError
 from gpucomm._sharing import listener, wire
-from gpucomm._sharing.copying import isolated_copy
+from gpucomm._sharing.exported import Exported
 from gpucomm._sharing.handle import SharedHandle, make_handle
-from gpucomm._sharing.source import Source, describe_device_array
 
 
 @final
 class Export:
-    """An array on offer to other processes. `share` makes it; leaving a ``with`` revokes it.
+    """Arrays on offer to other processes. `share` makes it; leaving a ``with`` revokes it.
 
-    The array stays alive until the export is revoked and every view is closed. Once `handle` has
+    The arrays stay alive until the export is revoked and every view is closed. Once `handle` has
     been read, dropping this object does not revoke it, since a consumer may be about to open it.
     """
 
@@ -56,19 +55,24 @@ class Export:
         return f"<gpucomm.Export, {'revoked' if self._offer.revoked else 'on offer'}>"
 
 
-def share(array: object, *, copy: bool = False) -> Export:
-    """Offer a device array to other processes on this machine, without waiting for the GPU.
+def share(array: object, *, copy: bool = False, opens: int | None = None) -> Export:
+    """Offer device arrays to other processes on this machine, without waiting for the GPU.
 
     Parameters
     ----------
     array
-        Any device array that messages take, slices and strided views included.
+        Any device array that messages take, slices and strided views included. Or a tree: a nest of
+        dicts, lists and tuples, whose other leaves are numbers, strings, bytes and None.
     copy
-        Share a snapshot in an allocation of its own, which waits for the array's stream. It works
-        for pool, VMM and managed memory, and keeps the rest of the array's allocation private.
+        Share a snapshot in an allocation of its own, which waits for the arrays' streams. It works
+        for any device memory, and keeps the rest of the arrays' allocations private.
+    opens
+        Revoke the export once this many processes have opened it.
     """
-    found = describe_device_array(array)
-    if len(found.element.name) > wire.MAX_REPLY_SIZE // 8:
-        raise BufferTypeError("the array's record type has too many fields: share it as bytes")
-    server = listener.get()
-    return Export(listener.Offer(server, Source(isolated_copy(found) if copy else found)))
+    if opens is not None:
+        if isinstance(opens, bool) or not hasattr(opens, "__index__"):
+            raise TypeError(f"opens must be a number of processes or None, not {opens!r}")
+        if (opens := operator.index(opens)) < 1:
+            raise ValueError(f"opens must be 1 or more, not {opens}")
+    exported = Exported(array, copy=copy, counts_opens=opens is not None)
+    return Export(listener.Offer(listener.get(), exported, opens))

@@ -1,18 +1,17 @@
 """The handle that consumers open."""
 
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
 from gpucomm._base.errors import BufferTypeError
 from gpucomm._sharing import handle_format, lease
-from gpucomm._sharing.view import SharedView
 
 
 @final
 class SharedHandle:
-    """Names an exported array. Any process of the same user on this machine can open it.
+    """Names an export. Any process of the same user on this machine can open it.
 
-    It travels by pickle, or as ``bytes(handle)``. Keep it as secret as the array.
+    It travels by pickle, or as ``bytes(handle)``. Keep it as secret as the arrays.
     """
 
     __slots__ = ("_exporter", "_machine", "_token")
@@ -32,11 +31,12 @@ class SharedHandle:
         """The handle that ``bytes(handle)`` was made from."""
         return cls(data)
 
-    def open(self) -> SharedView:
-        """A `DeviceArray` over the exported memory, which is also a context manager.
+    def open(self) -> Any:
+        """A `DeviceArray` over the exported memory, which is also a context manager; or the tree
+        that was shared, with one for each of its arrays.
 
-        Returns once the work that was queued on the array's stream before `share` has ended, so
-        the view is good on any stream. Raises a `SharingError` that names what stands in the way.
+        Returns once the work that was queued on the arrays' streams before `share` has ended, so
+        a view is good on any stream. Raises a `SharingError` that names what stands in the way.
         """
         return lease.open_view(self._machine, self._exporter, self._token)
 

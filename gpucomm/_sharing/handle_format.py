@@ -1,4 +1,5 @@
-"""The bytes of a handle. Programs store them, so any change here or in `wire` is a new version.
+"""The bytes of a handle. Programs store them, so a change here is a new version. So is one in
+`wire` or `layout`, unless it only adds a kind of reply.
 
 Every version starts with the same header and ends with the same checksum. That is how a damaged
 version number is told from a newer one.

@@ -7,6 +7,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from gpucomm._base.errors import (
     DriverError,
@@ -14,8 +15,8 @@ from gpucomm._base.errors import (
     RevokedHandleError,
     SharingError,
 )
-from gpucomm._sharing import background, connection, layout, wire
-from gpucomm._sharing.attachment import Attachment
+from gpucomm._sharing import background, connection, layout, tree, wire
+from gpucomm._sharing.attachment import Attachment, finish_work
 from gpucomm._sharing.view import SharedView
 
 _CONNECT_ATTEMPTS = 3
@@ -35,12 +36,13 @@ class Pin:
 class Lease:
     """Ends when its `Pin` dies: at once on its own thread, and in any case in the background."""
 
-    _placement: layout.Placement
+    _contents: layout.Contents
 
     def __init__(self, exporter: bytes, token: bytes, pin: Pin) -> None:
         self.token = token
         self.epoch = -1
-        self._attachment = Attachment()
+        self._exporter = exporter
+        self._attachments: dict[tuple[bytes, int], Attachment] = {}  # by allocation and device
         self._thread = threading.get_ident()
         self._closing_thread: int | None = None
         self._ending = threading.RLock()
@@ -49,46 +51,71 @@ class Lease:
         self._trigger = background.submit_when_gone(pin, self._end)
         _leases.add(self)
 
-    def confirm(self) -> bytes:
-        """Has the exporter grant the lease, and returns the array's description."""
+    def confirm(self) -> tuple[int, bytes]:
+        """Has the exporter grant the lease, and returns its reply."""
         kind, content, epoch = self.connection.ask(wire.OPEN, self.number, self.token)
         began = time.monotonic()
         while kind == wire.PENDING:
             time.sleep(min((time.monotonic() - began) / 4, _LONGEST_PAUSE))
             kind, content, _ = self.connection.ask(wire.RESUME, self.number, self.token)
-        if kind == wire.GRANTED:
+        if kind in (wire.GRANTED, wire.GRANTED_TREE):
             self.epoch = epoch
-            return content
+            return kind, content
+        if kind == connection.FILE_LOST:
+            raise SharingError("this process is out of file descriptors: raise ulimit -n")
         if kind == wire.REFUSED:
-            raise RevokedHandleError(
-                "the handle is revoked: its exporter no longer offers the array"
-            )
+            raise RevokedHandleError("the handle is revoked: its exporter no longer offers it")
         if kind == wire.EXITING:
             raise ExporterGoneError("the process that made the handle is exiting")
         raise SharingError(f"the exporting process failed: {content.decode(errors='replace')}")
 
-    def attach(self) -> None:
-        self._placement = layout.decode(self.confirm())
-        try:
-            self._attachment.attach(self._placement.allocation, self._placement.device)
-        except DriverError as error:
-            if not self.connection.is_alive():
-                raise connection.ConnectionLost from None
-            raise SharingError(
-                f"the exporter's memory cannot be mapped: {error}. CUDA IPC does not work in "
-                "every container, nor reliably on WSL2"
-            ) from error
-        layout.check_fit(self._placement, self._attachment.size)
+    def stands(self) -> bool:
+        """Whether the export is known not to be revoked, without asking."""
+        return not self._contents.counts_opens and self.connection.stands(self.epoch)
 
-    def new_view(self, pin: Pin) -> SharedView:
-        _, device, offset, shape, strides, element, readonly = self._placement
-        address = self._attachment.base + offset
-        view = SharedView._wrap(address, shape, strides, element, device, readonly, pin)
-        view._lease = self
-        return view
+    def attach(self) -> None:
+        self._contents = layout.decode(*self.confirm())
+        exporters = (self._exporter, *self._contents.earlier_exporters)
+        for placement in self._contents.placements:
+            if (attachment := self._attachments.get(placement[:2])) is None:
+                attachment = self._attachments[placement[:2]] = Attachment()
+                try:
+                    attachment.attach(placement.allocation, placement.device, exporters)
+                except DriverError as error:
+                    self._explain(error)
+            layout.check_fit(placement, attachment.size)
+
+    def _explain(self, error: DriverError) -> None:
+        if not self.connection.is_alive():
+            raise connection.ConnectionLost from None
+        if not self.exporter_alive():
+            raise ExporterGoneError("the process that owns the memory has ended") from error
+        hint = ". CUDA IPC does not work in every container, nor reliably on WSL2"
+        raise SharingError(
+            f"the exporter's memory cannot be mapped: {error}{hint if error.code > 0 else ''}"
+        ) from error
+
+    def new_views(self, pin: Pin) -> Any:
+        views = []
+        for (
+            allocation,
+            device,
+            offset,
+            shape,
+            strides,
+            element,
+            readonly,
+        ) in self._contents.placements:
+            address = self._attachments[allocation, device].base + offset
+            view = SharedView._wrap(address, shape, strides, element, device, readonly, pin)
+            view._lease = self
+            views.append(view)
+        root = self._contents.root
+        return views[0] if root is tree.ONE_ARRAY else tree.build(root, views)
 
     def exporter_alive(self) -> bool:
-        return self.connection.is_alive()
+        earlier = self._contents.earlier_exporters
+        return self.connection.is_alive() and all(map(connection.is_listening, earlier))
 
     def close_view(self, unpin: Callable[[], None]) -> None:
         """Waits outside the weak reference's callback, which would swallow an interrupt."""
@@ -102,7 +129,7 @@ class Lease:
 
     def finish_work(self) -> None:
         if isinstance(self.connection, connection.RemoteConnection) and self.connection.is_alive():
-            self._attachment.finish_work()
+            finish_work(list(self._attachments.values()))
 
     def _on_unpinned(self, _: object) -> None:
         # Another thread may be a framework's own, which must not wait for the GPU.
@@ -119,8 +146,10 @@ class Lease:
                 return True
             if _latest.get(self.token) is self:
                 _latest.pop(self.token, None)
-            if not self._attachment.detach():
+            if not finish_work(self._attachments.values()):
                 return False
+            for attachment in self._attachments.values():
+                attachment.detach()
             if not self.connection.release(self.number):
                 return False
             _leases.discard(self)
@@ -131,7 +160,7 @@ class Lease:
 _no_pin = weakref.ref(Pin())
 
 
-def open_view(machine: bytes, exporter: bytes, token: bytes) -> SharedView:
+def open_view(machine: bytes, exporter: bytes, token: bytes) -> Any:
     # A living exporter may drop a connection that has shown no token yet.
     for _ in range(_CONNECT_ATTEMPTS):
         try:
@@ -144,7 +173,7 @@ def open_view(machine: bytes, exporter: bytes, token: bytes) -> SharedView:
     raise connection.not_found(machine)
 
 
-def _open_once(exporter: bytes, token: bytes) -> SharedView:
+def _open_once(exporter: bytes, token: bytes) -> Any:
     lease = _latest.get(token)
     pin = None if lease is None else lease.pin()
     if lease is None or pin is None:
@@ -154,9 +183,9 @@ def _open_once(exporter: bytes, token: bytes) -> SharedView:
         lease = Lease(exporter, token, pin)
         lease.attach()
         _latest[token] = lease
-    elif not lease.connection.stands(lease.epoch):
+    elif not lease.stands():
         lease.confirm()
-    return lease.new_view(pin)
+    return lease.new_views(pin)
 
 
 def _watch_exit() -> None:

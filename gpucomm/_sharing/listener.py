@@ -14,9 +14,9 @@ import warnings
 
 from gpucomm._base import log
 from gpucomm._base.errors import GpucommError
-from gpucomm._sharing import background, layout, wire
+from gpucomm._sharing import background, wire
+from gpucomm._sharing.exported import Exported
 from gpucomm._sharing.handle_format import FIELD_SIZE
-from gpucomm._sharing.source import Source
 
 # Connections that have shown no token yet. Beyond this many, the oldest is dropped.
 MAX_STRANGERS = 64
@@ -40,22 +40,25 @@ class Client:
     def send(self, kind: int, request: int, content: bytes = b"") -> None:
         # A full socket loses the reply but never the client, whose views may be in use.
         if self.endpoint is not None:
-            message = wire.REPLY.pack(kind, request) + content
             try:
-                self.endpoint.send(message, socket.MSG_NOSIGNAL)
+                wire.send_reply(self.endpoint, kind, request, content)
             except OSError as error:
                 if error.errno is None:  # a signal handler's, such as TimeoutError
                     raise
 
+    def process(self) -> object:
+        """The same if the consumer connects again."""
+        return self.endpoint is not None and wire.pid_of_peer(self.endpoint) or self
+
 
 class Offer:
-    """An exported array and the leases on it."""
+    """Exported arrays and the leases on them."""
 
-    __slots__ = ("_freeing", "_waiters", "holders", "listener", "revoked", "source", "token")
-
-    def __init__(self, listener: "Listener", source: Source) -> None:
+    def __init__(self, listener: "Listener", exported: Exported, opens: int | None) -> None:
         self.listener = listener
-        self.source = source
+        self.exported = exported
+        self._opens = opens
+        self._openers: set[object] = set()
         self.token = os.urandom(FIELD_SIZE)
         self.holders: set[tuple[Client, int]] = set()
         self.revoked = False
@@ -67,6 +70,12 @@ class Offer:
         self.listener.offers[self.token] = self
         if self.revoked:
             self.listener.offers.pop(self.token, None)
+
+    def count_open(self, client: Client) -> None:
+        if self._opens is not None:
+            self._openers.add(client.process())
+            if len(self._openers) == self._opens:
+                self.revoke()
 
     def revoke(self) -> None:
         if self.listener is not _listener:
@@ -80,13 +89,13 @@ class Offer:
                     client.send(wire.REVOKED, 0)
                     client.knows_of_revocation = True
         if not self.holders:
-            self.source.drop()
+            self.exported.drop()
 
     def free_if_finished(self) -> bool:
         """Dropping the array may wait for the GPU, so the listener's thread never calls this."""
         if self.revoked and not self.holders:
             with self._freeing:  # so that `wait_closed` outlasts a drop that is under way
-                self.source.drop()
+                self.exported.drop()
         return True
 
     def wait_closed(self, timeout: float | None) -> bool:
@@ -150,9 +159,7 @@ class Listener:
             if offer is None:
                 return wire.REFUSED, b""
             try:
-                if not offer.source.is_ready():
-                    return wire.PENDING, b""
-                return wire.GRANTED, layout.encode(offer.source)
+                return offer.exported.reply if offer.exported.is_ready() else (wire.PENDING, b"")
             except Exception as error:  # the thread must live on for the other exports
                 if client is self.own_views and not isinstance(error, GpucommError):
                     raise  # on the caller's thread, it may be a signal handler's
@@ -165,7 +172,10 @@ class Listener:
         client.knows_of_revocation = False
         offer.holders.add((client, lease))
         # Read again, since a finalizer may have revoked it just now and seen no holder.
-        return None if offer.revoked else offer
+        if offer.revoked:
+            return None
+        offer.count_open(client)
+        return offer
 
     def release(self, client: Client, lease: int) -> None:
         """Takes no lock, since a finalizer that holds one may be waiting for this lease's end."""
@@ -277,7 +287,7 @@ class Listener:
         if held:
             warnings.warn(
                 f"this process is exiting while other processes have views of {len(held)} of its "
-                "shared arrays, and those views become invalid; call Export.wait_closed() first",
+                "exports, and those views become invalid; call Export.wait_closed() first",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -1,6 +1,7 @@
-"""The exporter's array, and the point in its stream that consumers come after."""
+"""The exporter's arrays: their handles, their copies, and the work that consumers come after."""
 
 cimport cython
+from libc.string cimport memcmp
 
 from gpucomm._arrays.api cimport WITH_STREAM, Description, read_array
 from gpucomm._driver.context cimport (
@@ -10,17 +11,21 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.devices cimport (
     choose_device, context_of, make_current, make_current_for, wait_for_stream,
 )
-from gpucomm._driver.pointer cimport MEMORY_DEVICE, is_on_device
+from gpucomm._driver.pointer cimport MEMORY_VMM, is_on_device
 from gpucomm._driver.table cimport (
-    GC_CONTEXT_IS_DESTROYED, GC_NOT_READY, GC_SUCCESS, Fault, cu, driver_error, failed, gc_address,
+    GC_CONTEXT_IS_DESTROYED, GC_NOT_READY, GC_SUCCESS, Fault, check, cu, driver_error, gc_address,
     gc_event, gc_stream,
 )
-from gpucomm._kernels.layout cimport Layout, LayoutData
-from gpucomm._kernels.pack cimport queue_pack
-from gpucomm._memory.api cimport IpcHandle, export_memory
+from gpucomm._driver.vmm cimport PieceId, identify_piece
+from gpucomm._kernels.layout cimport Layout
+from gpucomm._kernels.pack cimport queue_pack, queue_unpack
+from gpucomm._memory.api cimport IpcHandle, export_range, why_not_exportable
 
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
 from gpucomm._memory.api import Allocation
+
+cdef enum:
+    SMALLEST_PIECE = 2 << 20
 
 cdef dict ALLOCATOR_CURES = {
     "pool": (
@@ -28,8 +33,8 @@ cdef dict ALLOCATOR_CURES = {
         "PYTORCH_CUDA_ALLOC_CONF; CuPy: MemoryPool, not MemoryAsyncPool)"
     ),
     "VMM": (
-        "switch off the virtual memory allocator (PyTorch: "
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False; JAX 0.11 uses it by default)"
+        "change the allocator (PyTorch: unset TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC, or set "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False)"
     ),
     "managed": (
         "switch off the managed allocator (CuPy: MemoryPool without malloc_managed; Numba: "
@@ -48,62 +53,86 @@ def describe_device_array(array) -> Description:
     return found
 
 
-@cython.final
-cdef class Source:
-    """Call `is_ready` on one thread at a time, and `drop` only once no call can be under way."""
+def device_of(Description array not None) -> int:
+    device = array.memory.device if is_on_device(&array.memory) else array.claimed_device
+    return choose_device(None) if device < 0 else device  # empty, with neither address nor device
 
-    cdef readonly Description array  # None once dropped
-    cdef readonly int device
+
+def context_number(Description array not None) -> int:
+    """The same for the arrays of one context. The array must not be empty."""
+    return <size_t>context_of(&array.memory)
+
+
+def joins(Description array not None, gc_address end) -> bool:
+    """Whether one handle serves for it and for the bytes before `end`, in the same allocation.
+
+    In VMM memory that must take in no piece between them, which its owner could unmap.
+    """
+    cdef gc_address start = array.address + array.low
+    cdef PieceId last, first
+    cdef Fault fault
+    if array.memory.kind != MEMORY_VMM or start < end + SMALLEST_PIECE:
+        return True
+    if identify_piece(end - 1, &last, &fault) < 0 or identify_piece(start, &first, &fault) < 0:
+        raise driver_error(fault)
+    return memcmp(&last, &first, sizeof(PieceId)) == 0
+
+
+def export_from(Description array not None, gc_address end) -> tuple[bytes, int]:
+    """What maps the memory from the array's first byte to `end`, and the base of all it maps."""
+    cdef gc_address start = array.address + array.low
     cdef IpcHandle exported
+    cdef Fault fault
+    cdef int result
+    with nogil:
+        result = export_range(&array.memory, start, end - start, True, &exported, &fault)
+    if result > 0:
+        return (<char *>&exported)[:sizeof(IpcHandle)], exported.base
+    cdef const char *why = why_not_exportable(&array.memory, start)
+    if why != NULL:
+        raise BufferAccessError(f"{why.decode()}: pass copy=True, or {ALLOCATOR_CURES[array.kind]}")
+    error = driver_error(fault)
+    raise BufferAccessError(
+        f"the array cannot be exported: {error}. If it is another library's view of another "
+        "process's memory, pass copy=True"
+    ) from error
+
+
+def is_own_copy(Description array not None) -> bool:
+    """Whether its producer has copied it for the export."""
+    return array.is_copy
+
+
+@cython.final
+cdef class QueuedWork:
+    """What is in an array's stream now. Call `is_done` on one thread at a time."""
+
     cdef Context *context
-    cdef gc_event queued_work  # NULL once it is known to have ended
+    cdef gc_event event  # NULL once it is known to have ended
 
     def __init__(self, Description array not None):
         cdef Fault fault
-        cdef int status
-        self.array = array
-        self.device = array.memory.device if is_on_device(&array.memory) else array.claimed_device
-        if self.device < 0:  # empty, with neither an address nor a device
-            self.device = choose_device(None)
-        if array.nbytes == 0:
-            return
-        if array.memory.kind != MEMORY_DEVICE:
-            raise BufferAccessError(
-                f"the array is in {array.kind} memory, which CUDA IPC cannot export: pass "
-                f"copy=True, or {ALLOCATOR_CURES[array.kind]}"
-            )
-        if array.is_copy:
-            raise BufferAccessError("the array exports only copies of itself: pass copy=True")
         self.context = context_of(&array.memory)
         cdef int entered = make_current_for(self.context, array.stream)
         with nogil:
-            status = export_memory(&array.memory, &self.exported, &fault)
-            if status == 0:
-                self.queued_work = record_event(self.context, array.stream, &fault)
+            self.event = record_event(self.context, array.stream, &fault)
             leave(entered)
-        if status < 0:
-            error = driver_error(fault)
-            raise BufferAccessError(
-                f"the array cannot be exported: {error}. If it is a view of another process's "
-                "memory, pass on the handle that it came from, or pass copy=True"
-            ) from error
-        if self.queued_work == NULL:
+        if self.event == NULL:
             raise driver_error(fault)
 
     def __dealloc__(self):
         self.give_back_event()
 
-    def is_ready(self) -> bool:
-        """Whether the work that was queued before `share` has ended."""
+    def is_done(self) -> bool:
         cdef Fault fault = Fault("cuEventQuery", GC_CONTEXT_IS_DESTROYED)
         cdef int entered, capture_mode
-        if self.queued_work == NULL:
+        if self.event == NULL:
             return True
         with nogil:
             entered = enter(self.context, &fault) if is_alive(self.context) else -1
             if entered >= 0:
                 capture_mode = relax_capture()
-                fault.code = cu.event_query(self.queued_work)
+                fault.code = cu.event_query(self.event)
                 restore_capture(capture_mode)
                 leave(entered)
         if fault.code == GC_NOT_READY:
@@ -113,63 +142,65 @@ cdef class Source:
         self.give_back_event()
         return True
 
-    def location(self) -> tuple[bytes, int]:
-        """What maps the allocation, and the array's offset in it."""
-        if self.context == NULL:
-            return b"", 0
-        return (<char *>&self.exported)[:sizeof(IpcHandle)], self.array.address - self.exported.base
-
-    def drop(self) -> None:
-        self.give_back_event()
-        self.array = None
-
     cdef void give_back_event(self) noexcept:
-        if self.queued_work != NULL and is_alive(self.context):
-            recycle_event(self.context, self.queued_work)
-        self.queued_work = NULL
+        if self.event != NULL and is_alive(self.context):
+            recycle_event(self.context, self.event)
+        self.event = NULL
 
 
-cdef int pack_and_pad(
-    Context *context, const LayoutData *layout, gc_address base, gc_address target,
-    size_t capacity, Fault *fault,
-) noexcept nogil:
-    cdef size_t size = layout.size
-    cdef gc_stream internal = internal_stream(context, DEVICE_STREAM, fault)
-    if internal == NULL:
-        return -1
-    if layout.is_contiguous:  # which needs no kernels loaded
-        if failed(
-            cu.copy_on_device(target, base + layout.offset, size, internal), "cuMemcpyDtoDAsync",
-            fault
-        ):
-            return -1
-    elif queue_pack(context, internal, layout, base, target, size, fault) < 0:
-        return -1
-    if size < capacity and failed(
-        cu.fill_bytes(target + size, 0, capacity - size, internal), "cuMemsetD8Async", fault
-    ):
-        return -1
-    return -1 if failed(cu.stream_synchronize(internal), "cuStreamSynchronize", fault) else 0
-
-
-def packed_copy(Description array not None, Layout layout not None, size_t capacity) -> Allocation:
-    """The layout's bytes and then zeros, after the work on the array's stream. It waits."""
+cdef int queue_copy(
+    Context *context, gc_stream stream, gc_address source, Layout layout, gc_address target,
+    gc_address spare,
+) except -1:
+    """With `spare`, the bytes go through that and keep their places. Else they are packed."""
     cdef Fault fault
-    cdef gc_address target
+    cdef size_t size = layout.data.size
     cdef int result
-    cdef Context *context = context_of(&array.memory)
-    wait_for_stream(array.stream, context)
-    # Allocated in the array's context, so that one kernel can reach both.
-    cdef int entered = make_current(context)
-    try:
-        memory = Allocation(capacity, context.device)
-        target = memory.address
-        with nogil:
-            mode = relax_capture()
-            result = pack_and_pad(context, &layout.data, array.address, target, capacity, &fault)
-            restore_capture(mode)
-    finally:
-        leave(entered)
+    with nogil:
+        if layout.data.is_contiguous and not spare:  # which needs no kernels loaded
+            return check(
+                cu.copy_on_device(target, source + layout.data.offset, size, stream),
+                "cuMemcpyDtoDAsync",
+            )
+        result = queue_pack(context, stream, &layout.data, source, spare or target, size, &fault)
+        if result == 0 and spare:
+            result = queue_unpack(context, stream, &layout.data, target, spare, size, &fault)
     if result < 0:
         raise driver_error(fault)
+    return 0
+
+
+def copy_into_zeros(list copies not None, size_t capacity) -> Allocation:
+    """Each is an array, the layout to take, an offset, and whether it keeps its gaps. The arrays
+    are of one context. It waits for their streams, and for the copies."""
+    cdef Description array = copies[0][0]
+    cdef Context *context = context_of(&array.memory)
+    cdef Fault fault
+    cdef gc_stream internal = NULL
+    cdef gc_address target
+    cdef int code
+    for stream in {array.stream_handle for array, _, _, _ in copies}:
+        wait_for_stream(<gc_stream><size_t>stream, context)
+    # Allocated in the arrays' context, so that one kernel can reach both.
+    cdef int entered = make_current(context), mode = relax_capture()
+    try:
+        memory = Allocation(capacity, context.device)
+        spare = Allocation(
+            max([(<Layout>layout).data.size * has_gaps for _, layout, _, has_gaps in copies]),
+            context.device,
+        )
+        target = memory.address
+        if (internal := internal_stream(context, DEVICE_STREAM, &fault)) == NULL:
+            raise driver_error(fault)
+        check(cu.fill_bytes(target, 0, capacity, internal), "cuMemsetD8Async")
+        for array, layout, offset, has_gaps in copies:
+            queue_copy(
+                context, internal, array.address, layout, target + offset, spare.address * has_gaps
+            )
+    finally:
+        with nogil:
+            code = GC_SUCCESS if internal == NULL else cu.stream_synchronize(internal)
+            restore_capture(mode)
+            leave(entered)
+    check(code, "cuStreamSynchronize")
     return memory

@@ -24,9 +24,12 @@ REFUSED = 3
 FAILED = 4  # goes on with the exporter's error as text
 EXITING = 5  # also unasked, after which no reply may ever come
 REVOKED = 6  # unasked: some export that this consumer holds is revoked
+GRANTED_TREE = 7  # for all that GRANTED cannot describe
+# The content of a longer one is in a file, whose descriptor comes with it.
 MAX_REPLY_SIZE = 65536
 
 _CREDENTIALS = struct.Struct("iII")
+_DESCRIPTOR = struct.Struct("i")
 
 
 def new_socket() -> socket.socket:
@@ -39,10 +42,50 @@ def socket_name(exporter: bytes) -> str:
     return f"\0gpucomm-{exporter.hex()}"
 
 
+def _credentials(endpoint: socket.socket) -> tuple[int, int, int]:
+    return _CREDENTIALS.unpack(
+        endpoint.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+
+
 def is_same_user(endpoint: socket.socket) -> bool:
-    credentials = endpoint.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    uid: int = _CREDENTIALS.unpack(credentials)[1]
-    return uid == os.geteuid()
+    return _credentials(endpoint)[1] == os.geteuid()
+
+
+def pid_of_peer(endpoint: socket.socket) -> int:
+    """0 if this process cannot see that one's pid namespace."""
+    return _credentials(endpoint)[0]
+
+
+def send_reply(endpoint: socket.socket, kind: int, request: int, content: bytes) -> None:
+    if REPLY.size + len(content) <= MAX_REPLY_SIZE:
+        endpoint.send(REPLY.pack(kind, request) + content, socket.MSG_NOSIGNAL)
+        return
+    try:
+        with open(os.memfd_create("gpucomm-tree"), "wb") as file:
+            file.write(content)
+            file.flush()
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(file.fileno())
+            endpoint.sendmsg([REPLY.pack(kind, request)], [rights], socket.MSG_NOSIGNAL)
+    except OSError as error:
+        send_reply(endpoint, FAILED, request, f"it cannot send the description: {error}".encode())
+
+
+def receive_reply(endpoint: socket.socket, most: int) -> tuple[bytes, bool]:
+    """The message with up to `most` bytes of its file, and whether a descriptor was lost."""
+    message, ancillary, flags, _ = endpoint.recvmsg(
+        MAX_REPLY_SIZE, socket.CMSG_LEN(_DESCRIPTOR.size), socket.MSG_CMSG_CLOEXEC
+    )
+    for _, _, rights in ancillary:
+        (descriptor,) = _DESCRIPTOR.unpack(rights)
+        try:
+            message += os.pread(descriptor, min(os.fstat(descriptor).st_size, most), 0)
+        except OSError as error:  # if it is no file, the reply is found to be empty
+            if error.errno is None:  # a signal handler's, such as TimeoutError
+                raise
+        finally:
+            os.close(descriptor)
+    return message, bool(flags & socket.MSG_CTRUNC)
 
 
 def _boot_id() -> bytes:

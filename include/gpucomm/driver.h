@@ -18,6 +18,15 @@ typedef struct gc_function_st *gc_function;
 typedef struct { char bytes[16]; } gc_uuid;
 typedef struct { char bytes[64]; } gc_ipc_memory;
 typedef struct { char bytes[64]; } gc_ipc_event;
+typedef unsigned long long gc_vmm_handle;
+typedef struct { int type, id; } gc_location;
+typedef struct { gc_location location; int flags; } gc_access;
+typedef struct {
+    int type, handle_types;
+    gc_location location;
+    void *unused;
+    unsigned char flags[8];
+} gc_vmm_properties;
 
 /* `type` says which of `host`, `device` and `array` is read. */
 typedef struct {
@@ -55,7 +64,10 @@ typedef struct { gc_rows source, target; size_t width, height; } gc_copy_2d;
     X(GC_POINTER_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9) \
     X(GC_POINTER_RANGE_START, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11) \
     X(GC_POINTER_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12) \
+    X(GC_POINTER_HANDLE_TYPES, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 14) \
     X(GC_POINTER_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, 17) \
+    X(GC_POINTER_MAPPING_BASE, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, 19) \
+    X(GC_POINTER_BLOCK_ID, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, 20) \
     X(GC_MEMORY_TYPE_HOST, CU_MEMORYTYPE_HOST, 1) \
     X(GC_MEMORY_TYPE_DEVICE, CU_MEMORYTYPE_DEVICE, 2) \
     X(GC_MEMORY_TYPE_UNIFIED, CU_MEMORYTYPE_UNIFIED, 4) \
@@ -73,6 +85,11 @@ typedef struct { gc_rows source, target; size_t width, height; } gc_copy_2d;
     X(GC_EVENT_INTERPROCESS, CU_EVENT_INTERPROCESS, 4) \
     X(GC_HOST_REGISTER_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE, 1) \
     X(GC_ATTACH_GLOBAL, CU_MEM_ATTACH_GLOBAL, 1) \
+    X(GC_ALLOCATION_PINNED, CU_MEM_ALLOCATION_TYPE_PINNED, 1) \
+    X(GC_LOCATION_DEVICE, CU_MEM_LOCATION_TYPE_DEVICE, 1) \
+    X(GC_ACCESS_READ_WRITE, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3) \
+    X(GC_HANDLE_DESCRIPTOR, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1) \
+    X(GC_HANDLE_FABRIC, CU_MEM_HANDLE_TYPE_FABRIC, 8) \
     X(GC_IPC_LAZY_PEER_ACCESS, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)
 
 #define GC_DECLARE_CONSTANT(name, cuda_name, value) name = value,
@@ -131,6 +148,9 @@ enum { GC_DRIVER_CONSTANTS(GC_DECLARE_CONSTANT) };
       (void *target, gc_address source, size_t size, gc_stream stream)) \
     X(copy_on_device, cuMemcpyDtoDAsync_v2, GC_REQUIRED, \
       (gc_address target, gc_address source, size_t size, gc_stream stream)) \
+    X(copy_from_peer, cuMemcpyPeerAsync, GC_REQUIRED, \
+      (gc_address target, gc_context target_context, gc_address source, \
+       gc_context source_context, size_t size, gc_stream stream)) \
     X(copy_2d, cuMemcpy2DAsync_v2, "copies_2d", (const gc_copy_2d *copy, gc_stream stream)) \
     X(fill_bytes, cuMemsetD8Async, GC_REQUIRED, \
       (gc_address target, unsigned char value, size_t size, gc_stream stream)) \
@@ -164,6 +184,29 @@ enum { GC_DRIVER_CONSTANTS(GC_DECLARE_CONSTANT) };
     X(ipc_open_memory, cuIpcOpenMemHandle_v2, "ipc_memory", \
       (gc_address *base, gc_ipc_memory handle, unsigned flags)) \
     X(ipc_close_memory, cuIpcCloseMemHandle, "ipc_memory", (gc_address base)) \
+    X(address_range, cuMemGetAddressRange_v2, "vmm", \
+      (gc_address *base, size_t *size, gc_address address)) \
+    X(vmm_granularity, cuMemGetAllocationGranularity, "vmm", \
+      (size_t *granularity, const gc_vmm_properties *properties, int option)) \
+    X(vmm_create, cuMemCreate, "vmm", \
+      (gc_vmm_handle *handle, size_t size, const gc_vmm_properties *properties, \
+       unsigned long long flags)) \
+    X(vmm_retain, cuMemRetainAllocationHandle, "vmm", (gc_vmm_handle *handle, void *address)) \
+    X(vmm_release, cuMemRelease, "vmm", (gc_vmm_handle handle)) \
+    X(vmm_export, cuMemExportToShareableHandle, "vmm", \
+      (void *shareable, gc_vmm_handle handle, int type, unsigned long long flags)) \
+    X(vmm_import, cuMemImportFromShareableHandle, "vmm", \
+      (gc_vmm_handle *handle, void *shareable, int type)) \
+    X(vmm_reserve, cuMemAddressReserve, "vmm", \
+      (gc_address *address, size_t size, size_t alignment, gc_address hint, \
+       unsigned long long flags)) \
+    X(vmm_unreserve, cuMemAddressFree, "vmm", (gc_address address, size_t size)) \
+    X(vmm_map, cuMemMap, "vmm", \
+      (gc_address address, size_t size, size_t offset, gc_vmm_handle handle, \
+       unsigned long long flags)) \
+    X(vmm_unmap, cuMemUnmap, "vmm", (gc_address address, size_t size)) \
+    X(vmm_set_access, cuMemSetAccess, "vmm", \
+      (gc_address address, size_t size, const gc_access *access, size_t count)) \
     X(ipc_export_event, cuIpcGetEventHandle, "ipc_events", \
       (gc_ipc_event *handle, gc_event event)) \
     X(ipc_open_event, cuIpcOpenEventHandle, "ipc_events", (gc_event *event, gc_ipc_event handle))

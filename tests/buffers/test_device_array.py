@@ -182,7 +182,6 @@ def test_bad_input(memory):
         (BufferError, "never a copy", lambda: array.__dlpack__(copy=True)),
         (BufferError, "never a copy", lambda: array.__dlpack__(dl_device=(1, 0))),
         (BufferError, "no type", gpucomm.empty(1, "i1,f4").__dlpack__),
-        (BufferError, "read-only", wrapped(memory, readonly=True).__dlpack__),
     ]:
         with pytest.raises(error, match=cause):
             call()

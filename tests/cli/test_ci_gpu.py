@@ -60,13 +60,16 @@ def run_ci_gpu(tmp_path):
 
 @pytest.mark.mpi(launches_itself=True)
 def test_a_failed_stage_is_reported_and_the_next_one_runs(run_ci_gpu, tmp_path):
-    files = {"tests/objects/test_a.py": FAULTY_STAGE, "tests/sharing/test_b.py": "def test(): 1"}
+    files = {
+        "tests/objects/test_a.py": FAULTY_STAGE,
+        "tests/mpi4py_programs/test_b.py": "def test(): 1",
+    }
     result, stages = run_ci_gpu(
-        files, "--stages=contract,objects,sharing", "--part=features", "--jobs=1"
+        files, "--stages=contract,objects,programs", "--part=features", "--jobs=1"
     )
     assert result.returncode == 1
-    assert list(stages) == ["build", "mpi", "info", "objects", "sharing"]
-    statuses = [stages[name]["status"] for name in ("build", "mpi", "objects", "sharing")]
+    assert list(stages) == ["build", "mpi", "info", "objects", "programs"]
+    statuses = [stages[name]["status"] for name in ("build", "mpi", "objects", "programs")]
     assert statuses == ["passed", "passed", "failed", "passed"]
     assert "test_a.py::test_fails  AssertionError: assert 'stale' == 'fresh'" in result.stdout
     assert "test_a.py::test_crashes" in result.stdout

@@ -59,24 +59,42 @@ def test_every_route_has_a_row():
 @pytest.mark.needs("one node")
 @launches
 def test_a_healthy_machine_passes_on_every_pair(tmp_path):
-    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,backend:cudaMallocAsync"}
     result = gpucomm("doctor", "-n3", "--json", tmp_path / "d.json", **QUICK, **allocator)
     visit = Visit(result.returncode, result.stdout, tmp_path / "d.json")
     assert visit.status == 0, result.stderr
     assert list(visit.links) == [(source, dest) for source in range(3) for dest in range(3)]
     for (source, dest), link in visit.links.items():
-        direct = ["local"] if source == dest else ["ipc", "bounce"]
+        direct = ["local"] if source == dest else ["ipc", "bounce", "ipc from VMM"]
         tried = ["host", "inline", *direct, "staged", "any route"]
         assert visit.outcomes(source, dest) == dict.fromkeys(tried, "works")
         assert link["route"] == direct[0]
     assert "from 1  ipc    local  ipc" in visit.text
-    assert visit.finding("PyTorch's arrays")["cure"].startswith("remove expandable_segments:True")
+    assert visit.finding("PyTorch's arrays")["cure"].startswith("remove backend:cudaMallocAsync")
 
 
 @launches
 def test_control_characters_in_a_variable_are_escaped(doctor):
-    visit = doctor(PYTORCH_ALLOC_CONF="expandable_segments:True,\x1b[2J")
-    assert r"True,\x1b[2J" in visit.text and "\x1b" not in visit.text
+    visit = doctor(PYTORCH_ALLOC_CONF="backend:cudaMallocAsync,\x1b[2J")
+    assert r"Async,\x1b[2J" in visit.text and "\x1b" not in visit.text
+
+
+@pytest.mark.needs("one node")
+@launches
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("cuMemImportFromShareableHandle=801", "cuMemImportFromShareableHandle failed"),
+        ("cuMemCreate=801", "cuMemCreate failed"),
+        ("reused-vmm-ids", "this driver does not show when VMM memory is replaced"),
+    ],
+)
+def test_refused_vmm_memory_costs_only_speed_and_has_its_reason(doctor, fault, reason):
+    visit = doctor(GPUCOMM_EMULATOR_FAULTS=fault)
+    assert visit.status == 0 and visit.links[0, 1]["route"] == "ipc"
+    found = visit.finding(f"ipc from VMM was refused: {reason}")
+    assert found["pairs"] == [[0, 1], [1, 0]] and "cudaMalloc" in found["cure"]
 
 
 @pytest.mark.needs("one node")

@@ -32,12 +32,12 @@ SAME_TYPE(CUuuid, gc_uuid)
 SAME_TYPE(CUipcMemHandle, gc_ipc_memory)
 SAME_TYPE(CUipcEventHandle, gc_ipc_event)
 SAME_TYPE(CUgraph, graph_handle)
-SAME_TYPE(CUmemAllocationProp, memory_properties)
-SAME_TYPE(CUmemAccessDesc, memory_access)
+SAME_TYPE(CUmemAllocationProp, gc_vmm_properties)
+SAME_TYPE(CUmemAccessDesc, gc_access)
 
 namespace ours {
-static_assert(offsetof(memory_properties, location) == offsetof(CUmemAllocationProp, location));
-static_assert(offsetof(memory_access, flags) == offsetof(CUmemAccessDesc, flags));
+static_assert(offsetof(gc_vmm_properties, location) == offsetof(CUmemAllocationProp, location));
+static_assert(offsetof(gc_access, flags) == offsetof(CUmemAccessDesc, flags));
 
 #define SAME_PLACE(field, theirs) \
     static_assert(offsetof(gc_copy_2d, field) == offsetof(CUDA_MEMCPY2D, theirs));

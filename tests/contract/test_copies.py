@@ -42,14 +42,13 @@ def test_pinned_and_device_copies_do_not_block_the_host(allocate, stream, observ
 
 
 def test_one_copy_spans_two_vmm_handles(allocate, stream):
-    address, size = cuda.map_vmm(1, pieces=2)
+    pieces = cuda.Pieces(2)
+    address, size = pieces.address, pieces.piece_size
     target = allocate(8192)
     cuda.write(address + size - 4096, calls.pattern(8192))
     cuda.call(ON_DEVICE, target.address, address + size - 4096, 8192, stream.handle)
     stream.synchronize()
-    for piece in range(2):
-        cuda.call("cuMemUnmap", address + piece * size, size)
-    cuda.call("cuMemAddressFree", address, 2 * size)
+    pieces.free()
     assert np.array_equal(target.read(), calls.pattern(8192))
 
 

@@ -50,14 +50,13 @@ def test_vmm_memory_has_neither_context_nor_pool(allocate):
 
 
 def test_the_vmm_range_is_the_reservation_and_the_address_range_is_mapped(observe):
-    address, size = cuda.map_vmm(1, pieces=2, spare=1)
+    pieces = cuda.Pieces(2, spare=1)
+    address, size = pieces.address, pieces.piece_size
     found = calls.query_pointer(address + size + 5)
     code, base, mapped = calls.address_range(address + size + 5)
     observe("the address range's offset and size", [base - address, mapped])
     observe("the type where nothing is mapped", calls.query_pointer(address + 2 * size).type)
-    for piece in range(2):
-        cuda.call("cuMemUnmap", address + piece * size, size)
-    cuda.call("cuMemAddressFree", address, 3 * size)
+    pieces.free()
     assert (found.start, found.size) == (address, 3 * size)
     assert (code, base + mapped) == (0, address + 2 * size)
 

@@ -10,6 +10,7 @@ from tests.faults.sweep import OUT_OF_MEMORY
 from tests.support import cuda
 from tests.support.exporters import export
 from tests.support.messages import BLANK_BYTE, KIB, Buffer, filled, pattern, unintercepted
+from tests.vmm.memory import bytes_in, read
 
 SMALL, LARGE = 1000, 100 * KIB
 # So that a large message has more chunks than can be under way at once.
@@ -28,6 +29,25 @@ def world():
     return unintercepted(MPI.COMM_WORLD)
 
 
+class BufferAcrossPieces:
+    """As much of a `Buffer` as the scenarios use."""
+
+    def __init__(self, size, stream):
+        self._pieces, self._size = cuda.Pieces(2), size
+        self._offset = self._pieces.piece_size - size // 2
+        self.array = bytes_in(self._pieces, self._offset, size, stream=stream and stream.handle)
+        self.free = self._pieces.free
+
+    def replace_a_piece(self):
+        self._pieces.map(1)
+
+    def write(self, content):
+        cuda.write(self._pieces.address + self._offset, content)
+
+    def check(self, expected):
+        assert np.array_equal(read(self._pieces, self._offset, self._size), expected)
+
+
 class Scenario:
     """Only `act` and `await_peer` run with a fault armed."""
 
@@ -41,6 +61,10 @@ class Scenario:
 
     def buffer(self, size, kind="device", stream=None):
         self.buffers.append(Buffer(size, kind, stream=stream))
+        return self.buffers[-1]
+
+    def buffer_across_pieces(self, size, stream=None):
+        self.buffers.append(BufferAcrossPieces(size, stream))
         return self.buffers[-1]
 
     def await_peer(self, comm, has_failed):
@@ -165,6 +189,19 @@ class Ipc(Message):
 
 class IpcBehindWork(Message):
     is_busy, waitall = True, "mpi4py"
+
+
+class Vmm(Message):
+    """Its bytes lie across two pieces, of which one is new each time."""
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.data = self.buffer_across_pieces(self.size, self.stream)
+        self.array = self.data.array
+
+    def prepare(self, seed):
+        self.data.replace_a_piece()
+        super().prepare(seed)
 
 
 class Bounce(Message):
@@ -338,6 +375,16 @@ class AllreduceThroughStandIns(LargeAllreduce):
         self.own, self.result = self.buffer(self.size, "pool"), self.buffer(self.size, "pool")
 
 
+class VmmAllreduceInPlace(AllreduceInPlace):
+    def __init__(self, rank):
+        Scenario.__init__(self, rank)
+        self.own = self.buffer_across_pieces(self.size)
+
+    def prepare(self, seed):
+        self.own.replace_a_piece()
+        super().prepare(seed)
+
+
 class Alltoallv(LargeAllreduce):
     def prepare(self, seed):
         parts = [pattern(self.size, 2 * seed + rank) for rank in range(2)]
@@ -405,3 +452,9 @@ class Sharing(Scenario):
 
 class SharingACopy(Sharing):
     options: ClassVar = {"copy": True}
+
+
+class SharingVmm(Sharing):
+    def __init__(self, rank):
+        Scenario.__init__(self, rank)
+        self.data = self.buffer_across_pieces(2 * SMALL)

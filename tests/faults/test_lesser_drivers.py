@@ -21,6 +21,7 @@ ENTRIES = {
     "kernels": "cuLaunchKernel",
     "ipc_memory": "cuIpcCloseMemHandle",
     "ipc_events": "cuIpcOpenEventHandle",
+    "vmm": "cuMemImportFromShareableHandle",
 }
 
 
@@ -61,6 +62,10 @@ def works_without(comm, lacking):
     np.testing.assert_array_equal(received.to_numpy(), pattern(LARGE, 0) + pattern(LARGE, 1))
     assert ("no kernels" in fallbacks()) == ("kernels" in lacking)
     np.testing.assert_array_equal(comm.sendrecv(sent, peer).to_numpy(), pattern(LARGE, peer))
+
+    swap(comm, Buffer(LARGE, "vmm", seed=comm.rank), from_vmm := Buffer(LARGE))
+    from_vmm.check_seed(peer)
+    assert ("this driver cannot export VMM memory" in fallbacks()) == ("vmm" in lacking)
 
     with pytest.raises(gpucomm.UnsupportedError, match="no interprocess events"):
         gpucomm.cuda.Event(interprocess=True)

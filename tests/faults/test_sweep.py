@@ -15,6 +15,7 @@ STAGED_ONLY = scenarios.ENVIRONMENT | {"GPUCOMM_ROUTES": "inline,staged"}
 GROUPS = {
     "inline": ("Inline", "InlineBehindWork InlineUnordered FromHost"),
     "direct": ("Ipc OnStream Local", "IpcBehindWork"),
+    "vmm": ("Vmm VmmAllreduceInPlace", ""),
     "bounce": ("Bounce", "BounceThroughWaitall"),
     "staged": ("Staged", "StagedThroughWaitall ToHost"),
     "strided": ("Strided", "StridedInline StridedOnStream StridedFromStream"),
@@ -39,7 +40,7 @@ def sweep(comm, names, codes, first_use):
 @pytest.mark.mpi(env=scenarios.ENVIRONMENT, timeout=240)
 def test_the_main_paths(comm):
     sweep(comm, "InlineBehindWork StridedFromStream", [ILLEGAL_ADDRESS], first_use=False)
-    sweep(comm, "Bounce SmallAllreduce AllreduceInPlace Sharing", [UNKNOWN], first_use=False)
+    sweep(comm, "Bounce Vmm SmallAllreduce AllreduceInPlace Sharing", [UNKNOWN], first_use=False)
     sweep(comm, "Ipc", [OUT_OF_MEMORY], first_use=True)
 
 
@@ -62,4 +63,4 @@ def test_every_call_at_every_position(comm, group, env, first_use):
 @pytest.mark.mpi(env=scenarios.ENVIRONMENT, timeout=600)
 def test_every_call_of_sharing(comm):
     """Each open maps anew, so first use covers the steady state too."""
-    sweep(comm, "Sharing SharingACopy", EVERY_CODE, first_use=True)
+    sweep(comm, "Sharing SharingACopy SharingVmm", EVERY_CODE, first_use=True)

@@ -10,7 +10,12 @@ from tests.support.exporters import export
 @pytest.mark.mpi
 @pytest.mark.emulator
 @pytest.mark.parametrize(
-    ("kind", "routes"), [("device", scenarios.EXPORTABLE), ("vmm", scenarios.NOT_EXPORTABLE)]
+    ("kind", "routes"),
+    [
+        ("device", scenarios.EXPORTABLE),
+        ("vmm", scenarios.EXPORTABLE),
+        ("pool", scenarios.NOT_EXPORTABLE),
+    ],
 )
 def test_messages_follow_the_current_stream(comm, kind, routes):
     stream = cuda.Stream()

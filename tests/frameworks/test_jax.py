@@ -99,5 +99,17 @@ def test_messages_wait_for_the_computation(comm):
                 comm.Isend(slow_fill(byte, nbytes), 1).Wait()
             scenarios.plain_barrier()
         used = scenarios.routes_used()
-        assert used and "host" not in used
-        print(f"JAX, {nbytes} bytes: {used}")
+        assert used == ({"ipc"} if nbytes == scenarios.SIZES[-1] else {"inline"})
+
+
+@pytest.mark.mpi
+@pytest.mark.usefixtures("jax")
+def test_an_allreduce_reads_the_arrays_where_they_are(comm):
+    import jax
+
+    gpucomm.reset_stats()
+    total = gpucomm.empty(12 << 20, np.float32)
+    for turn in range(3):
+        comm.Allreduce(jax.numpy.full(12 << 20, turn + comm.rank, np.float32), total)
+        assert (total.to_numpy() == 2 * turn + 1).all()
+    assert (gpucomm.stats()["collectives"]["direct"], gpucomm.stats()["fallbacks"]) == (3, {})

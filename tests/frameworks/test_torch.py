@@ -93,6 +93,25 @@ def test_messages_follow_the_current_stream(comm, kind, env):
         return tensor, tensor.data_ptr()
 
     stream = torch.cuda.Stream()
-    routes = scenarios.EXPORTABLE if kind == "device" else scenarios.NOT_EXPORTABLE
+    routes = scenarios.NOT_EXPORTABLE if kind == "pool" else scenarios.EXPORTABLE
     with torch.cuda.stream(stream):
         scenarios.check_stream_order(comm, allocate, stream.cuda_stream, routes)
+
+
+@pytest.mark.mpi(env=allocator("expandable_segments:True"))
+@pytest.mark.usefixtures("torch")
+def test_expandable_segments_that_are_given_back_and_mapped_anew(comm):
+    import torch
+
+    peer = 1 - comm.rank
+    gpucomm.reset_stats()
+    for turn in range(1, 5):
+        sent = torch.full((30 << 20,), turn + comm.rank, dtype=torch.int32, device="cuda")
+        received, total = torch.empty_like(sent), torch.empty_like(sent)
+        comm.Sendrecv(sent, peer, recvbuf=received)
+        comm.Allreduce(sent, total)
+        assert (received == turn + peer).all() and (total == 2 * turn + 1).all()
+        del sent, received, total
+        torch.cuda.empty_cache()
+    assert scenarios.routes_used() == {"ipc"}
+    assert (gpucomm.stats()["collectives"]["direct"], gpucomm.stats()["fallbacks"]) == (4, {})

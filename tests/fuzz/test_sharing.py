@@ -1,6 +1,7 @@
 """Handles, and both directions of sharing's socket. Every socket here is the test's own."""
 
 import contextlib
+import json
 import os
 import socket
 import struct
@@ -82,7 +83,7 @@ def mock_exporter(replies):
                             if kind is None:
                                 endpoint.send(b"?")
                                 break
-                            endpoint.send(wire.REPLY.pack(kind, number) + content)
+                            wire.send_reply(endpoint, kind, number, content)
 
     name, accepted = os.urandom(handle_format.FIELD_SIZE), []
     with wire.new_socket() as entrance:
@@ -102,13 +103,13 @@ def mock_exporter(replies):
 
 @inputs(3000)
 def test_replies_to_a_consumer(export, random, count):
-    genuine = layout.encode(export._offer.source)
-    record = layout.decode(genuine).allocation
+    _, genuine = export._offer.exported.reply
+    record = layout.decode(wire.GRANTED, genuine).placements[0].allocation
     before, _, after = genuine.partition(record)
 
     def replies():
         while True:
-            kind = random.choice([wire.GRANTED] * 12 + [None, 0, 2, 3, 4, 6, 255])
+            kind = random.choice([wire.GRANTED] * 12 + [None, 0, 2, 3, 4, 6, 7, 255])
             # The allocation's record is the driver's to read, and names a process: it stays whole.
             head = mutated(random, before) if random.random() < 0.7 else before
             head = head[: len(before)].ljust(len(before), b"\0")
@@ -129,3 +130,55 @@ def test_replies_to_a_consumer(export, random, count):
                 if view.nbytes:  # raises if the view leaves its allocation
                     assert gpucomm.pointer_info(view).kind == "device"
     assert 0 < opened < count
+
+
+def any_node(random, depth=0):
+    """Mostly sound, with a wrong tag, number or length here and there."""
+    choice = random.randrange(12 if depth < 4 else 8)
+    if choice < 3:
+        return ["array", random.choice((0, 0, 0, 1, 1, 1, 2, -1, True, 0.0, "0", 2**70))]
+    if choice < 6:
+        return random.choice((None, "text", 1.5, True, ["int", "ff"], ["complex", 1.0, 2.0]))
+    if choice < 7:
+        return random.choice(
+            (["bytes", "00"], ["bytes", "0"], ["int", ""], [], {}, 7, ["dict", 1.0])
+        )
+    if choice < 8:
+        return "x" * random.choice((1, wire.MAX_REPLY_SIZE))
+    items = [any_node(random, depth + 1) for _ in range(random.choice((0, 2, 2, 4)))]
+    return [random.choice(("list", "list", "tuple", "dict")), *items]
+
+
+@inputs(2000)
+def test_trees_for_a_consumer(export, random, count):
+    """Long ones come in a file. No other exporter is named, so none is ever asked for."""
+    record = export._offer.exported.reply[1]
+
+    def replies():
+        while True:
+            text = json.dumps([any_node(random), [], random.random() < 0.5]).encode()
+            text = random.choice([text] * 8 + [mutated(random, text), b"[" * 100_000])
+            text = random.choice(
+                [text] * 20 + [b'[["list"' + b',["list"' * 70 + b"]" * 71 + b",[],0]"]
+            )
+            whole = b"".join(struct.pack("<I", len(part)) + part for part in (text, record, record))
+            cut = random.choice([len(whole)] * 9 + [random.randrange(len(whole))])
+            yield wire.GRANTED_TREE, whole[:cut] + random.choice([b""] * 9 + [random.randbytes(5)])
+
+    def check(node):
+        if isinstance(node, gpucomm.DeviceArray):
+            assert node.shape == (4, 6)
+        elif isinstance(node, dict | list | tuple):
+            for item in [*node, *node.values()] if isinstance(node, dict) else node:
+                check(item)
+        else:
+            assert node is None or type(node) in (str, bytes, bool, int, float, complex)
+
+    opened, before = 0, len(os.listdir("/proc/self/fd"))
+    with mock_exporter(replies()) as name:
+        for _ in range(count):
+            data = handle_format.encode(wire.THIS_MACHINE, name, os.urandom(16))
+            with contextlib.suppress(gpucomm.SharingError):
+                check(gpucomm.SharedHandle.from_bytes(data).open())
+                opened += 1
+    assert 0 < opened < count and len(os.listdir("/proc/self/fd")) <= before + 2

@@ -115,9 +115,8 @@ def test_every_allocator_at_either_end(comm):
                     comm.Recv(buffer.array, 0)
                 buffer.check_seed(1)
                 buffer.free()
-                route = (
-                    "inline" if size <= INLINE else "ipc" if source_kind == "device" else "bounce"
-                )
+                is_exportable = source_kind in ("device", "vmm")
+                route = "inline" if size <= INLINE else "ipc" if is_exportable else "bounce"
                 if route == "bounce" and comm.rank == 0:
                     (reason,) = gpucomm.stats()["fallbacks"]
                     assert reason.lower() == f"ipc: {source_kind} memory cannot be exported"

@@ -13,7 +13,6 @@ int cuDeviceGetPCIBusId(char *text, int size, int device)
 /* Open MPI sets SYNC_MEMOPS, which does nothing for the asynchronous copies that it makes. */
 int cuPointerSetAttribute(void) { return SUCCESS; }
 
-int cuMemRetainAllocationHandle(void) { return INVALID_VALUE; }
 int cuMemGetAllocationPropertiesFromHandle(void) { return INVALID_VALUE; }
 int cuMemGetAccess(void) { return INVALID_VALUE; }
 int cuMemPoolGetAccess(void) { return INVALID_VALUE; }

@@ -12,8 +12,8 @@ def test_bench_share_times_every_step(tmp_path):
     assert result.returncode == 0, result.stderr
     figures = json.loads((tmp_path / "share.json").read_text())
     steps = [row["step"] for row in figures["rows"]]
-    assert steps == ["export", "first open", "repeated open", "close"]
-    assert all(f"1 MiB  {step}" in result.stdout for step in steps)
+    assert steps == ["export", "first open", "repeated open", "close", "state dict"]
+    assert all(f"MiB  {step}" in result.stdout for step in steps)
     assert "emulator, not a GPU" in result.stdout
     for row in figures["rows"]:
         assert row["seconds"]["gpucomm"]["median"] > 0

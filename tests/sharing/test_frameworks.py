@@ -100,14 +100,7 @@ def test_a_frameworks_array_is_shared(consumer, new_peer, maker):
     require(maker)
     peer = new_peer()
     peer.run(MAKERS[maker], host=COUNTING)
-    # Which allocator JAX has by default depends on its version.
-    peer.run("from gpucomm._arrays.protocols import describe")
-    is_vmm = peer.run("describe(array).kind") == "VMM"
-    assert maker == "jax" or not is_vmm
-    if is_vmm:
-        with pytest.raises(gpucomm.BufferAccessError, match=r"copy=True.*JAX"):
-            peer.run("gpucomm.share(array)")
-    peer.run(f"export = gpucomm.share(array, copy={is_vmm}); del array; gc.collect()")
+    peer.run("export = gpucomm.share(array); del array; gc.collect()")
     consumer.run("view = handle.open()", handle=peer.run("export.handle"))
     np.testing.assert_array_equal(consumer.run("view.to_numpy()"), COUNTING * 2)
     assert consumer.run("view.readonly") == (maker == "jax")
@@ -154,12 +147,48 @@ def test_pytorch_to_cupy(new_peer):
 
 
 @pytest.mark.gpu
-def test_pytorchs_expandable_segments_need_a_copy(consumer, new_peer):
+def test_jax_to_jax(new_peer):
+    require("jax")
+    producer, reader = new_peer(), new_peer()
+    reader.start("import jax")
+    producer.run(MAKERS["jax"], host=COUNTING)
+    reader.result()
+    handle = producer.run("gpucomm.share({'params': [array, array + 1]}, opens=1).handle")
+    reader.run(
+        "views = handle.open(); params = jax.tree.map(jax.numpy.from_dlpack, views)", handle=handle
+    )
+    assert reader.run("params['params'][1].unsafe_buffer_pointer() == views['params'][1].address")
+    np.testing.assert_array_equal(reader.run("np.array(sum(params['params']))"), COUNTING * 4 + 1)
+
+
+MODEL = """
+import torch
+torch.manual_seed(seed)
+model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6))).cuda()
+model[5].weight = model[0].weight
+def run():
+    return model(torch.ones(1, 2048, device="cuda")).detach().cpu().numpy()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_expandable", [False, True])
+def test_a_pytorch_model(new_peer, is_expandable):
     require("torch")
-    peer = new_peer(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
-    peer.run(MAKERS["torch"], host=COUNTING)
-    with pytest.raises(gpucomm.BufferAccessError, match="expandable_segments:False"):
-        peer.run("gpucomm.share(array)")
-    handle = peer.run("gpucomm.share(array, copy=True).handle")
-    arrived = consumer.run("handle.open().to_numpy()", handle=handle)
-    np.testing.assert_array_equal(arrived, COUNTING * 2)
+    setting = f"expandable_segments:{is_expandable}"
+    trainer, server = new_peer(PYTORCH_CUDA_ALLOC_CONF=setting), new_peer()
+    server.start(MODEL, seed=1)
+    trainer.run(MODEL, seed=2)
+    server.result()
+    kind = trainer.run("gpucomm._arrays.protocols.describe(model[0].weight).kind")
+    assert kind == ("VMM" if is_expandable else "device")
+    server.run(
+        """
+        state = {name: torch.from_dlpack(view) for name, view in handle.open().items()}
+        model.load_state_dict(state, assign=True)
+        """,
+        handle=trainer.run("gpucomm.share(model.state_dict(), opens=1).handle"),
+    )
+    assert server.run("model[5].weight.data_ptr() == model[0].weight.data_ptr()")
+    trainer.run("_ = model[0].weight.data.mul_(2); torch.cuda.synchronize()")
+    np.testing.assert_allclose(server.run("run()"), trainer.run("run()"), rtol=1e-4, atol=1e-6)

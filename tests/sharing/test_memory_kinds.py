@@ -1,4 +1,4 @@
-"""Memory that CUDA IPC cannot export, and copy=True."""
+"""Memory that cannot be exported, and copy=True."""
 
 import pickle
 
@@ -12,7 +12,7 @@ from tests.support import cuda
 
 @pytest.mark.parametrize(
     ("kind", "setting"),
-    [("pool", "cudaMallocAsync"), ("vmm", "expandable_segments"), ("managed", "malloc_managed")],
+    [("pool", "cudaMallocAsync"), ("managed", "malloc_managed")],
 )
 def test_the_cures_are_named_and_a_copy_works(consumer, kind, setting):
     array = Foreign(numbered(), kind=kind)
@@ -32,8 +32,8 @@ def test_host_memory_points_to_shared_memory(copy):
 
 
 def test_other_misuse():
-    with pytest.raises(gpucomm.BufferTypeError, match="'list' is not an array"):
-        gpucomm.share([1, 2])
+    with pytest.raises(gpucomm.BufferTypeError, match="'int' is not an array"):
+        gpucomm.share(1)
     with gpucomm.share(gpucomm.empty(1, "int8")) as export:
         with pytest.raises(TypeError, match=r"\.handle"):
             pickle.dumps(export)
@@ -89,11 +89,9 @@ def test_a_copy_without_kernels(new_peer):
         np.testing.assert_array_equal(arrived, LAYOUTS[name](numbered()))
 
 
-def test_a_view_is_passed_on_by_its_handle_or_as_a_copy(consumer):
+def test_a_view_is_passed_on_as_a_copy(consumer):
     with gpucomm.share(gpucomm.to_device(np.arange(3))) as export:
         consumer.run("view = handle.open()", handle=export.handle)
-    with pytest.raises(gpucomm.BufferAccessError, match=r"pass on the handle.*copy=True"):
-        consumer.run("gpucomm.share(view)")
     consumer.run("second = gpucomm.share(view, copy=True)")
     with consumer.run("second.handle").open() as view:
         assert view.to_numpy().tolist() == [0, 1, 2]

@@ -115,6 +115,6 @@ def test_no_thread_to_spare_and_an_exporter_that_dies_during_an_open(new_peer, m
 
     if cuda.EMULATED:  # what a driver does with a dead process's handle is undefined
         decode = layout.decode
-        monkeypatch.setattr(layout, "decode", lambda reply: exporter.kill() or decode(reply))
+        monkeypatch.setattr(layout, "decode", lambda *reply: exporter.kill() or decode(*reply))
         with pytest.raises(gpucomm.ExporterGoneError):
             second.open()

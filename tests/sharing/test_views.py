@@ -213,8 +213,12 @@ def test_a_failed_mapping_is_explained_and_holds_nothing(consumer):
         assert consumer.run("handle.open().shape") == (4,)
 
 
-def test_the_frame_ring_example():
-    command = [sys.executable, str(ROOT / "examples" / "frame_ring.py")]
+@pytest.mark.parametrize(
+    ("example", "verdict"),
+    [("frame_ring", "20 frames arrived intact"), ("weight_handoff", "5 versions of the weights")],
+)
+def test_the_examples(example, verdict):
+    command = [sys.executable, str(ROOT / "examples" / f"{example}.py")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "20 frames arrived intact" in done.stdout
+    assert verdict in done.stdout

@@ -52,7 +52,8 @@ class Worker:
         self.counts = Counter()
         self._random = np.random.default_rng(seed)
         self._stream = gpucomm.cuda.Stream()
-        self._sources = {kind: Slab(kind) for kind in ("device", "pool", "host")}
+        self._sources = {kind: Slab(kind) for kind in ("device", "pool", "vmm", "host")}
+        self._pieces = cuda.Pieces(2)
         self._targets = {kind: Slab(kind) for kind in ("device", "host")}
         self._deck = []
         self._rounds = 0
@@ -201,7 +202,10 @@ class Worker:
         """On buffers that stay mapped, one of them through a stand-in, and on a bundle."""
         comm, size = self.comm, self._pick((8, 5000, 4 * self._pick(LARGE_SIZES)))
         everyone = np.stack([self._content(rank, size) for rank in range(comm.size)])
-        source, target = self._sources[self._pick(("device", "pool"))], self._targets["device"]
+        source, target = (
+            self._sources[self._pick(("device", "pool", "vmm"))],
+            self._targets["device"],
+        )
         source.write(everyone[comm.rank])
         comm.Allreduce(source.part(0, size), target.part(0, size), MPI.BXOR)
         check(target.read(size), np.bitwise_xor.reduce(everyone))
@@ -210,6 +214,23 @@ class Worker:
         blocks = np.roll(everyone, size // 2, 1).reshape(comm.size, comm.size, -1)
         check(target.read(size), blocks[:, comm.rank].ravel())
         return 2
+
+    def changing_pieces(self):
+        """A message, a collective and a tree, from VMM memory in which a piece is replaced."""
+        (to, of), size, comm = self._neighbours(), 4 * self._pick(LARGE_SIZES), self.comm
+        self._pieces.map(self._pick((0, 1)))
+        cuda.write(address := self._pieces.start_of(1) - size // 2, self._content(comm.rank, size))
+        array, target = export("cai", address, size, np.uint8), self._targets["device"]
+        comm.Sendrecv(array, to, 0, target.part(0, size), of, 0)
+        check(target.read(size), self._content(of, size))
+        offered = gpucomm.share({"array": array, "rank": comm.rank}, opens=1)
+        tree = comm.sendrecv(offered.handle, to, source=of).open()
+        check(tree.pop("array"), self._content(tree["rank"], size))
+        comm.Barrier()
+        assert offered.wait_closed(60)
+        comm.Bcast(array, root := self._pick(range(comm.size)))
+        check(cuda.read(address, size), self._content(root, size))
+        return 5
 
     def communicators(self):
         make = self._pick((self.comm.Dup, lambda: self.comm.Split(0, self.comm.rank)))
@@ -231,5 +252,6 @@ SHARES = {
     Worker.strided: 1,
     Worker.objects: 1,
     Worker.sharing: 1,
+    Worker.changing_pieces: 1,
     Worker.communicators: 1,
 }

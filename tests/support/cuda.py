@@ -147,20 +147,51 @@ class MemoryAccess(ctypes.Structure):
     _fields_ = (("location", Location), ("flags", c_int))
 
 
-def map_vmm(nbytes, pieces=1, spare=0):
-    """Map `pieces` handles of at least `nbytes` each, end to end, on the current device, in a
-    reservation with room for `spare` more. Returns the address and one piece's size."""
-    device = Location(1, get("cuCtxGetDevice"))
-    properties = MemoryProperties(1, 0, device)
-    granularity = get("cuMemGetAllocationGranularity", byref(properties), 0)
-    size = -(-nbytes // granularity) * granularity
-    address = get("cuMemAddressReserve", size * (pieces + spare), 0, 0, 0)
-    for piece in range(pieces):
-        handle = get("cuMemCreate", size, byref(properties), 0)
-        call("cuMemMap", address + piece * size, size, 0, handle, 0)
+DESCRIPTOR, FABRIC = 1, 8  # the handle types
+NO_ACCESS, READ, READ_WRITE = 0, 1, 3
+
+
+def set_access(address, nbytes, device, flags=READ_WRITE):
+    call("cuMemSetAccess", address, nbytes, byref(MemoryAccess(Location(1, device), flags)), 1)
+
+
+class Pieces:
+    """VMM memory on the current device, as an allocator that grows and shrinks has it: `count`
+    pieces of at least `piece_size`, in a reservation with room for `spare` more."""
+
+    def __init__(self, count, piece_size=1, *, spare=0, handle_types=DESCRIPTOR):
+        self.context = _some_context()
+        self.device = get("cuCtxGetDevice")
+        self._properties = MemoryProperties(1, handle_types, Location(1, self.device))
+        granularity = get("cuMemGetAllocationGranularity", byref(self._properties), 0)
+        self.piece_size = -(-piece_size // granularity) * granularity
+        self.nbytes, self._reserved = count * self.piece_size, (count + spare) * self.piece_size
+        self.address = get("cuMemAddressReserve", self._reserved, 0, 0, 0)
+        self._mapped = set()
+        for piece in range(count):
+            self.map(piece)
+
+    def start_of(self, piece):
+        return self.address + piece * self.piece_size
+
+    def map(self, piece):
+        """A new one, in the place of any that is there."""
+        if piece in self._mapped:
+            self.unmap(piece)
+        handle = get("cuMemCreate", self.piece_size, byref(self._properties), 0)
+        call("cuMemMap", self.start_of(piece), self.piece_size, 0, handle, 0)
         call("cuMemRelease", handle)
-    call("cuMemSetAccess", address, size * pieces, byref(MemoryAccess(device, 3)), 1)
-    return address, size
+        set_access(self.start_of(piece), self.piece_size, self.device)
+        self._mapped.add(piece)
+
+    def unmap(self, piece):
+        call("cuMemUnmap", self.start_of(piece), self.piece_size)
+        self._mapped.remove(piece)
+
+    def free(self):
+        for piece in list(self._mapped):
+            self.unmap(piece)
+        call("cuMemAddressFree", self.address, self._reserved)
 
 
 @_once_per_context
@@ -210,7 +241,8 @@ class Allocation:
             self.address = get("cuMemAllocAsync", size, stream)
             call("cuStreamSynchronize", stream)
         else:
-            self.address, self._mapped_size = map_vmm(size)
+            self._pieces = Pieces(-(-size // (2 << 20)))
+            self.address = self._pieces.address
 
     def write(self, host_array, offset=0):
         assert 0 <= offset <= self.nbytes - np.asarray(host_array).nbytes
@@ -229,8 +261,7 @@ class Allocation:
         self._freed = True
         with pushed(self.context):
             if self.kind == "vmm":
-                call("cuMemUnmap", self.address, self._mapped_size)
-                call("cuMemAddressFree", self.address, self._mapped_size)
+                self._pieces.free()
             else:
                 call("cuMemFreeHost" if self.kind == "pinned" else "cuMemFree_v2", self.address)
 

@@ -11,8 +11,10 @@ import numpy as np
 import gpucomm
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import machine
+from gpucomm._memory.allocation import VmmAllocation
 
 KINDS = {"gpucomm": "DeviceArray", "cupy": "CuPy", "torch": "PyTorch"}
+PYTORCH_PIECE_SIZE = 20 << 20
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +50,12 @@ def allocate_as(kind: str, shape: tuple[int, ...], dtype: str, device: int) -> A
         return gpucomm.empty(shape, dtype, device=device)
     flat = allocate(kind, math.prod(shape) * np.dtype(dtype).itemsize, device)
     return flat.view(getattr(importlib.import_module(kind), dtype)).reshape(shape)
+
+
+def allocate_vmm(size: int, piece_size: int, device: int) -> gpucomm.DeviceArray:
+    """Bytes in exportable pieces of VMM memory."""
+    memory = VmmAllocation(size, piece_size, device)
+    return gpucomm.DeviceArray._wrap(memory.address, (size,), None, "uint8", device, False, memory)
 
 
 def address(array: Any) -> int:

@@ -36,6 +36,8 @@ STEPS = {
     "close": "dropping the last array, which unmaps",
 }
 _MARK_SIZE = 16
+TREE_STEP = "state dict"
+_TREE_LENGTH, _TREE_ARRAY_SIZE = 2000, 16 << 10
 
 # Takes one array through all of `STEPS`, and returns the seconds of each.
 Cycle = Callable[[], dict[str, float]]
@@ -83,20 +85,32 @@ def _run(options: argparse.Namespace) -> int:
                 timings = report.measure(
                     case,
                     {name: partial(_time_step, cycle, step) for name, cycle in cycles.items()},
-                    options.time / len(every_size) / len(STEPS),
+                    options.time / len(every_size) / (len(STEPS) + 1),
                 )
                 _add_row(report, size, step, timings)
                 if step != "close" and no_baseline is None:
                     judged[case] = timings
+        kinds = {"gpucomm": options.array} | ({} if no_baseline else {"torch": "torch"})
+        of_trees = report.measure(
+            TREE_STEP,
+            {name: partial(_time_tree, pipe, kind, name) for name, kind in kinds.items()},
+            options.time / (len(STEPS) + 1),
+        )
+        _add_row(report, _TREE_LENGTH * _TREE_ARRAY_SIZE, TREE_STEP, of_trees)
     consumer.join()
 
     legend = [
         "Times: the median, ± half the interquartile range. The data was checked.",
         "'vs torch' is torch.multiprocessing's time over gpucomm's: above 1 gpucomm is faster.",
         *(f"  {step:<15}{meaning}" for step, meaning in STEPS.items()),
+        f"  {TREE_STEP:<15}the export and the first open of a dict of {_TREE_LENGTH:,} arrays",
     ]
     if no_baseline is None:
-        targets = [never_slower("Export and opens", judged, "gpucomm", "torch", testbed)]
+        trees = {f"{_TREE_LENGTH:,} arrays": of_trees}
+        targets = [
+            never_slower("Export and opens", judged, "gpucomm", "torch", testbed),
+            never_slower("A state dict", trees, "gpucomm", "torch", testbed, bound=0.2),
+        ]
         report.finish(legend, targets, no_baseline=None)
     else:
         report.finish([*legend, f"No baseline: {no_baseline}"], no_baseline=no_baseline)
@@ -156,6 +170,32 @@ def _torch_cycle(pipe: Connection, size: int) -> dict[str, float]:
     return {"export": took} | _ask(pipe, message, bytes(ForkingPickler.dumps(tensor)), mark)
 
 
+def _new_tree(kind: str) -> dict[str, Any]:
+    """A framework cuts its arrays out of a few allocations, so DeviceArrays are cut out of one."""
+    if kind == "gpucomm":
+        block = arrays.allocate_as(kind, (_TREE_LENGTH, _TREE_ARRAY_SIZE), "uint8", 0)
+        leaves = [block[row] for row in range(_TREE_LENGTH)]
+    else:
+        leaves = [arrays.allocate(kind, _TREE_ARRAY_SIZE, 0) for _ in range(_TREE_LENGTH)]
+    return {f"layers.{number}.weight": leaf for number, leaf in enumerate(leaves)}
+
+
+def _time_tree(pipe: Connection, kind: str, contender: str, repeats: int) -> float:
+    total = 0.0
+    for _ in range(repeats):
+        tree = _new_tree(kind)
+        mark = _write_mark(next(reversed(tree.values())))
+        with contextlib.ExitStack() as exports:
+            start = time.perf_counter()
+            sent = (
+                tree if contender == "torch" else exports.enter_context(gpucomm.share(tree)).handle
+            )
+            message = bytes(ForkingPickler.dumps(sent))
+            total += time.perf_counter() - start
+            total += _ask(pipe, message, b"", mark)["first open"]
+    return total / repeats
+
+
 def _write_mark(array: Any) -> bytes:
     found = describe(array)
     mark = np.frombuffer(os.urandom(min(_MARK_SIZE, found.nbytes)), np.uint8)
@@ -181,7 +221,12 @@ def _consume(pipe: Connection, kind: str) -> None:
         arrived = pickle.loads(message)
         if not isinstance(arrived, gpucomm.SharedHandle):
             return arrived
-        return arrived.open() if convert is None else convert(arrived.open())
+        opened = arrived.open()
+        if convert is None:
+            return opened
+        if isinstance(opened, dict):
+            return {name: convert(view) for name, view in opened.items()}
+        return convert(opened)
 
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
@@ -195,10 +240,11 @@ def _consume(pipe: Connection, kind: str) -> None:
 def _open_and_close(
     receive: Callable[[bytes], Any], first: bytes, again: bytes, mark: bytes
 ) -> dict[str, float]:
+    """For a dict `again` is empty, and its last array has the mark."""
     start = time.perf_counter()
     array = receive(first)
     opened = time.perf_counter()
-    second = receive(again)
+    second = receive(again) if again else next(reversed(array.values()))
     reopened = time.perf_counter()
 
     seen = np.empty(len(mark), np.uint8)

@@ -1,5 +1,6 @@
 """Turns what the probes saw into findings, each with its cure."""
 
+import errno
 import re
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from gpucomm._cli.doctor.findings import (
     NO_ROUTE_LEFT,
     NOT_ALLOWED,
     REFUSED,
+    VMM_FAILED,
     WORKS,
     WRONG,
     Cause,
@@ -18,12 +20,13 @@ from gpucomm._cli.doctor.findings import (
     Rank,
 )
 
-_TORCH = r"expandable_segments\s*:\s*True|backend\s*:\s*cudaMallocAsync"
-# The variables that can make a framework allocate what CUDA IPC cannot export.
+_TORCH = r"backend\s*:\s*cudaMallocAsync"
+# The variables that can make a framework allocate what cannot be exported.
 ALLOCATORS = {
     "PYTORCH_ALLOC_CONF": ("PyTorch", _TORCH),
     "PYTORCH_CUDA_ALLOC_CONF": ("PyTorch", _TORCH),
-    "XLA_PYTHON_CLIENT_ALLOCATOR": ("JAX", r"cuda_async|vmm"),
+    "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": ("PyTorch", r"^0$"),
+    "XLA_PYTHON_CLIENT_ALLOCATOR": ("JAX", r"cuda_async"),
 }
 
 _CONTAINER = (
@@ -63,6 +66,12 @@ _BY_DRIVER_RESULT = {
         "GPUCOMM_BOUNCE_SIZE and GPUCOMM_IPC_CACHE_LIMIT"
     ),
     _TOO_MANY_PEERS: "have each GPU exchange messages with at most eight others on its node",
+    -errno.EMFILE: "raise the limit on open files (ulimit -n)",
+    -errno.ECONNREFUSED: (
+        "the ranks of a node need one network namespace: run them in one container, or start each "
+        "with --network=host"
+    ),
+    -errno.EACCES: "run the ranks as one user",
 }
 
 
@@ -73,6 +82,8 @@ def cure_for(cause: Cause, source: Rank, dest: Rank) -> str:
         return "none is needed; place the ranks that talk most on one node"
     if cure := _BY_CODE.get(cause.code) or _BY_DRIVER_RESULT.get(cause.driver_result):
         return cure
+    if cause.code == VMM_FAILED:
+        return f"JAX's arrays and PyTorch's expandable segments take bounce here; {_ALLOCATOR}"
     if cause.code != "ipc failed":
         return _REPORT
     if source.is_wsl:
@@ -133,9 +144,9 @@ def _of_rank(rank: Rank, node: list[Rank]) -> Iterator[Finding]:
         framework, unexportable = ALLOCATORS[variable]
         if found := re.search(unexportable, value, re.IGNORECASE):
             text = f"with {variable}={value}, {framework}'s arrays get bounce in place of ipc"
-            cure = f"remove {found[0]} from {variable}"
-            if framework == "JAX":
-                cure += ", which helps only before JAX 0.11: its default is VMM too"
+            cure = (
+                f"unset {variable}" if found[0] == value else f"remove {found[0]} from {variable}"
+            )
             yield Finding("allocator", text, cure)
     if sum(set(other.cores) <= set(rank.cores) for other in node) > len(rank.cores):
         yield Finding(

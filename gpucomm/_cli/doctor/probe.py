@@ -20,6 +20,8 @@ from gpucomm._cli.doctor.findings import (
     FAILED,
     NO_ROUTE_LEFT,
     REFUSED,
+    VMM_FAILED,
+    WORKS,
     WRONG,
     Attempt,
     Cause,
@@ -35,6 +37,13 @@ from gpucomm._memory import allocation
 _GUARD = 67
 # The attempt that leaves the choice of route to gpucomm, as a program does.
 FREE_CHOICE = "any route"
+# The attempt from memory like JAX's, or that of PyTorch's expandable segments.
+FROM_VMM = "ipc from VMM"
+_PIECE_SIZE = 2 << 20
+
+
+def _route_of(attempt: str) -> str:
+    return "ipc" if attempt == FROM_VMM else attempt
 
 
 @dataclass
@@ -62,8 +71,10 @@ class Prober:
         self._world, self._ranks, self._dog = world, ranks, dog
         # A refusal drops a route in both directions, and the second one is to get its own try.
         self._comms = {
-            (name, is_upward): wrap_restricted(world, None if name == FREE_CHOICE else [name])
-            for name in (FREE_CHOICE, *NAMES)
+            (name, is_upward): wrap_restricted(
+                world, None if name == FREE_CHOICE else [_route_of(name)]
+            )
+            for name in (FREE_CHOICE, FROM_VMM, *NAMES)
             for is_upward in (True, False)
         }
         limit, chunk = world.bcast((settings.INLINE_LIMIT, min(settings.CHUNK_SIZE, 8 << 20)))
@@ -72,10 +83,12 @@ class Prober:
         self._tags = itertools.count()
         room = large[-1] + 2 * _GUARD
         self._host_arrays = [np.empty(room, np.uint8) for _ in range(2)]
-        gpu = ranks[world.rank].gpu
+        gpu, self._in_vmm = ranks[world.rank].gpu, _End()
         if gpu is not None:
             self._device_arrays = [arrays.allocate(kind, room, gpu["ordinal"]) for _ in range(2)]
             self._stream = gpucomm.cuda.Stream(device=gpu["ordinal"])
+            with self._in_vmm.noting_errors():
+                self._vmm_array = arrays.allocate_vmm(room, _PIECE_SIZE, gpu["ordinal"])
 
     def examine(self, source: int, dest: int) -> Link:
         """Both ranks call this, and get the same answer."""
@@ -86,17 +99,27 @@ class Prober:
                 link.attempts[route.name] = Attempt.ending(REFUSED, obstacle)
             else:
                 link.attempts[route.name] = self._attempt(link, route.name, route.carries)
+        if "ipc" in link.attempts and link.attempts["ipc"].outcome == WORKS:
+            link.attempts[FROM_VMM] = self._attempt_from_vmm(link)
         if all(end.gpu is not None for end in ends):
             link.attempts[FREE_CHOICE] = self._attempt(link, FREE_CHOICE, "large")
         return link
 
+    def _attempt_from_vmm(self, link: Link) -> Attempt:
+        if error := self._both(link, self._in_vmm)[0].error:
+            return Attempt.ending(REFUSED, Cause(error.reason, VMM_FAILED, error.driver_result))
+        return self._attempt(link, FROM_VMM, "large")
+
     def _attempt(self, link: Link, name: str, carries: str) -> Attempt:
         self._dog.doing = f"a message from rank {link.source} to rank {link.dest} by {name}"
         comm = self._comms[name, link.source <= link.dest]
+        buffers = self._host_arrays if carries == "host" else self._device_arrays
+        if name == FROM_VMM and comm.rank == link.source:
+            buffers = [self._vmm_array, buffers[1]]
         for number, size in enumerate(self._sizes[carries]):
             in_stream = name == FREE_CHOICE and number > 0  # which needs interprocess events too
-            sender, receiver = self._transfer(comm, link, size, carries == "host", in_stream)
-            refusal = _sort_fallbacks(link, name, receiver.fallbacks + sender.fallbacks)
+            sender, receiver = self._transfer(comm, link, size, buffers, in_stream)
+            refusal = _sort_fallbacks(link, _route_of(name), receiver.fallbacks + sender.fallbacks)
             if error := sender.error or receiver.error:
                 if name == FREE_CHOICE and not _has_route_left(link):
                     error = Cause(error.reason, NO_ROUTE_LEFT, error.driver_result)
@@ -105,19 +128,19 @@ class Prober:
                 link.route = sender.route
             if receiver.damage:
                 return Attempt.ending(WRONG, Cause(receiver.damage))
-            if name not in (FREE_CHOICE, sender.route):
+            if _route_of(name) not in (FREE_CHOICE, sender.route):
                 return Attempt.ending(
                     REFUSED, refusal or Cause(f"the message went by {sender.route}")
                 )
         return Attempt()
 
     def _transfer(
-        self, comm: Any, link: Link, size: int, on_host: bool, in_stream: bool
+        self, comm: Any, link: Link, size: int, buffers: list[Any], in_stream: bool
     ) -> tuple[_End, _End]:
         """The ends compare what they saw after each phase, so that neither waits for one that
         failed."""
         rank, tag, end, request = comm.rank, next(self._tags), _End(), None
-        outgoing, incoming = self._host_arrays if on_host else self._device_arrays
+        outgoing, incoming = buffers
         generator = np.random.default_rng([link.source, link.dest, tag])
         pattern = np.frombuffer(generator.bytes(size + 2 * _GUARD), np.uint8)
         message = slice(_GUARD, _GUARD + size)

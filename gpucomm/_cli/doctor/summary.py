@@ -51,7 +51,7 @@ def route_lines(links: list[Link], size: int) -> Iterator[str]:
         for name, attempt in link.attempts.items():
             outcomes.setdefault(name, Counter())[attempt.outcome] += 1
     for name, tally in sorted(outcomes.items()):
-        yield f"  {name:<13}{', '.join(f'{outcome}: {n}' for outcome, n in tally.items())}"
+        yield f"  {name:<14}{', '.join(f'{outcome}: {n}' for outcome, n in tally.items())}"
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:

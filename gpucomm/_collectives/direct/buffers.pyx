@@ -8,6 +8,7 @@ from gpucomm._base.threads cimport atomic_load, atomic_store
 from gpucomm._collectives.direct.meeting cimport (
     OUT_OF_REACH, REACHED, TO_CHECK, TO_MAP_INPUT, TO_MAP_OUTPUT, MappingStage, Opening,
 )
+from gpucomm._collectives.direct.portions cimport export_side, is_vmm
 from gpucomm._collectives.direct.reach cimport (
     exposes_input, is_among_neighbours, is_relayed_allgather, place_of_kernels, reads_from,
     written_blocks,
@@ -19,10 +20,10 @@ from gpucomm._driver.table cimport Fault, gc_address, result_name
 from gpucomm._driver.worker cimport is_idle
 from gpucomm._kernels.reduce cimport GC_MAX_LISTED
 from gpucomm._memory.api cimport (
-    IpcHandle, MappingRequest, add_importer, export_memory, has_room_for, release_context_buffer,
+    IpcHandle, MappingRequest, add_importer, has_room_for, is_span, release_context_buffer,
     release_requested_mapping, request_mapping,
 )
-from gpucomm._message.blocks cimport Side, stored_blocks
+from gpucomm._message.blocks cimport Side
 from gpucomm._mpi.collectives cimport (
     ALLGATHER, ALLGATHERV, BCAST, GATHER, GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, SCATTER,
     SCATTERV, kind_name,
@@ -38,18 +39,12 @@ cdef inline Range *ranges_of(const Opening *opening) noexcept nogil:
     return <Range *>(opening + 1)
 
 
-cdef int export_side(const Side *side, IpcHandle *ipc_handle, Fault *fault) noexcept nogil:
-    cdef int index
-    for index in range(stored_blocks(side)):
-        if side.blocks[index].size:
-            return export_memory(&side.blocks[index].memory, ipc_handle, fault)
-    return 0
-
-
-cdef void decline_after(Plan *plan, const Fault *fault, bint is_for_good) noexcept nogil:
+cdef void decline_after(
+    Plan *plan, const Fault *fault, bint is_of_vmm, bint is_for_good,
+) noexcept nogil:
     cdef char text[TEXT_SIZE]
     snprintf(text, TEXT_SIZE, "%s failed with %s", fault.call, result_name(fault.code))
-    cdef Reason reason = reason_of(fault)
+    cdef Reason reason = reason_of(fault, is_of_vmm)
     decline(plan, reason, text, fault.code)
     if is_for_good:
         decline_from_now_on(plan, reason, text)
@@ -70,16 +65,15 @@ cdef bint export_buffers(Meeting *meeting) noexcept nogil:
     if meeting.context == NULL:
         return True
     cdef int result = export_pattern(meeting.context, &meeting.pattern, &fault)
-    if result == 0:
-        return False
+    cdef const Side *side = NULL
     own.pattern = meeting.pattern.ipc_handle
-    if (
-        result < 0 or exposes_input(plan) and export_side(plan.send, &own.input, &fault) < 0
-        or written_blocks(plan, plan.comm.rank)
-        and export_side(plan.receive, &own.output, &fault) < 0
-    ):
-        decline_after(plan, &fault, False)
-    return True
+    if result > 0 and exposes_input(plan):
+        result = export_side(side := plan.send, &own.input, &fault)
+    if result > 0 and written_blocks(plan, plan.comm.rank):
+        result = export_side(side := plan.receive, &own.output, &fault)
+    if result < 0:
+        decline_after(plan, &fault, side != NULL and is_vmm(side), False)
+    return result != 0
 
 
 cdef inline Range range_in(const IpcHandle *allocation, Piece piece) noexcept nogil:
@@ -183,7 +177,7 @@ cdef bint is_any_filled(const Range *ranges, int count) noexcept nogil:
 
 
 cdef int map_allocation(
-    Meeting *meeting, MappingRequest *request, const IpcHandle *ipc_handle,
+    Meeting *meeting, Member *member, MappingRequest *request, const IpcHandle *ipc_handle,
 ) noexcept nogil:
     cdef Fault fault
     if is_idle(&request.job) and not has_room_for(ipc_handle, meeting.context):
@@ -192,8 +186,10 @@ cdef int map_allocation(
         )
         return -1
     cdef int result = request_mapping(request, ipc_handle, meeting.context, &fault)
+    cdef bint is_of_vmm = is_span(ipc_handle.buffer_id)
     if result < 0:
-        decline_after(meeting.plan, &fault, is_lasting(&fault))
+        decline_after(meeting.plan, &fault, is_of_vmm, is_lasting(&fault) and not is_of_vmm)
+        member.told_outcome.cannot_map_vmm = is_lasting(&fault) and is_of_vmm
     return result
 
 
@@ -204,7 +200,7 @@ cdef int check_path(Meeting *meeting, Member *member) noexcept nogil:
         meeting.context, &member.check, member.heard.gpu, &member.heard.pattern, &fault
     )
     if verdict == UNCHECKED:
-        decline_after(meeting.plan, &fault, is_lasting(&fault))
+        decline_after(meeting.plan, &fault, False, is_lasting(&fault))
     elif verdict == CORRUPT:
         snprintf(
             text, TEXT_SIZE,
@@ -230,9 +226,9 @@ cdef bint map_buffers(Meeting *meeting, Member *member) noexcept nogil:
         if member.stage == TO_CHECK:
             result = check_path(meeting, member)
         elif member.stage == TO_MAP_INPUT and reads:
-            result = map_allocation(meeting, &member.input, &heard.input)
+            result = map_allocation(meeting, member, &member.input, &heard.input)
         elif member.stage == TO_MAP_OUTPUT and writes:
-            result = map_allocation(meeting, &member.output, &heard.output)
+            result = map_allocation(meeting, member, &member.output, &heard.output)
         member.stage = OUT_OF_REACH if result < 0 else <MappingStage>(member.stage + result)
     return member.stage >= REACHED
 

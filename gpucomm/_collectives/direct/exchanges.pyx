@@ -25,9 +25,10 @@ from gpucomm._memory.api cimport POOL_MEDIUM, POOL_SMALL, IpcHandle, stock_pool
 from gpucomm._mpi.collectives cimport REDUCE_SCATTER, kind_name
 from gpucomm._mpi.table cimport STANDARD, Handle, Status, mpi, post_receive, post_send
 from gpucomm._progress.api cimport (
-    TEXT_SIZE, TRANSFER_FAILURE, check_mpi, fail, has_failed, note_peers_gpu, request_is_over,
-    shares_gpu,
+    TEXT_SIZE, TRANSFER_FAILURE, check_mpi, drop_routes, fail, has_failed, note_peers_gpu,
+    request_is_over, shares_gpu,
 )
+from gpucomm._routes.api cimport maps_vmm
 
 from gpucomm._base import settings
 
@@ -168,7 +169,7 @@ cdef void send_outcome(
     if result == FAILED:
         snprintf(told.text, TEXT_SIZE, "%s", operation.failure.text)
     exchange(
-        operation, meeting, member, told, sizeof(Outcome) if result == FAILED else sizeof(Result),
+        operation, meeting, member, told, sizeof(Outcome) - (result != FAILED) * TEXT_SIZE,
         &member.heard_outcome, sizeof(Outcome),
     )
 
@@ -192,6 +193,8 @@ cdef bint end_meeting(Operation *operation, Meeting *meeting) noexcept nogil:
         return False
     for index in range(meeting.count):
         member = &meeting.members[index]
+        if member.heard_outcome.cannot_map_vmm:
+            drop_routes(meeting.plan.comm, member.rank, maps_vmm)
         if member.heard_outcome.result == DECLINED:
             count_unable(meeting, member.rank)
         elif member.heard_outcome.result == FAILED:

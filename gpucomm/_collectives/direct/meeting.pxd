@@ -37,6 +37,7 @@ cdef enum Result:
 
 cdef struct Outcome:
     Result result
+    bint cannot_map_vmm  # the member's, now or later
     char text[TEXT_SIZE]  # sent only after a failure
 
 

@@ -4,10 +4,12 @@ So that these are bounded, a long vector goes through them a portion at a time, 
 a collective of its own. Only Bcast, Reduce and Allreduce are divided so.
 """
 
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport UINTPTR_MAX, uintptr_t
+from libc.stdio cimport snprintf
 from libc.stdlib cimport free
 from libc.string cimport memset
 
+from gpucomm._base.counters cimport NO_ROUTE, NOT_EXPORTABLE, VMM_FAILED, Reason, count_fallback
 from gpucomm._collectives.direct.reach cimport exposes_input, written_blocks
 from gpucomm._collectives.plan cimport (
     NEEDS_SLICES, ON_HOST, RECEIVE_DEVICE, SEND_DEVICE, Range, StandIns, allocate_or_abort,
@@ -16,13 +18,17 @@ from gpucomm._collectives.plan cimport (
 from gpucomm._collectives.schedule.segment cimport (
     PACK, Piece, add_copy, block_of, padded, part_of, parts_in, piece_of,
 )
-from gpucomm._driver.pointer cimport MEMORY_DEVICE
-from gpucomm._memory.api cimport Shortage, Slot, pool_for_whole, return_slot, take_slot
-from gpucomm._message.blocks cimport FORM_EQUAL, Block, Side, stored_blocks
+from gpucomm._driver.pointer cimport MEMORY_DEVICE, MEMORY_VMM
+from gpucomm._driver.table cimport result_name
+from gpucomm._memory.api cimport (
+    Shortage, Slot, export_range, pool_for_whole, return_slot, take_slot, why_not_exportable,
+)
+from gpucomm._message.blocks cimport FORM_EQUAL, Block, stored_blocks
 from gpucomm._mpi.collectives cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BCAST, GATHER, GATHERV,
     REDUCE, REDUCE_SCATTER, SCATTER,
 )
+from gpucomm._progress.api cimport TEXT_SIZE
 
 from gpucomm._base import settings
 
@@ -163,35 +169,88 @@ cdef bint stand_in_on_host(Plan *plan, int64_t limit) noexcept nogil:
     return True
 
 
-cdef bint is_reachable(const Side *side, bint by_peers) noexcept nogil:
-    """Peers map one allocation for each buffer."""
-    cdef const Block *first = NULL
+cdef const Block *first_filled(const Side *side) noexcept nogil:
+    cdef int index
+    for index in range(stored_blocks(side)):
+        if side.blocks[index].size:
+            return &side.blocks[index]
+    return NULL
+
+
+cdef bint is_vmm(const Side *side) noexcept nogil:
+    cdef const Block *first = first_filled(side)
+    return first != NULL and first.memory.kind == MEMORY_VMM
+
+
+cdef int export_side(const Side *side, IpcHandle *ipc_handle, Fault *fault) noexcept nogil:
+    cdef const Block *first = first_filled(side)
+    cdef const Block *block
+    cdef uintptr_t start = UINTPTR_MAX, end = 0
+    cdef int index
+    if first == NULL:
+        return 1
+    for index in range(stored_blocks(side)):
+        if (block := &side.blocks[index]).size:
+            start = min(start, <uintptr_t>block.address)
+            end = max(end, <uintptr_t>block.address + block.size)
+    return export_range(&first.memory, start, end - start, False, ipc_handle, fault)
+
+
+cdef bint can_export_vmm(const Side *side, bint peers_map_vmm) noexcept nogil:
+    cdef const Block *first = first_filled(side)
+    cdef char text[TEXT_SIZE]
+    cdef const char *why = "these ranks could not map VMM memory before"
+    cdef Reason reason = VMM_FAILED
+    cdef Fault fault = Fault(NULL, 0)
+    cdef IpcHandle ipc_handle
+    if peers_map_vmm:
+        if export_side(side, &ipc_handle, &fault) >= 0:
+            return True
+        why = why_not_exportable(&first.memory, <uintptr_t>first.address)
+        reason = VMM_FAILED if why == NULL else NOT_EXPORTABLE
+    if why == NULL:
+        snprintf(
+            text, TEXT_SIZE, "direct collective, by a stand-in: %s failed with %s", fault.call,
+            result_name(fault.code),
+        )
+    else:
+        snprintf(text, TEXT_SIZE, "direct collective, by a stand-in: %s", why)
+    count_fallback(reason, text, NO_ROUTE, fault.code if why == NULL else 0)
+    return False
+
+
+cdef bint is_reachable(const Side *side, bint by_peers, bint peers_map_vmm) noexcept nogil:
+    """Peers map one allocation or span for each buffer."""
+    cdef const Block *first = first_filled(side)
     cdef const Block *block
     cdef int index
     for index in range(stored_blocks(side)):
         block = &side.blocks[index]
-        if block.size == 0:
-            continue
-        first = block if first == NULL else first
-        if block.layout != NULL or by_peers and (
-            block.memory.kind != MEMORY_DEVICE or block.memory.buffer_id != first.memory.buffer_id
+        if block.size and (
+            block.layout != NULL or by_peers and block.memory.base != first.memory.base
         ):
             return False
-    return True
+    if first == NULL or not by_peers or first.memory.kind == MEMORY_DEVICE:
+        return True
+    return first.memory.kind == MEMORY_VMM and can_export_vmm(side, peers_map_vmm)
 
 
-cdef bint stand_in_on_device(Plan *plan) noexcept nogil:
+cdef bint stand_in_on_device(Plan *plan, bint peers_map_vmm) noexcept nogil:
     cdef bint *are_needed = plan.stand_ins.are_needed
     are_needed[<int>INPUT] = not (
-        plan.needs_snapshot or is_reachable(plan.send, exposes_input(plan))
+        plan.needs_snapshot or is_reachable(plan.send, exposes_input(plan), peers_map_vmm)
     )
-    are_needed[<int>OUTPUT] = not is_reachable(plan.receive, written_blocks(plan, plan.comm.rank))
+    are_needed[<int>OUTPUT] = not is_reachable(
+        plan.receive, written_blocks(plan, plan.comm.rank), peers_map_vmm
+    )
     # In these, one rank's result would overwrite what another has yet to read.
     if plan.is_in_place:
         are_needed[<int>INPUT] |= plan.kind in (ALLTOALL, ALLTOALLV, ALLTOALLW)
         are_needed[<int>OUTPUT] |= scatters_result(plan.kind)
     if not (are_needed[<int>INPUT] or are_needed[<int>OUTPUT]):
         return True
+    if plan.is_in_place and is_divisible(plan):  # one buffer, though an export may fail just once
+        are_needed[<int>INPUT] = are_needed[<int>OUTPUT] = True
     if is_divisible(plan):
         plan.flags |= NEEDS_SLICES
     elif room_for(plan, INPUT) + room_for(plan, OUTPUT) > largest_stand_in:

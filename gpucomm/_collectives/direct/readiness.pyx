@@ -15,7 +15,7 @@ from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.module cimport why_no_kernels
 from gpucomm._message.blocks cimport Side, stored_blocks
 from gpucomm._progress.api cimport TEXT_SIZE, Communicator, shares_gpu
-from gpucomm._routes.api cimport routes_into_host_buffers
+from gpucomm._routes.api cimport maps_vmm, routes_into_host_buffers
 
 from gpucomm._base import route_table, settings
 
@@ -49,7 +49,8 @@ cdef void choose_readiness(Plan *plan) noexcept nogil:
     cdef Communicator *comm = plan.comm
     cdef Context *context = plan.workspaces[<int>place_of_kernels(plan)].context
     cdef Context *of_input = plan.workspaces[<int>SEND_DEVICE].context
-    cdef bint has_peers = False, may_map = True, is_sharing = False
+    cdef bint has_peers = False, is_sharing = False
+    cdef int64_t common_routes = -1
     cdef const char *no_kernels
     cdef int index, rank
     if context == NULL:
@@ -58,7 +59,7 @@ cdef void choose_readiness(Plan *plan) noexcept nogil:
         rank = candidate(plan, index)
         has_peers |= rank >= 0
         if rank >= 0 and rank != comm.rank:
-            may_map &= atomic_load(&comm.peers[rank].routes) & ipc_route != 0
+            common_routes &= atomic_load(&comm.peers[rank].routes)
             is_sharing |= shares_gpu(comm, rank, context.device) and (
                 atomic_load(&comm.peers[rank].routes) & routes_into_host_buffers != 0
             )
@@ -71,13 +72,13 @@ cdef void choose_readiness(Plan *plan) noexcept nogil:
         decline(plan, NOT_EXPORTABLE, "this rank's two buffers are in different contexts")
     elif is_sharing and stand_in_on_host(plan, shared_gpu_limit):
         plan.readiness = ON_HOST
-    elif not may_map:
+    elif not common_routes & ipc_route:
         plan.readiness = UNWILLING
     elif atomic_load(&comm.collectives.is_never_direct):
         decline(plan, <Reason>comm.collectives.why_never_direct, comm.collectives.never_direct_text)
     elif (no_kernels := why_no_kernels(context)) != NULL:
         decline(plan, NO_KERNEL, no_kernels)
-    elif not stand_in_on_device(plan):
+    elif not stand_in_on_device(plan, common_routes & maps_vmm != 0):
         decline(plan, NO_SCRATCH, "its stand-ins would pass four times GPUCOMM_SEGMENT_SIZE")
     else:
         plan.readiness = ABLE
