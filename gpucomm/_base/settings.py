@@ -147,7 +147,7 @@ IPC_CACHE_LIMIT = _declare(
     "GPUCOMM_IPC_CACHE_LIMIT",
     "4GiB",
     parse_size,
-    "The most peer memory kept mapped while idle, each peer's latest allocation aside.",
+    "The most peer memory kept mapped while idle, arenas and each peer's latest allocation aside.",
 )
 INLINE_LIMIT = _declare(
     "GPUCOMM_INLINE_LIMIT",

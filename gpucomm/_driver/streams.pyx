@@ -22,8 +22,9 @@ LEGACY_STREAM = <size_t>GC_STREAM_LEGACY
 def stream_handle(stream) -> int:
     """The handle of an int, or of any framework's stream. The null stream is the legacy one."""
     handle = stream
-    protocol = getattr(stream, "__cuda_stream__", None)
-    if protocol is not None:
+    if type(stream) is int:
+        pass  # what DLPack's consumers give, for every array
+    elif (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         handle = (protocol() if callable(protocol) else protocol)[1]
     elif any("Stream" in cls.__name__ for cls in type(stream).__mro__):
         # PyTorch before 2.10, torch.Stream, CuPy before 14, then Numba and PyCUDA.

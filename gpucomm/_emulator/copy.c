@@ -29,7 +29,7 @@ struct copy {
     char staged[];
 };
 
-/* Whether the range is all usable, and no newer than that id. Only VMM mappings join up with their neighbours. */
+/* Whether the range is all usable, and no newer than that id. Only VMM mappings join up. */
 static bool covers(const struct region *region, const struct end *end, uint64_t newest_id)
 {
     for (;;) {
@@ -147,8 +147,8 @@ static void count_copy(const struct end *target, const struct end *source, size_
 /* Blocks wherever CUDA may, and returns as early as CUDA may: with pageable memory the caller
  * waits for the stream's earlier work, yet a small upload has not landed on return; a
  * synchronous copy between device addresses does not wait at all. */
-static gc_result copy_between(gc_address to, struct use to_use, gc_address from, struct use from_use,
-                              size_t size, gc_stream handle, bool synchronous)
+static gc_result copy_between(gc_address to, struct use to_use, gc_address from,
+                              struct use from_use, size_t size, gc_stream handle, bool synchronous)
 {
     await_releases();
     struct stream *stream;

@@ -47,7 +47,7 @@ cdef class Allocation:
 
 @cython.final
 cdef class VmmAllocation:
-    """Exportable pieces, as the frameworks' allocators make them. Freeing them waits for nothing."""
+    """Exportable pieces, as frameworks make them. Freeing them waits for no work."""
 
     cdef Reservation reservation
     cdef Context *context

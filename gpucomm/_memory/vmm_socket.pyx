@@ -9,7 +9,7 @@ from libc.errno cimport EAGAIN, EINTR, EMFILE, ENFILE, EPROTO, ETIMEDOUT
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport atexit
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memset, strstr
 from posix.fcntl cimport fcntl
 from posix.unistd cimport close
 
@@ -49,6 +49,7 @@ cdef extern from "<fcntl.h>":
 
 cdef enum:
     MAX_CONNECTIONS = 256  # beyond it, the one that has been silent longest is dropped
+    EXPORTERS_CALLS = 5
 
 
 cdef struct Request:
@@ -58,7 +59,8 @@ cdef struct Request:
 
 
 cdef struct Reply:
-    int64_t code  # as a Fault's
+    int code  # as a Fault's
+    unsigned call  # its place in `exporters_calls`
     uint64_t size
     Shareable piece  # its descriptor travels beside it
 
@@ -76,6 +78,14 @@ cdef struct Server:
 cdef double open_timeout = settings.OPEN_TIMEOUT
 cdef double SECONDS_AFTER_A_SIGNAL = 0.1
 
+# Those that can fail in an export, as the importer names them. The last stands for any other.
+cdef const char *exporters_calls[EXPORTERS_CALLS]
+exporters_calls[:] = [
+    b"the exporter's cuCtxGetCurrent", b"the exporter's cuCtxPushCurrent",
+    b"the exporter's cuMemRetainAllocationHandle", b"the exporter's cuPointerGetAttributes",
+    b"the exporter's cuMemExportToShareableHandle",
+]
+
 cdef Server server
 cdef pthread_mutex_t start_lock
 cdef int64_t is_started = False  # atomic
@@ -87,6 +97,13 @@ cdef int open_socket(uint64_t process, bint listens) noexcept nogil:
     cdef char name[32]
     snprintf(name, sizeof(name), "gpucomm-vmm-%016llx", <unsigned long long>process)
     return gc_open_socket(name, listens)
+
+
+cdef unsigned number_of(const char *call) noexcept nogil:
+    cdef unsigned number = 0
+    while number < EXPORTERS_CALLS - 1 and strstr(exporters_calls[number], call) == NULL:
+        number += 1
+    return number
 
 
 cdef bint answer(int connection) noexcept nogil:
@@ -104,6 +121,7 @@ cdef bint answer(int connection) noexcept nogil:
         request.span, request.secret, request.offset, &reply.size, &reply.piece, &fault
     ) < 0:
         reply.code = fault.code
+        reply.call = number_of(fault.call)
     pthread_mutex_unlock(&driver_lock)
     if not is_answered:
         return False
@@ -246,7 +264,7 @@ cdef int map_pieces(
             code = 0 if 0 < reply.size <= reservation.size - reservation.mapped else -EPROTO
         if (
             failed(code, "fetching VMM memory from its exporter", fault)
-            or failed(reply.code, "the exporter's cuMemExportToShareableHandle", fault)
+            or failed(reply.code, exporters_calls[reply.call % EXPORTERS_CALLS], fault)
         ):
             result = -1
         else:

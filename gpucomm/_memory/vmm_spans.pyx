@@ -235,7 +235,9 @@ cdef bint has_secret(const Span *span, const char *secret) noexcept nogil:
     return difference == 0
 
 
-cdef Context *look_up(uint64_t id, const char *secret, uint64_t offset, Piece *found) noexcept nogil:
+cdef Context *look_up(
+    uint64_t id, const char *secret, uint64_t offset, Piece *found,
+) noexcept nogil:
     cdef Py_ssize_t index = index_of(id)
     cdef const Span *span = NULL if index < 0 else table.spans[index]
     if span != NULL and has_secret(span, secret):

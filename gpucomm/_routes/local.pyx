@@ -14,7 +14,7 @@ cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *_refusal) noexcept n
 
 
 cdef int copy(Transfer *transfer, Refusal *refusal) noexcept nogil:
-    """A GPU has no access to another's pool or VMM memory, unless its allocator has granted that."""
+    """A GPU has no access to another's pool or VMM memory, unless that was granted."""
     cdef Context *source_context = NULL
     cdef Memory source
     cdef Fault fault

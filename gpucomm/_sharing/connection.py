@@ -21,7 +21,7 @@ MAX_IDLE_CONNECTIONS = 32
 FILE_LOST = -1
 
 _NO_TOKEN = bytes(FIELD_SIZE)
-# A reply usually comes this soon, and waking from a sleep would take about as long again.
+# A reply usually comes this soon, and is seen sooner without a sleep to wake from.
 _SECONDS_OF_POLLING = 0.0003
 
 # Guards `_connections`, and which of them have leases. Reentrant for the sake of finalizers;

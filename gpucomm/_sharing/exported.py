@@ -13,6 +13,7 @@ class Exported:
     """Call `is_ready` on one thread at a time, and `drop` only once no call can be under way."""
 
     def __init__(self, given: object, *, copy: bool, counts_opens: bool) -> None:
+        self._root: tree.Node
         is_tree = tree.is_container(given)
         self._root, leaves = tree.flatten(given) if is_tree else (tree.ONE_ARRAY, [given])
         self._number = 0  # of the array that an error is about

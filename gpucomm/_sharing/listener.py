@@ -48,7 +48,7 @@ class Client:
 
     def process(self) -> object:
         """The same if the consumer connects again."""
-        return self.endpoint is not None and wire.pid_of_peer(self.endpoint) or self
+        return (self.endpoint is not None and wire.pid_of_peer(self.endpoint)) or self
 
 
 class Offer:

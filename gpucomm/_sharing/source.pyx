@@ -112,12 +112,17 @@ cdef class QueuedWork:
 
     def __init__(self, Description array not None):
         cdef Fault fault
+        cdef bint is_idle
         self.context = context_of(&array.memory)
         cdef int entered = make_current_for(self.context, array.stream)
         with nogil:
-            self.event = record_event(self.context, array.stream, &fault)
+            # An idle stream spares the first open the driver calls of `is_done`.
+            mode = relax_capture()
+            is_idle = cu.stream_query(array.stream) == GC_SUCCESS
+            restore_capture(mode)
+            self.event = NULL if is_idle else record_event(self.context, array.stream, &fault)
             leave(entered)
-        if self.event == NULL:
+        if self.event == NULL and not is_idle:
             raise driver_error(fault)
 
     def __dealloc__(self):

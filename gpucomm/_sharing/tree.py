@@ -18,9 +18,12 @@ MAX_BYTES = 64 << 20  # of the whole description
 Node = Any
 ONE_ARRAY = ["array", 0]
 
+_CONTAINERS = (Mapping, list, tuple)
+_PLAIN = (type(None), str, bytes, int, float, complex, np.number, np.bool_)
+
 
 def is_container(value: object) -> bool:
-    return isinstance(value, Mapping | list | tuple)
+    return isinstance(value, _CONTAINERS)
 
 
 def too_long() -> BufferValueError:
@@ -40,19 +43,8 @@ class _Flattener:
         self._items += 1
         if self._items > MAX_ITEMS:
             raise BufferValueError(f"the tree has over {MAX_ITEMS:,} items: share it in parts")
-        if isinstance(value, np.number | np.bool_):
-            value = value.item()
-        if value is None or isinstance(value, bool | float):
-            return value
-        if isinstance(value, str | bytes | int):
-            self._bytes += value.bit_length() // 8 if isinstance(value, int) else len(value)
-            if self._bytes > MAX_BYTES:
-                raise too_long()
-            if isinstance(value, str):
-                return value
-            return ["int", hex(value)] if isinstance(value, int) else ["bytes", value.hex()]
-        if isinstance(value, complex):
-            return ["complex", value.real, value.imag]
+        if isinstance(value, _PLAIN):
+            return self._plain(value)
         if is_key and not isinstance(value, tuple):
             raise BufferValueError(
                 f"a key of the tree is a {type(value).__name__}, and not a plain value or a tuple"
@@ -63,6 +55,26 @@ class _Flattener:
         if number == len(self.arrays):
             self.arrays.append(value)
         return ["array", number]
+
+    def _plain(self, value: Any) -> Node:
+        if isinstance(value, (str, bytes)):
+            self._count_bytes(len(value))
+            return value if isinstance(value, str) else ["bytes", value.hex()]
+        if value is None:
+            return None
+        if isinstance(value, (bool, np.bool_)):
+            return bool(value)
+        if isinstance(value, (int, np.integer)):
+            self._count_bytes(int(value).bit_length() // 8)
+            return ["int", hex(int(value))]
+        if np.iscomplexobj(value):
+            return ["complex", float(value.real), float(value.imag)]
+        return float(value)
+
+    def _count_bytes(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > MAX_BYTES:
+            raise too_long()
 
     def _container(self, value: Any, depth: int, is_key: bool) -> Node:
         if depth > MAX_DEPTH:
@@ -84,7 +96,7 @@ def flatten(tree: object) -> tuple[Node, list[object]]:
 
 def build(node: Node, arrays: Sequence[object], depth: int = 0) -> Any:
     """Raises a LookupError, an OverflowError, a TypeError or a ValueError if it is no node."""
-    if node is None or isinstance(node, str | bool | float):
+    if node is None or isinstance(node, (str, bool, float)):
         return node
     match node:
         case ["array", int(number)] if number >= 0:

@@ -30,6 +30,7 @@ MAX_REPLY_SIZE = 65536
 
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTOR = struct.Struct("i")
+_DESCRIPTOR_LOST = int(socket.MSG_CTRUNC)  # an enum's `&` takes a microsecond
 
 
 def new_socket() -> socket.socket:
@@ -85,7 +86,7 @@ def receive_reply(endpoint: socket.socket, most: int) -> tuple[bytes, bool]:
                 raise
         finally:
             os.close(descriptor)
-    return message, bool(flags & socket.MSG_CTRUNC)
+    return message, flags & _DESCRIPTOR_LOST != 0
 
 
 def _boot_id() -> bytes:

@@ -19,7 +19,7 @@ from tests.vmm.memory import PIECE, bytes_in, descriptors
 # An IpcHandle of a span: secret, piece count, process, id, base, size.
 HANDLE = struct.Struct("<16sq40xQQQQ")
 REQUEST = struct.Struct("<QQ16s")  # span, offset, secret
-REPLY = struct.Struct("<qQii64x")  # code, size, handle type, descriptor
+REPLY = struct.Struct("<qQii64x")  # code and call, size, handle type, descriptor
 
 
 @pytest.fixture

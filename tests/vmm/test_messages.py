@@ -205,7 +205,7 @@ def test_a_refusal_leaves_the_message_to_bounce_and_other_memory_to_ipc(comm):
         0: ("cuMemCreate", "cuMemGetAddressRange", "cuMemExportToShareableHandle"),
         1: ("cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"),
     }
-    for rank, symbol in [(rank, symbol) for rank in calls for symbol in calls[rank]]:
+    for rank, symbol in [(each, symbol) for each in calls for symbol in calls[each]]:
         pieces, fresh, plain = at_sender(comm, 3), comm.Dup(), Buffer(MIB, seed=1)
         if comm.rank == rank:
             cuda.inject_fault(symbol, NOT_SUPPORTED)
