@@ -169,7 +169,7 @@ class Event:
         """Make later work on a stream wait for the latest record. The caller does not wait.
 
         `stream` is as for `record`, on any device. A default stream that names no device is that of
-        the current one, and also that of the event's own GPU if this process uses that.
+        the event's own GPU, and also that of the current device if this process uses that.
         """
         handle = LEGACY_STREAM if stream is None else stream_handle(stream)
         device = stream.device if isinstance(stream, Stream) else _device_named_by(stream)
@@ -179,8 +179,9 @@ class Event:
         elif device is not None:
             event.make_wait(handle, device)
         else:
-            for each in {current_device() or 0, self._home_device()}:
-                if each is not None and is_in_use(each):
+            home = self._home_device()
+            for each in {current_device() or 0, home}:
+                if each is not None and (each == home or is_in_use(each)):
                     event.make_wait(handle, each)
 
     def query(self) -> bool:

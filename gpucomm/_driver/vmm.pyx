@@ -128,10 +128,10 @@ cdef int append_import(
     cdef void *name = <void *>shareable.fabric_handle
     if shareable.handle_type == GC_HANDLE_DESCRIPTOR:
         name = <void *><Py_ssize_t>shareable.descriptor
-    if failed(
-        cu.vmm_import(&handle, name, shareable.handle_type), "cuMemImportFromShareableHandle", fault
-    ):
-        return -1
+    cdef gc_result code = cu.vmm_import(&handle, name, shareable.handle_type)
+    if code != GC_SUCCESS:
+        code = -EMFILE if is_out_of_descriptors() else code
+        return -failed(code, "cuMemImportFromShareableHandle", fault)
     return append_handle(reservation, handle, size, fault)
 
 
@@ -199,20 +199,22 @@ cdef int allocate_pieces(
 
 
 cdef int replace_and_compare(Reservation *reservation, int device, Fault *fault) noexcept nogil:
-    """Each piece is freed before the next is made, which invites the driver to reuse its id."""
+    """Each piece is freed before the next is made, which invites the driver to reuse its id. The
+    one before it stays, as in PyTorch's segments, in case ids are those of whole reservations."""
     cdef PieceId seen[REPLACEMENTS_TRIED]
+    cdef size_t size = reservation.size // 2
     cdef int latest, earlier
     for latest in range(REPLACEMENTS_TRIED):
         if latest:
-            if failed(cu.vmm_unmap(reservation.base, reservation.size), "cuMemUnmap", fault):
+            if failed(cu.vmm_unmap(reservation.base + size, size), "cuMemUnmap", fault):
                 return -1
-            reservation.mapped = 0
+            reservation.mapped = size
             if (
-                append_new(reservation, device, reservation.size, fault) < 0
+                append_new(reservation, device, size, fault) < 0
                 or allow_access(reservation, device, fault) < 0
             ):
                 return -1
-        if identify_piece(reservation.base, &seen[latest], fault) < 0:
+        if identify_piece(reservation.base + size, &seen[latest], fault) < 0:
             return -1
         for earlier in range(latest):
             if memcmp(&seen[earlier], &seen[latest], sizeof(PieceId)) == 0:
@@ -225,7 +227,7 @@ cdef int run_id_check(Job *job, Fault *fault) noexcept nogil:
     cdef Reservation reservation
     cdef int mode = relax_capture(), entered = enter(context, fault), result = -1
     if entered >= 0:
-        if allocate_pieces(&reservation, context.device, 1, 1, fault) == 0:
+        if allocate_pieces(&reservation, context.device, 2 * ALIGNMENT, ALIGNMENT, fault) == 0:
             result = replace_and_compare(&reservation, context.device, fault)
         free_reservation(context, &reservation)
     leave(entered)

@@ -72,6 +72,7 @@ gc_result cuMemMap(gc_address address, size_t size, size_t offset, gc_vmm_handle
 gc_result cuMemSetAccess(gc_address address, size_t size, const gc_access *access, size_t count)
 {
     ENTER(cuMemSetAccess, HEALTHY);
+    if (opens_wait) TRY(drain(NULL));
     if (access == NULL || count == 0 || !is_whole_mappings(address, size)) return GC_INVALID_VALUE;
     for (size_t i = 0; i < count; i++) {
         int flags = access[i].flags;
@@ -90,6 +91,7 @@ gc_result cuMemSetAccess(gc_address address, size_t size, const gc_access *acces
 gc_result cuMemUnmap(gc_address address, size_t size)
 {
     ENTER(cuMemUnmap, HEALTHY);
+    if (opens_wait) TRY(drain(NULL));
     if (!is_whole_mappings(address, size)) return GC_INVALID_VALUE;
     replace_storage(address, size, NULL);
     for (gc_address next = address; next < address + size;) {

@@ -439,6 +439,15 @@ cdef inline bint is_arena(const IpcHandle *source) noexcept nogil:
     )
 
 
+cdef inline int64_t counted_size(const Mapping *mapping) noexcept nogil:
+    """For the limit. Tensors that lie end to end share the piece in which one span ends and the
+    next begins, so a span of several counts one less."""
+    cdef const IpcHandle *source = &mapping.source
+    if is_span(source.buffer_id) and source.key.span.piece_count > 1:
+        return source.size - source.size // source.key.span.piece_count
+    return source.size
+
+
 cdef inline bint is_spare(const Mapping *idle) noexcept nogil:
     return idle.exporter.latest != idle and not is_arena(&idle.source)
 
@@ -453,7 +462,7 @@ cdef void begin_idling(Mapping *mapping) noexcept nogil:
     if is_arena(&mapping.source):
         return
     if mapping.exporter.latest != NULL:
-        cache.spare_bytes += mapping.exporter.latest.source.size
+        cache.spare_bytes += counted_size(mapping.exporter.latest)
     mapping.exporter.latest = mapping
 
 
@@ -462,7 +471,7 @@ cdef void end_idling(Mapping *mapping) noexcept nogil:
     (&cache.newest_idle if mapping.newer == NULL else &mapping.newer.older)[0] = mapping.older
     cache.idle_bytes -= mapping.source.size
     if is_spare(mapping):
-        cache.spare_bytes -= mapping.source.size
+        cache.spare_bytes -= counted_size(mapping)
     elif mapping.exporter.latest == mapping:
         mapping.exporter.latest = NULL
 

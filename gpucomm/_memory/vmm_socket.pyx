@@ -206,7 +206,10 @@ cdef int start_server(Fault *fault) noexcept nogil:
         return -failed(listener, "opening the socket for VMM memory", fault)
     server.sockets[0] = pollfd(listener, POLLIN, 0)
     server.spare_descriptor, server.count = fcntl(listener, F_DUPFD_CLOEXEC, 0), 1
-    if failed(-start_thread(&thread, serve), "pthread_create", fault):
+    if (
+        failed(-EMFILE if server.spare_descriptor < 0 else 0, "fcntl", fault)
+        or failed(-start_thread(&thread, serve), "pthread_create", fault)
+    ):
         close_sockets()
         return -1
     pthread_detach(thread)

@@ -4,6 +4,7 @@ Each state is a function, and `operation.advance` points at the current one: `aw
 `await_posting`, `await_acknowledgement`, `await_fin`, `await_pack`.
 """
 
+from libc.errno cimport ESTALE
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
@@ -50,6 +51,7 @@ cdef struct RendezvousSend:
     RemoteKey key
     bint is_offered  # the key is filled in
     int64_t untried_routes
+    bint has_renewed_key
     char last_refusal[TEXT_SIZE]
     Fault last_fault
 
@@ -153,6 +155,10 @@ cdef void take_nack(RendezvousSend *send, const Control *control) noexcept nogil
     cdef Refusal refusal
     refuse(&refusal, <Reason>control.body.nack.reason, "%s", control.body.nack.text)
     refusal.fault.code = control.body.nack.result
+    # Its span had lost a piece that is not under this buffer, and has been forgotten since.
+    if refusal.fault.code == -ESTALE and not send.has_renewed_key:
+        send.has_renewed_key = True
+        send.untried_routes |= route_bit(send.transfer.route)
     send.untried_routes &= control.number
     drop_routes(send.args.comm, send.args.peer, control.extra)
     pass_over(send, &refusal)

@@ -56,7 +56,9 @@ class Export:
 
 
 def share(array: object, *, copy: bool = False, opens: int | None = None) -> Export:
-    """Offer device arrays to other processes on this machine, without waiting for the GPU.
+    """Offer device arrays to other processes on this machine.
+
+    It does not wait for the GPU, unless it copies or is the process's first use of VMM memory.
 
     Parameters
     ----------

@@ -20,6 +20,8 @@ ONE_ARRAY = ["array", 0]
 
 _CONTAINERS = (Mapping, list, tuple)
 _PLAIN = (type(None), str, bytes, int, float, complex, np.number, np.bool_)
+# No Python number keeps these whole.
+_NOT_PLAIN: tuple[type, ...] = (np.timedelta64, np.longdouble, np.clongdouble)
 
 
 def is_container(value: object) -> bool:
@@ -43,11 +45,12 @@ class _Flattener:
         self._items += 1
         if self._items > MAX_ITEMS:
             raise BufferValueError(f"the tree has over {MAX_ITEMS:,} items: share it in parts")
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _PLAIN) and not isinstance(value, _NOT_PLAIN):
             return self._plain(value)
         if is_key and not isinstance(value, tuple):
             raise BufferValueError(
-                f"a key of the tree is a {type(value).__name__}, and not a plain value or a tuple"
+                f"the tree's key {reprlib.repr(value)} is a {type(value).__name__}, and not a "
+                "plain value or a tuple"
             )
         if is_container(value):
             return self._container(value, depth + 1, is_key)

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 
+from gpucomm._base.errors import SharingError
 from gpucomm._sharing.handle_format import FIELD_SIZE
 
 # Kind, request number, lease number, token. Nothing longer is ever read from a consumer.
@@ -34,7 +35,10 @@ _DESCRIPTOR_LOST = int(socket.MSG_CTRUNC)  # an enum's `&` takes a microsecond
 
 
 def new_socket() -> socket.socket:
-    endpoint = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        endpoint = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    except OSError as error:
+        raise SharingError(f"cannot make a socket: {error.strerror}") from error
     endpoint.setblocking(False)
     return endpoint
 

@@ -79,6 +79,18 @@ def test_any_stream_waits_for_an_event_and_the_host_does_not(consumer, waiter, s
     consumer.run("[each.synchronize() for each in (own, *legacy.values())]")
 
 
+def test_a_wait_holds_on_a_gpu_that_the_consumer_has_not_used_yet(new_peer):
+    event, producing = Event(device=1, interprocess=True), Stream(device=1, non_blocking=True)
+    consumer = new_peer()
+    consumer.run("cuda.use_device(0)")
+    with cuda.pushed(cuda.get("cuDevicePrimaryCtxRetain", 1)):
+        busy = cuda.Stream(handle=producing.handle)
+    with held(busy):
+        event.record(producing)
+        consumer.run("event.wait(); cuda.use_device(1)", event=event)
+        assert not consumer.run("cuda.legacy_stream().is_idle()")
+
+
 def test_a_wait_refuses_a_capture_and_leaves_it_intact():
     event, stream = Event(), cuda.Stream()
     with stream.capturing(), pytest.raises(gpucomm.UnsupportedError, match="capture"):

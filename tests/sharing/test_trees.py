@@ -113,7 +113,10 @@ def test_a_long_description_needs_a_descriptor_at_each_end_and_leaves_none(new_p
     for each in (exporter, peer):
         each.run("from tests.vmm.memory import descriptors, spare_descriptors")
     exporter.run("export = gpucomm.share(['x' * 100_000])")
-    peer.run("handle.open()", handle=exporter.run("export.handle"))
+    peer.run("import multiprocessing.util", handle=exporter.run("export.handle"))
+    with pytest.raises(gpucomm.SharingError, match="Too many open files"):
+        peer.run("with spare_descriptors(0): handle.open()")
+    peer.run("handle.open()")
     before = exporter.run("descriptors()"), peer.run("descriptors()")
     with pytest.raises(gpucomm.SharingError, match="ulimit -n"):
         peer.run("with spare_descriptors(0): handle.open()")
@@ -155,10 +158,12 @@ def test_an_error_says_where_in_the_tree():
         (np.zeros(2), gpucomm.BufferTypeError, "host memory"),
         ({1, 2}, gpucomm.BufferTypeError, "'set' is not an array"),
         (pool, gpucomm.BufferAccessError, "pool memory"),
+        (np.timedelta64(5, "ns"), gpucomm.BufferTypeError, ""),
+        (np.longdouble(1) / 3, gpucomm.BufferTypeError, ""),
     ):
         with pytest.raises(error, match=rf"^tree\['state'\]\[7\]\[1\]: .*{cause}"):
             gpucomm.share({"w": fine, "state": {7: (fine, leaf)}})
-    with pytest.raises(gpucomm.BufferValueError, match="a key of the tree is a DeviceArray"):
+    with pytest.raises(gpucomm.BufferValueError, match=r"the tree's key .* is a DeviceArray"):
         gpucomm.share({(1, fine): 2})
 
 

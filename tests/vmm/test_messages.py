@@ -1,5 +1,7 @@
 """Messages from VMM memory: one copy, never stale, and nothing held once its owner lets go."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -288,3 +290,33 @@ def test_both_ends_in_vmm_memory_and_inside_streams(comm):
     comm.on_stream(stream.handle).Sendrecv(sent, peer, recvbuf=received)
     stream.synchronize()
     assert (read(pieces, 2 * PIECE + 5, PIECE) == 7 + peer).all() and not reasons()
+
+
+@pytest.mark.mpi(env=SMALL_RING | {"GPUCOMM_IPC_CACHE_LIMIT": "40M"})
+def test_tensors_that_share_pieces_fit_the_cache_as_their_bytes_do(comm):
+    pieces, size = at_sender(comm, 18), 3 * PIECE // 4
+    for _ in range(2):
+        gpucomm.reset_stats()
+        for index in range(24):
+            assert carry(comm, pieces, index * size, size, index) == "ipc"
+    assert opens() == 0
+
+
+@pytest.mark.emulator
+@pytest.mark.mpi(env=SMALL_RING, fresh=True)
+def test_a_first_send_with_one_descriptor_left_is_bounced_at_once(comm):
+    pieces, pool = at_sender(comm, 3), Buffer(MIB, "pool")
+    (comm.Recv if comm.rank else comm.Send)(pool.array, 1 - comm.rank)
+    with spare_descriptors(1) if comm.rank == 0 else contextlib.nullcontext():
+        assert routes_of(comm, pieces, [1]) == ["bounce"]
+    assert routes_of(comm, pieces, [2]) == ["ipc"]
+
+
+@pytest.mark.mpi(env={"GPUCOMM_ROUTES": "inline,ipc"})
+def test_a_released_piece_beside_the_buffer_does_not_refuse_it(comm):
+    pieces = at_sender(comm, 3)
+    carry(comm, pieces, 0, 3 * PIECE, 1)
+    gpucomm.trim()
+    if comm.rank == 0:
+        pieces.unmap(2)
+    assert carry(comm, pieces, 0, PIECE, 2) == "ipc"
