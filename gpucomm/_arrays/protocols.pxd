@@ -12,3 +12,6 @@ cdef enum:
 cdef Description find_array(object source, int purpose)
 # Raises BufferTypeError instead.
 cdef Description read_array(object source, int purpose)
+# For a persistent request, with the array or the tuple that it was read from. True if that needs no
+# other reading, and then `array.stream` is its present stream. It asks the driver nothing.
+cdef bint refresh_array(Description array, object spec, bint ordered) except -1

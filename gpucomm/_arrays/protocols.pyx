@@ -6,6 +6,8 @@ from cpython.buffer cimport (
 )
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
+from libc.string cimport memcmp
 
 from gpucomm._arrays.bundles cimport Bundle, join_members
 from gpucomm._arrays.description cimport (
@@ -18,7 +20,7 @@ from gpucomm._arrays.dlpack cimport (
 )
 from gpucomm._driver.context cimport Context, context_of_memory, leave
 from gpucomm._driver.devices cimport context_in_use, context_of, make_current, wait_for_stream
-from gpucomm._driver.pointer cimport MEMORY_PINNED, is_on_device
+from gpucomm._driver.pointer cimport MEMORY_PINNED, MEMORY_VMM, is_on_device
 from gpucomm._driver.table cimport GC_STREAM_LEGACY, Fault, driver_error, gc_stream
 
 import numpy as np
@@ -322,6 +324,38 @@ cdef Description read_array(object source, int purpose):
             "buffer protocol, nor DLPack, nor __cuda_array_interface__"
         )
     return array
+
+
+cdef bint has_same_interface(Description array, object source) except -1:
+    cdef Description now = new_description(source)
+    read_interface(now, source, source.__cuda_array_interface__)
+    array.stream = now.stream
+    # The steps follow the lengths in memory.
+    return (
+        now.address == array.address and now.element is array.element and now.ndim == array.ndim
+        and now.readonly == array.readonly
+        and memcmp(now.lengths, array.lengths, 2 * now.ndim * sizeof(int64_t)) == 0
+    )
+
+
+cdef bint refresh_array(Description array, object spec, bint ordered) except -1:
+    """A tensor's storage can be replaced at the same address, and so can a piece of VMM memory. A
+    DLPack producer orders its work only as it exports."""
+    source = spec[0] if isinstance(spec, tuple) else spec
+    cdef Reader reader = <Reader>readers.get(type(source))
+    if array is None or reader is None or array.managed != NULL or array.has_view:
+        return False
+    if not is_on_device(&array.memory) or array.memory.kind == MEMORY_VMM:
+        return False
+    array.stream = NULL
+    if not (
+        reader.protocol == BY_CUPY
+        or reader.protocol == BY_DESCRIPTION and (<Described>source)._description is not None
+        or reader.protocol == BY_ASKING and has_same_interface(array, source)
+    ):
+        return False
+    array.stream = find_stream(array, source, reader) if ordered else NULL
+    return True
 
 
 def describe(source, *, bint writable=False, bint ordered=True) -> Description:

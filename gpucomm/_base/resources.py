@@ -14,6 +14,7 @@ _FIGURES = {
     "pinned": ("bytes", "bytes_in_use", "growths"),
     "landing": ("idle_bytes", "growths"),
     "bounce": ("bytes", "growths"),
+    "send_ring": ("bytes", "growths"),
     "scratch": ("bytes", "idle_bytes", "growths"),
     "run_tables": ("bytes", "uploads"),
     "ipc_cache": ("mappings", "mapped_bytes", "idle_bytes", "hits", "opens", "closes"),

@@ -19,6 +19,7 @@ class Trait(enum.IntFlag):
     COPIES_BETWEEN_GPUS = 1  # so the peer check comes first
     TAKES_HOST_BUFFERS = 2  # at the receiver
     OPT_IN = 4  # used only if GPUCOMM_ROUTES names it
+    QUEUES = 8  # its copy can be queued behind both ends' streams
 
 
 class Row(NamedTuple):
@@ -32,8 +33,8 @@ class Row(NamedTuple):
 ROUTES = (
     Row("host", "host"),
     Row("inline", "small"),
-    Row("local", "large", Reach.SELF, Trait.COPIES_BETWEEN_GPUS),
-    Row("ipc", "large", Reach.NODE, Trait.COPIES_BETWEEN_GPUS),
+    Row("local", "large", Reach.SELF, Trait.COPIES_BETWEEN_GPUS | Trait.QUEUES),
+    Row("ipc", "large", Reach.NODE, Trait.COPIES_BETWEEN_GPUS | Trait.QUEUES),
     Row("bounce", "large", Reach.NODE, Trait.COPIES_BETWEEN_GPUS),
     Row("passthrough", "large", Reach.NODE | Reach.NETWORK, Trait.OPT_IN),
     Row("staged", "large", Reach.ALL, Trait.TAKES_HOST_BUFFERS),

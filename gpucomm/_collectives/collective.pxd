@@ -35,8 +35,8 @@ cdef Collective *new_collective(Plan *plan) noexcept nogil
 cdef void measure_scratch(Plan *plan, int64_t *sizes) noexcept nogil
 # Submits it, and takes a sequence number if it needs one.
 cdef void start_collective(Collective *collective) noexcept nogil
-# Submits it, and returns when it has finished. The ranks must have agreed, and no sequence number
-# be out.
+# Submits it, and returns when it has finished or can be left to its stream. The ranks must have
+# agreed, and no sequence number be out.
 cdef void run_collective(Collective *collective, Caller caller) noexcept nogil
 # MPI's own collective on the plan's arguments, which does not block if there is a request.
 cdef int make_call(Plan *plan, Handle *request) noexcept nogil

@@ -19,10 +19,11 @@ from gpucomm._collectives.algorithms.stand_ins cimport (
     write_snapshot, write_upload,
 )
 from gpucomm._collectives.direct.exchanges cimport begin_meeting, end_meeting, send_openings
-from gpucomm._collectives.direct.neighbours cimport advance_pairs, begin_pairs
+from gpucomm._collectives.direct.neighbours cimport advance_pairs, begin_pairs, may_send_messages
 from gpucomm._collectives.direct.portions cimport (
     count_portions, drop_stand_ins, enter_portion, leave_portion, write_emptying, write_filling,
 )
+from gpucomm._collectives.direct.queueing cimport begin_queueing, end_queueing, stop_queueing
 from gpucomm._collectives.direct.reach cimport is_among_neighbours
 from gpucomm._collectives.direct.rounds cimport advance_closing, advance_opening
 from gpucomm._collectives.ordering cimport (
@@ -183,6 +184,12 @@ cdef Progress end_agreement(Operation *operation) noexcept nogil:
     return go_to(operation, await_streams)
 
 
+cdef Progress begin_on_stream(Operation *operation) noexcept nogil:
+    cdef Collective *collective = <Collective *>operation
+    begin_queueing(operation, collective.plan, collective.ready_events)
+    return go_to(operation, await_streams)
+
+
 cdef Progress await_streams(Operation *operation) noexcept nogil:
     cdef Fault fault
     cdef Collective *collective = <Collective *>operation
@@ -269,6 +276,8 @@ cdef Progress await_opening(Operation *operation) noexcept nogil:
 cdef Progress begin_schedule(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     cdef Plan *plan = collective.plan
+    if plan.mapped == NULL and plan.ways == NULL and not stop_queueing(operation, plan):
+        return WAITING
     if plan.launched and not has_scratch_for_schedule(plan):
         plan.reducing_place = HOST  # a redo pads more pieces than were measured
     assert_that(
@@ -286,7 +295,9 @@ cdef Progress begin_schedule(Operation *operation) noexcept nogil:
 cdef Progress await_pairs(Operation *operation) noexcept nogil:
     cdef Collective *collective = <Collective *>operation
     cdef Progress of_pairs = advance_pairs(operation, collective.meeting)
-    cdef Progress of_schedule = advance_any_schedule(collective)
+    cdef Progress of_schedule = WAITING
+    if may_send_messages(operation, collective.meeting):
+        of_schedule = advance_any_schedule(collective)
     if of_schedule == of_pairs == FINISHED and end_meeting(operation, collective.meeting):
         collective.meeting = NULL
         return go_to(operation, begin_emptying)
@@ -348,7 +359,11 @@ cdef Progress await_result(Operation *operation) noexcept nogil:
         &fault,
     )
     close_mirrors(plan.send, False, &fault)
-    return finish(operation)
+    return go_to(operation, await_handover) if plan.is_on_stream else finish(operation)
+
+
+cdef Progress await_handover(Operation *operation) noexcept nogil:
+    return finish(operation) if end_queueing(operation, (<Collective *>operation).plan) else WAITING
 
 
 cdef Progress await_download(Operation *operation) noexcept nogil:
@@ -455,6 +470,8 @@ cdef void start_collective(Collective *collective) noexcept nogil:
         collective.sequence_number = take_sequence_number(&plan.comm.collectives)
     if plan.must_agree or plan.follows_root:
         collective.operation.advance = begin_agreement
+    elif plan.is_on_stream:
+        collective.operation.advance = begin_on_stream
     collective.needs_python = plan.reduction.is_user_defined
     atomic_add(&operations_needing_python, collective.needs_python)
     submit(&collective.operation)
@@ -462,9 +479,12 @@ cdef void start_collective(Collective *collective) noexcept nogil:
 
 cdef void run_collective(Collective *collective, Caller caller) noexcept nogil:
     cdef int idle_passes = 0
+    cdef Operation *operation = &collective.operation
     collective.is_blocking = True
-    submit(&collective.operation)
-    while not atomic_load(&collective.operation.finished):
+    if collective.plan.is_on_stream:
+        operation.advance = begin_on_stream
+    submit(operation)
+    while not (atomic_load(&operation.finished) or atomic_load(&operation.has_done_event)):
         if atomic_load(&collective.needs_caller):
             wake_progress_thread()
             collective.callers_code = make_call(collective.plan, NULL)

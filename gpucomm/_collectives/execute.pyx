@@ -18,6 +18,7 @@ from gpucomm._collectives.collective cimport (
     Collective, make_call, measure_scratch, new_collective, run_collective, start_collective,
 )
 from gpucomm._collectives.direct.portions cimport drop_stand_ins, stand_in_size
+from gpucomm._collectives.direct.reach cimport place_of_kernels
 from gpucomm._collectives.direct.readiness cimport choose_readiness, decline
 from gpucomm._collectives.ordering cimport (
     await_unposted, collective_comm, has_unposted_collectives, tag_of_call,
@@ -37,13 +38,15 @@ from gpucomm._message.blocks cimport Argument, Side, stored_blocks
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.collectives cimport BCAST, NEIGHBOR_ALLTOALL, find_maxima, kind_name
 from gpucomm._mpi.table cimport Handle, mpi, mpi_result, request_slot
-from gpucomm._p2p.api cimport BlockedCall, CommView, begin_blocked_call, end_blocked_call
+from gpucomm._p2p.api cimport (
+    BlockedCall, CommView, begin_blocked_call, can_queue_in, end_blocked_call, finish_in_stream,
+)
 from gpucomm._progress.api cimport (
-    FOR_PEER, FROM_CALL, FROM_RELAXED_CALL, UNSUPPORTED_FAILURE, Activity, Operation,
+    FOR_PEER, FROM_CALL, FROM_RELAXED_CALL, UNSUPPORTED_FAILURE, Activity, Operation, StreamOrder,
     attach_grequest, begin_activity, bind_to_stream, describe, end_activity, fail_mpi, fail_with,
-    failure_error, has_delivered, has_failed, is_tracing, label_of, new_request, progress_lock,
-    record_ready_event, record_small_call, run_deferred_releases, set_pending, spin, submit_later,
-    wake_progress_thread,
+    failure_error, has_delivered, has_failed, is_tracing, label_of, new_request, place_in_stream,
+    progress_lock, record_ready_event, record_small_call, run_deferred_releases, set_pending, spin,
+    submit_later, wake_progress_thread,
 )
 
 from mpi4py import MPI
@@ -67,6 +70,14 @@ cdef void describe_collective(Activity *activity, const Plan *plan) noexcept nog
 cdef void lend(Operation *operation, CollectiveCall call) noexcept:
     Py_INCREF(call)
     operation.keep_alive = <PyObject *>call
+
+
+cdef tuple loans_of(CollectiveCall call):
+    scratch = [
+        (<SharedScratch>each).scratch for each in call.scratch_in_use or ()
+        if type(each) is SharedScratch
+    ]
+    return call.sent, call.received, scratch, call.comm_view.stream_owner
 
 
 cdef int abandon(Operation *operation, CollectiveCall call) except -1:
@@ -191,6 +202,8 @@ cdef int run_planned(CollectiveCall call) except -1:
         if uses_gpu:
             restore_capture(capture_mode)
         wake_progress_thread()
+    if plan.handover.stream != NULL:
+        finish_in_stream(operation, loans_of(call))
     run_deferred_releases()
     if has_failed(operation):
         raise failure_error(&operation.failure)
@@ -230,6 +243,8 @@ cdef object start_planned(CollectiveCall call, object request):
     memcpy(slot, &operation.grequest, mpi.request_size)
     lend(operation, call)
     cdef Plan *plan = &call.plan
+    if plan.handover.stream != NULL:
+        pending.loans = loans_of(call)
     cdef bint uses_gpu = operation.context != NULL
     with nogil:
         give_number(plan)
@@ -398,7 +413,7 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
         stand_in = stand_in_size(&call.plan, <Place>place)
         if size + extra + stand_in:
             shared = scratch_in_use[place] = take_shared_scratch(
-                earlier, workspace.context, size + extra + stand_in
+                earlier, workspace.context, size + extra + stand_in, &call.plan.order
             )
             if earlier is not None:
                 earlier.pop(id(shared), None)  # or the other place might get the same
@@ -435,6 +450,13 @@ cdef int take_device_memory(Pending pending, CollectiveCall call) except -1:
     return take_device_memory(pending, call)
 
 
+cdef void prepare_handover(Plan *plan, gc_stream view_stream) noexcept nogil:
+    cdef Context *context = plan.workspaces[<int>place_of_kernels(plan)].context
+    if can_queue_in(plan.comm, context, view_stream):
+        plan.handover.stream = view_stream
+        plan.handover.stream_name = plan.order.stream = place_in_stream(view_stream, context).stream
+
+
 cdef int set_up(Pending pending, CollectiveCall call) except -1:
     """Marks the streams and takes the memory, on the caller's thread. A driver's failure goes into
     the operation, which must still run, since the other ranks will."""
@@ -447,10 +469,14 @@ cdef int set_up(Pending pending, CollectiveCall call) except -1:
         fail_with_error(operation, call.error)
     with nogil:
         capture_mode = relax_capture()
+        if plan.is_on_stream:
+            plan.order.place = place_in_stream(view_stream, NULL).place
         if not has_failed(operation):
             record_ready_events(<Collective *>operation, view_stream)
         if not has_failed(operation) and not plan.is_small:
             choose_readiness(plan)
+        if plan.is_on_stream and plan.readiness == ABLE:
+            prepare_handover(plan, view_stream)
         if not has_failed(operation) and plan.readiness != ON_HOST:
             load_kernels(plan)
             upload_layouts(operation, plan)
@@ -472,7 +498,9 @@ cdef class SharedScratch:
     pass
 
 
-cdef SharedScratch take_shared_scratch(object earlier, Context *context, size_t size):
+cdef SharedScratch take_shared_scratch(
+    object earlier, Context *context, size_t size, const StreamOrder *order,
+):
     """`earlier` maps to the scratch of collectives that every rank has started before this one, and
     may be None. The result's `last_user`, if it has one, must finish before the memory is used."""
     cdef SharedScratch shared
@@ -481,7 +509,7 @@ cdef SharedScratch take_shared_scratch(object earlier, Context *context, size_t 
             if shared.context == context and shared.scratch.size >= size:
                 return shared
     shared = SharedScratch.__new__(SharedScratch)
-    shared.scratch, shared.context = borrow(context, size), context
+    shared.scratch, shared.context = borrow(context, size, order.stream, order.place), context
     return shared
 
 

@@ -4,9 +4,9 @@ from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._driver.context cimport Context
+from gpucomm._driver.context cimport DEVICE_STREAM, Context, internal_stream
 from gpucomm._driver.pointer cimport Memory, follows_a_stream
-from gpucomm._driver.table cimport gc_address, gc_stream
+from gpucomm._driver.table cimport Fault, gc_address, gc_stream
 from gpucomm._kernels.reduce cimport GC_MAX_LISTED, gc_element, gc_operator
 from gpucomm._memory.api cimport Slot
 from gpucomm._message.blocks cimport Side
@@ -14,7 +14,7 @@ from gpucomm._mpi.collectives cimport (
     EXSCAN, REDUCE, REDUCE_SCATTER, REDUCE_SCATTER_BLOCK, CollectiveArguments, Kind,
 )
 from gpucomm._mpi.table cimport Handle, abort_job, mpi
-from gpucomm._progress.api cimport Communicator, Nodes
+from gpucomm._progress.api cimport Communicator, Event, Handover, Nodes, StreamOrder, WaitStream
 
 
 # Where bytes are. The two buffers may be on different devices.
@@ -129,6 +129,12 @@ cdef struct StandIns:
     bint is_given_in_place
 
 
+# A wait of the host for what is in the wait stream as it begins. Zeroed, it has not begun.
+cdef struct Drain:
+    bint has_begun
+    Event event
+
+
 cdef struct Plan:
     Kind kind
     Communicator *comm
@@ -168,6 +174,13 @@ cdef struct Plan:
     bint is_all_on_host
     uint64_t launched  # a bit for each rank whose share the schedule must not do again
 
+    # For a stream communicator; see direct/queueing.pyx.
+    bint is_on_stream  # the same on every rank
+    StreamOrder order  # of the program's stream, at the call
+    WaitStream *wait_stream  # NULL unless steps are being queued there
+    Drain last_drain
+    Handover handover  # with no stream unless this rank may queue
+
 
 cdef inline bint is_reduction(Kind kind) noexcept nogil:
     return REDUCE <= kind <= EXSCAN
@@ -188,6 +201,15 @@ cdef inline bint is_mapped(const Plan *plan, int rank) noexcept nogil:
 
 cdef inline bint is_all_mapped(const Plan *plan) noexcept nogil:
     return plan.mapped != NULL and plan.nodes.count == 1
+
+
+cdef inline gc_stream stream_of_steps(
+    const Plan *plan, Context *context, Fault *fault,
+) noexcept nogil:
+    """Needs the context to be current. NULL on a fault."""
+    if plan.wait_stream != NULL:
+        return plan.wait_stream.stream
+    return internal_stream(context, DEVICE_STREAM, fault)
 
 
 cdef inline void *allocate_or_abort(const Plan *plan, size_t size) noexcept nogil:

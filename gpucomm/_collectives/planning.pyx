@@ -3,10 +3,10 @@
 cimport cython
 from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t, uintptr_t
-from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memset
 
-from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, element_of
+from gpucomm._arrays.api cimport FOR_WRITING, WITH_STREAM, WITHOUT_DRIVER, element_of, refresh_array
 from gpucomm._collectives.agreeing cimport is_small_size
 from gpucomm._collectives.algorithms.stand_ins cimport may_overwrite_input
 from gpucomm._collectives.ordering cimport tag_of_call
@@ -15,13 +15,14 @@ from gpucomm._collectives.plan cimport (
     side_involves_gpu,
 )
 from gpucomm._driver.context cimport expect_foreign_code
+from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._kernels.reduce cimport (
-    GC_BAND, GC_BFLOAT16, GC_BOOL, GC_BOR, GC_BXOR, GC_COMPLEX64, GC_COMPLEX128, GC_FLOAT16,
-    GC_FLOAT32, GC_FLOAT64, GC_INT8, GC_INT16, GC_INT32, GC_INT64, GC_LAND, GC_LOR, GC_LXOR, GC_MAX,
-    GC_MIN, GC_PROD, GC_SUM, GC_UINT8, GC_UINT16, GC_UINT32, GC_UINT64, can_reduce,
+    GC_BAND, GC_BFLOAT16, GC_BOOL, GC_BOR, GC_BXOR, GC_COMPLEX128, GC_COMPLEX64, GC_FLOAT16,
+    GC_FLOAT32, GC_FLOAT64, GC_INT16, GC_INT32, GC_INT64, GC_INT8, GC_LAND, GC_LOR, GC_LXOR, GC_MAX,
+    GC_MAX_LISTED, GC_MIN, GC_PROD, GC_SUM, GC_UINT16, GC_UINT32, GC_UINT64, GC_UINT8, can_reduce,
 )
 from gpucomm._message.blocks cimport (
-    FORM_EQUAL, FORM_V, FORM_W, Form, Side, parse_blocks, read_integers,
+    FORM_EQUAL, FORM_V, FORM_W, Block, Form, Side, parse_blocks, read_integers, stored_blocks,
 )
 from gpucomm._message.buffer cimport LAYOUT_BYTES
 from gpucomm._message.datatypes cimport Facts, is_stand_in
@@ -124,7 +125,7 @@ cdef class Edges:
 @cython.freelist(8)
 cdef class CollectiveCall:
     def __dealloc__(self):
-        free(self.counts)
+        free(self.tables)
 
 
 cdef inline bint holds(const Plan *plan, const Role *role) noexcept:
@@ -194,10 +195,10 @@ cdef int read_shares(CollectiveCall call, counts) except -1:
     """Reduce_scatter's counts."""
     cdef Plan *plan = &call.plan
     cdef int size = plan.comm.size, rank
-    call.counts = calloc(size + 1, sizeof(int64_t) + sizeof(int))
-    if call.counts == NULL:
+    call.tables = calloc(size + 1, sizeof(int64_t) + sizeof(int))
+    if call.tables == NULL:
         raise MemoryError
-    cdef int64_t *starts = <int64_t *>call.counts
+    cdef int64_t *starts = <int64_t *>call.tables
     cdef int *narrow = <int *>(starts + size + 1)
     read_integers(counts, size, starts + 1)
     for rank in range(size):
@@ -300,7 +301,7 @@ cdef int take_function(CollectiveCall call) except -1:
     return 0
 
 
-cdef int choose_way(CollectiveCall call, long long persistent) except -1:
+cdef int choose_way(CollectiveCall call, long long persistent, bint may_queue) except -1:
     cdef Plan *plan = &call.plan
     cdef CollectiveState *collectives = &plan.comm.collectives
     plan.flags = flags_of(call, plan.send) | flags_of(call, plan.receive)
@@ -309,9 +310,19 @@ cdef int choose_way(CollectiveCall call, long long persistent) except -1:
     if plan.is_in_place and plan.kind in (ALLTOALL, ALLTOALLV, ALLTOALLW):
         plan.flags |= NEEDS_SLICES
     plan.nodes, plan.reducing_place = &collectives.nodes, HOST
+    plan.may_be_direct = plan.comm.has_devices and not (
+        plan.kind in (SCAN, EXSCAN) or plan.reduction.is_user_defined
+    )
+    plan.is_on_stream = (
+        may_queue and plan.comm.is_on_stream and plan.may_be_direct and plan.nodes.count == 1
+        and (plan.comm.size <= GC_MAX_LISTED or plan.kind >= NEIGHBOR_ALLGATHER)
+    )
     if not plan.comm.has_devices:
         plan.is_small = True
-    elif persistent >= 0 or plan.kind >= NEIGHBOR_ALLGATHER or plan.reduction.needs_schedule:
+    elif (
+        persistent >= 0 or plan.kind >= NEIGHBOR_ALLGATHER or plan.reduction.needs_schedule
+        or plan.is_on_stream
+    ):
         # Persistent requests may start in any order, and neighbours must not wait for strangers.
         plan.flags = NEEDS_SCHEDULE | NEEDS_SLICES
         if persistent >= 0:
@@ -323,9 +334,6 @@ cdef int choose_way(CollectiveCall call, long long persistent) except -1:
         if not plan.flags & NEEDS_SCHEDULE and mpi_would_err(plan):
             plan.flags |= NEEDS_SCHEDULE
     plan.needs_snapshot = not plan.is_small and call.error is None and may_overwrite_input(plan)
-    plan.may_be_direct = plan.comm.has_devices and not (
-        plan.kind in (SCAN, EXSCAN) or plan.reduction.is_user_defined
-    )
 
     if not is_reduction(plan.kind):
         if plan.is_small and plan.flags & NEEDS_SCHEDULE:
@@ -345,7 +353,7 @@ cdef int choose_way(CollectiveCall call, long long persistent) except -1:
 
 cdef CollectiveCall plan_call(
     CommView comm_view, Kind kind, sendbuf, recvbuf, op, int root, extra, long long persistent,
-    bint blocks,
+    bint blocks, bint may_queue=False,
 ):
     cdef CollectiveCall call = CollectiveCall.__new__(CollectiveCall)
     cdef Plan *plan = &call.plan
@@ -366,7 +374,50 @@ cdef CollectiveCall plan_call(
         read_operation(call, op, extra)
         if plan.reduction.is_user_defined and not blocks and workarounds.MAY_LOCK_AROUND_OPERATIONS:
             take_function(call)
-    choose_way(call, persistent)
+    choose_way(call, persistent, may_queue)
+    return call
+
+
+cdef inline bint is_refreshed(CollectiveCall call, Argument argument, spec) except -1:
+    return argument is None or (
+        is_on_device(&argument.side.memory)
+        and refresh_array(argument.array, spec, call.comm_view.is_ordered)
+    )
+
+
+cdef inline size_t room_for_side(Argument argument) noexcept:
+    return 0 if argument is None else sizeof(Side) + stored_blocks(&argument.side) * sizeof(Block)
+
+
+cdef Side *copy_side(Argument argument, char *room) noexcept:
+    cdef Side *side = <Side *>room
+    if argument is None:
+        return NULL
+    side[0] = argument.side
+    side.blocks, side.stream = <Block *>(side + 1), argument.array.stream
+    if stored_blocks(side):
+        memcpy(side.blocks, argument.side.blocks, stored_blocks(side) * sizeof(Block))
+    return side
+
+
+cdef CollectiveCall plan_again(CollectiveCall first, sendbuf, recvbuf):
+    """A run changes its plan and its blocks, so each gets copies."""
+    first.comm_view.check_open()
+    if first.error is not None or first.plan.reduction.is_user_defined or not (
+        is_refreshed(first, first.sent, sendbuf) and is_refreshed(first, first.received, recvbuf)
+    ):
+        return None
+    cdef CollectiveCall call = CollectiveCall.__new__(CollectiveCall)
+    cdef size_t for_send = room_for_side(first.sent)
+    call.tables = malloc(for_send + room_for_side(first.received) + 1)
+    if call.tables == NULL:
+        raise MemoryError
+    call.plan, call.comm_view, call.first = first.plan, first.comm_view, first
+    call.sent, call.received = first.sent, first.received
+    call.plan.receive = copy_side(first.received, <char *>call.tables + for_send)
+    call.plan.send = copy_side(first.sent, <char *>call.tables)
+    if call.plan.is_in_place:
+        call.plan.send = call.plan.receive
     return call
 
 

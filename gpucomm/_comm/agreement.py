@@ -20,7 +20,7 @@ from gpucomm._p2p.api import CommState, CommView
 
 # Goes up with every change to _progress/wire.pxd, to what its messages mean, or to a
 # collective's steps.
-WIRE_VERSION = 7
+WIRE_VERSION = 8
 
 THREAD_ADVICE = (
     "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "

@@ -98,6 +98,20 @@ class Intracomm(Comm, MPI.Intracomm):
         comm_view = _required_comm_view(self).on_stream(stream_handle(stream), stream)
         return _view(self, comm_view, is_plain(self))
 
+    @functools.partial(entry, is_watched=True)
+    def Dup_on_stream(self: AnyIntracomm, stream: Any) -> AnyIntracomm:
+        """A duplicate whose calls are ordered inside `stream`, and on a node wait for no GPU.
+
+        Collective. Each rank passes a stream of its own: a handle, or any framework's stream.
+        """
+        handle = stream_handle(stream)
+        _required_comm_view(self).state.raise_late_failure()
+        if is_plain(self):
+            raise GpucommError("a view from plain() cannot make a stream communicator")
+        made = self.Dup()
+        _required_comm_view(made).bind_to_stream(handle, stream)
+        return made
+
     if TYPE_CHECKING:
 
         def Create(self, group: MPI.Group) -> "Intracomm": ...
@@ -232,5 +246,6 @@ def _reduce_class(kind: type) -> Any:
 copyreg.pickle(_ByHandle, _reduce_class)
 interception.install()
 replace(MPI.Comm, "plain", Comm.plain)
+replace(MPI.Intracomm, "Dup_on_stream", Intracomm.Dup_on_stream)
 replace(MPI.Intracomm, "nosync", Intracomm.nosync)
 replace(MPI.Intracomm, "on_stream", Intracomm.on_stream)

@@ -5,7 +5,7 @@ cimport cython
 from gpucomm._arrays.api cimport WITHOUT_DRIVER
 from gpucomm._base.threads cimport atomic_add
 from gpucomm._collectives.api cimport (
-    CollectiveCall, Edges, Plan, all_suit_mpi, means_in_place, plan_call, run_planned,
+    CollectiveCall, Edges, Plan, all_suit_mpi, means_in_place, plan_again, plan_call, run_planned,
     start_planned,
 )
 from gpucomm._comm.handles cimport comm_view_of
@@ -21,7 +21,7 @@ from operator import index
 
 from mpi4py import MPI
 
-from gpucomm._base.errors import UnsupportedError
+from gpucomm._base.errors import GpucommError, UnsupportedError
 from gpucomm._collectives.api import await_idups
 from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._mpi import originals
@@ -108,7 +108,8 @@ cdef class Method:
             if not means_in_place(sendbuf):
                 extra = gather_counts(comm_view, recvbuf)
         cdef CollectiveCall call = plan_call(
-            comm_view, self.kind, sendbuf, recvbuf, op, root, extra, -1, self.mode == BLOCKING
+            comm_view, self.kind, sendbuf, recvbuf, op, root, extra, -1, self.mode == BLOCKING,
+            self.mode != PERSISTENT,
         )
         if needs_original_method(&call.plan) and (is_bundle(call.sent) or is_bundle(call.received)):
             raise UnsupportedError(
@@ -150,10 +151,24 @@ cdef class Method:
             own = _Duplicate(MPI.Comm.Dup(comm))
             comm_view = comm_view_of(own.comm)
 
+        def plan_anew():
+            return plan_call(
+                comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False, True
+            )
+
+        first = None
+        # The ranks have agreed by now, so a failure here is left for the start to meet.
+        with contextlib.suppress(GpucommError):
+            first = plan_anew() if any_on_device else None
+
         def start_anew(request):
+            nonlocal first
             comm_view.state.raise_late_failure()
-            # Parsed anew each time, because an array's current stream may change.
-            planned = plan_call(comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False)
+            cdef CollectiveCall planned = None
+            if first is not None:
+                planned = plan_again(first, sendbuf, recvbuf)
+            if planned is None:
+                first, planned = None, plan_anew()
             planned.plan.may_be_direct &= any_on_device
             if not needs_original_method(&planned.plan):
                 return start_planned(planned, request)

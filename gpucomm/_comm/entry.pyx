@@ -122,7 +122,10 @@ cdef inline PyObject *enter(
     cdef int code = 0
     cdef bint is_outermost = hold_signals()
     if is_outermost and PyVectorcall_NARGS(count):
-        if self.raises_late_failures and comm_view is not None and may_have_late_failures():
+        if (
+            self.raises_late_failures and comm_view is not None
+            and may_have_late_failures(comm_view.comm)
+        ):
             code = check_late_failures_unraised(check_late_failures, comm_view)
         if code == 0 and is_reporting and self.watched_name is not None:
             watch = Watch.__new__(Watch)

@@ -59,9 +59,10 @@ cdef Context *context_of_data(const Buffer *buffer) except NULL:
     return context_at(address if buffer.scattered == NULL else address + buffer.scattered.offset)
 
 
-cdef Message copy_on_device(Message sent, Message received, gc_stream view_stream):
+cdef Message copy_on_device(Message sent, Message received, CommView comm_view):
     """Also makes `received` come after the copy, whatever stream it named."""
     cdef Buffer *buffer = &sent.buffer
+    cdef gc_stream view_stream = comm_view.stream
     cdef gc_stream stream = view_stream if view_stream != NULL else received.buffer.stream
     # Its pack is then the copy, and the receive unpacks only after that.
     cdef bint both_are_scattered = buffer.scattered != NULL and received.buffer.scattered != NULL
@@ -79,7 +80,10 @@ cdef Message copy_on_device(Message sent, Message received, gc_stream view_strea
     buffer.stream = received.buffer.stream = stream
     if both_are_scattered:
         return sent
-    copy = queue_copy(context, stream, <size_t>buffer.address, buffer.size, sent.layout, sent)
+    copy = queue_copy(
+        context, stream, <size_t>buffer.address, buffer.size, sent.layout, sent,
+        comm_view.comm.is_on_stream,
+    )
     return parse_message((copy, buffer.count, sent.datatype), False, True)
 
 
@@ -149,7 +153,7 @@ cdef object exchange(
                 refuse_mixed_orders(<Description>sent.owner, <Description>received.owner)
         if sent.buffer.size and received.buffer.size and may_overlap(sent, received):
             if is_on_device(&sent.buffer.memory):
-                copy = copy_on_device(sent, received, comm_view.stream)
+                copy = copy_on_device(sent, received, comm_view)
             else:
                 copy = copy_on_host(sent, comm_view.stream)
     except DriverError as error:
@@ -158,7 +162,7 @@ cdef object exchange(
         raise
     cdef bint must_drain = copy is not sent and is_on_device(&sent.buffer.memory) and is_overdrawn()
     pending = comm_view.exchange(request, copy, dest, send_tag, received, source, tag, status)
-    if must_drain and request is None and comm_view.stream != NULL:
+    if must_drain and request is None and comm_view.stream and not comm_view.comm.is_on_stream:
         wait_for_stream(comm_view.stream, context_of_data(&sent.buffer))
     return pending
 

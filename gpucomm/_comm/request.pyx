@@ -11,7 +11,7 @@ from gpucomm._base.threads cimport atomic_load, atomic_publish
 from gpucomm._comm.persistent cimport Persistent, persistent_of
 from gpucomm._driver.worker cimport is_inside_pass
 from gpucomm._mpi.internals cimport is_null, kept_in, request_fields
-from gpucomm._p2p.api cimport ShortReceive, record_truncation
+from gpucomm._p2p.api cimport ShortReceive, record_truncation, test_in_stream, wait_in_stream
 from gpucomm._progress.api cimport (
     FROM_CALL, Awaited, Operation, Pending, active_operations, advance_now, attend, finish_release,
     linked_pending, linked_type, poll, run_deferred_releases, set_pending, spin, take_over_release,
@@ -55,6 +55,40 @@ cdef inline object pending_of(state):
 cdef inline Operation *operation_of(state) noexcept:
     pending = pending_of(state)
     return (<Pending>pending).operation if type(pending) is Pending else NULL
+
+
+cdef inline bint has_loans(state) noexcept:
+    pending = pending_of(state)
+    return type(pending) is Pending and (<Pending>pending).loans is not None
+
+
+cdef int test_in_streams(tuple requests, list states, bint takes_one) except -1:
+    """Completes, in their streams, those of a stream communicator whose work is all queued."""
+    cdef bint has_polled = False
+    for request, state in zip(requests, states):
+        if has_loans(state) and is_active(request):
+            if not has_polled:
+                has_polled = True
+                with nogil:
+                    poll(FROM_CALL)
+            if test_in_stream(pending_of(state)) and takes_one:
+                break
+    return 0
+
+
+cdef object wait_by_testing(tuple requests, list states, str name, test, arguments, keywords):
+    """Waitany or Waitsome, since MPI's own would wait for the data."""
+    cdef bint takes_one = name.endswith("any")
+    cdef int idle_passes = 0
+    while True:
+        test_in_streams(requests, states, takes_one)
+        result = test(requests, *arguments, **keywords)
+        if takes_one and result[1]:
+            return (result[0], result[2]) if name.islower() else result[0]
+        if not takes_one and (result[0] if name.islower() else result) != []:
+            return result
+        with nogil:
+            spin(FROM_CALL, &idle_passes)
 
 
 cdef inline Operation *claim(request, state) noexcept:
@@ -167,6 +201,8 @@ cdef object wait_through_mpi4py(subject, statuses, original, busy):
 cdef object wait_one(request, state, status, original, busy, bint returns_objects):
     cdef Awaited awaited
     cdef int code
+    if has_loans(state) and is_active(request):
+        wait_in_stream(pending_of(state))
     prepare_wait(request, state, &awaited)
     if status is None and not returns_objects and is_bare(request, state):
         with nogil:
@@ -189,12 +225,17 @@ cdef object test_one(request, state, status, original):
             if operation != NULL:
                 attend(operation, FROM_CALL)
             poll(FROM_CALL)
+    if operation != NULL and has_loans(state):
+        test_in_stream(pending_of(state))
     return original(request, status)
 
 
 cdef object wait_all(tuple requests, list states, statuses, original, busy, bint returns_objects):
     cdef int index, count = len(requests), code = 0
     cdef bint are_bare = statuses is None and not returns_objects, has_state = False
+    for index in range(count):
+        if has_loans(states[index]) and is_active(requests[index]):
+            wait_in_stream(pending_of(states[index]))
     cdef Awaited *awaited = <Awaited *>PyMem_Malloc(count * sizeof(Awaited))
     if awaited == NULL:
         raise MemoryError
@@ -266,6 +307,7 @@ def _completing_all(str name):
 def _completing_some(str name):
     original = getattr(originals.Request, name)
     cdef bint completes = not name.lower().startswith("get_status")
+    test = getattr(originals.Request, name.replace("Wait", "Test").replace("wait", "test"))
 
     def method(cls, requests, *arguments, **keywords):
         cdef tuple each = fixed(requests)
@@ -273,6 +315,11 @@ def _completing_some(str name):
         for index in range(len(each) if completes else 0):
             claim(each[index], states[index])
         try:
+            if not any([has_loans(state) for state in states]):
+                return original(each, *arguments, **keywords)
+            if name.lower().startswith("wait"):
+                return wait_by_testing(each, states, name, test, arguments, keywords)
+            test_in_streams(each, states, name.endswith("any"))
             return original(each, *arguments, **keywords)
         except MPIException:
             raise_own_error(each, states)
@@ -284,7 +331,8 @@ def _completing_some(str name):
 
 
 def _get_status(self, status=None):
-    state_of(self)  # which gives a copy of a persistent request the present handle
+    state = state_of(self)  # which gives a copy of a persistent request the present handle
+    test_in_streams((self,), [state], True)
     return originals.Request.Get_status(self, status)
 
 

@@ -15,5 +15,7 @@ from gpucomm._memory.pinned cimport (
     ALL_OUT, CANNOT_GROW, GROWING, POOL_DOWNLOAD, POOL_MEDIUM, POOL_SMALL, POOL_UPLOAD, PoolName,
     Shortage, Slot, has_free_slot, pool_for_whole, return_slot, slot_size, stock_pool, take_slot,
 )
-from gpucomm._memory.scratch cimport Scratch, borrow, capacity_for, is_overdrawn, would_overdraw
+from gpucomm._memory.scratch cimport (
+    Scratch, borrow, capacity_for, is_overdrawn, reserve_scratch, would_overdraw,
+)
 from gpucomm._memory.vmm_spans cimport is_span_gone

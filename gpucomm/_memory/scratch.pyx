@@ -21,10 +21,12 @@ from gpucomm._memory.allocation import Allocation
 cdef enum:
     SMALLEST_BLOCK = 512
     COARSE_SIZES_END = 1 << 20
+    RESERVE_SIZE = 16 << 20
 
 cdef size_t idle_limit = settings.SCRATCH_LIMIT
 # Lists of idle blocks by (context, capacity), the least recently returned to first.
 cdef dict idle = {}
+cdef dict reserves = {}  # by context: an allocation, and how much of it has become blocks
 cdef size_t idle_bytes = 0
 cdef size_t held_bytes = 0
 cdef size_t growths = 0
@@ -59,18 +61,18 @@ cdef bint is_quiet(ScratchBlock block) noexcept:
     if code == GC_NOT_READY:
         return False
     recycle_event(block.context, block.last_write)
-    block.last_write = NULL
+    block.last_write, block.stream_name = NULL, 0
     return True
 
 
-cdef ScratchBlock take_idle(tuple key):
+cdef ScratchBlock take_idle(tuple key, uint64_t stream_name, int64_t place):
     global idle_bytes
     cdef list blocks = idle.get(key)
     cdef ScratchBlock block
     cdef Py_ssize_t index
     for index in range(0 if blocks is None else len(blocks)):
         block = blocks[len(blocks) - 1 - index]
-        if is_quiet(block):
+        if 0 != stream_name == block.stream_name and block.place < place or is_quiet(block):
             del blocks[len(blocks) - 1 - index]
             idle_bytes -= block.capacity
             return block
@@ -90,19 +92,35 @@ cdef int shrink_to(size_t limit) except -1:
     return 0
 
 
-cdef ScratchBlock grow(Context *context, size_t capacity, tuple key):
-    global growths, held_bytes
-    cdef ScratchBlock block = ScratchBlock.__new__(ScratchBlock)
+cdef object allocate(Context *context, size_t size):
     cdef int entered = make_current(context)
     try:
-        block.allocation = Allocation(capacity, context.device)
+        return Allocation(size, context.device)
     except DriverError as error:
         if error.code != GC_OUT_OF_MEMORY or idle_bytes == 0:
             raise
         shrink_to(0)
-        block.allocation = Allocation(capacity, context.device)
+        return Allocation(size, context.device)
     finally:
         leave(entered)
+
+
+cdef int reserve_scratch(Context *context) except -1:
+    if <size_t>context not in reserves and idle_limit >= RESERVE_SIZE:
+        reserves.setdefault(<size_t>context, [allocate(context, RESERVE_SIZE), 0])
+    return 0
+
+
+cdef ScratchBlock grow(Context *context, size_t capacity, tuple key, bint may_use_reserve):
+    global growths, held_bytes
+    cdef ScratchBlock block = ScratchBlock.__new__(ScratchBlock)
+    cdef list reserve = reserves.get(<size_t>context) if may_use_reserve else None
+    cdef size_t offset = RESERVE_SIZE if reserve is None else reserve[1]
+    if offset + capacity <= RESERVE_SIZE:
+        block.allocation, reserve[1] = reserve[0], offset + capacity
+    else:
+        block.allocation, offset = allocate(context, capacity), 0
+    block.address = block.allocation.address + offset
     block.context, block.capacity, block.key = context, capacity, key
     held_bytes += capacity
     growths += 1
@@ -131,7 +149,9 @@ cdef class Scratch:
         if self.block is not None:
             give_back(self.block)
 
-    cdef int mark_written(self, gc_stream stream) except -1:
+    cdef int mark_written(
+        self, gc_stream stream, uint64_t stream_name=0, int64_t place=0,
+    ) except -1:
         cdef Fault fault
         cdef ScratchBlock block = self.block
         if block.last_write != NULL:
@@ -140,7 +160,7 @@ cdef class Scratch:
         if block.last_write == NULL:
             self.block = None  # nothing would tell when it is safe to lend again
             raise driver_error(fault)
-        self.stream = stream
+        self.stream, block.stream_name, block.place = stream, stream_name, place
         return 0
 
     @property
@@ -154,14 +174,14 @@ cdef class Scratch:
         }
 
 
-cdef Scratch borrow(Context *context, size_t size):
+cdef Scratch borrow(Context *context, size_t size, uint64_t stream_name=0, int64_t place=0):
     cdef size_t capacity = capacity_for(size)
     cdef tuple key = (<size_t>context, capacity)
     cdef Scratch scratch = Scratch.__new__(Scratch)
-    cdef ScratchBlock block = take_idle(key)
+    cdef ScratchBlock block = take_idle(key, stream_name, place)
     if block is None:
-        block = grow(context, capacity, key)
-    scratch.block, scratch.address, scratch.size = block, block.allocation.address, size
+        block = grow(context, capacity, key, stream_name != 0)
+    scratch.block, scratch.address, scratch.size = block, block.address, size
     scratch.stream = GC_STREAM_LEGACY
     return scratch
 
@@ -179,7 +199,8 @@ def borrow_on(device: int, size_t size) -> Scratch:
 
 
 def _report() -> dict[str, int]:
-    return {"bytes": held_bytes, "idle_bytes": idle_bytes, "growths": growths}
+    unused = sum([RESERVE_SIZE - taken for _, taken in list(reserves.values())])
+    return {"bytes": held_bytes + unused, "idle_bytes": idle_bytes + unused, "growths": growths}
 
 
 def _reset() -> None:
@@ -188,6 +209,7 @@ def _reset() -> None:
 
 
 def _trim() -> None:
+    reserves.clear()
     shrink_to(0)
 
 

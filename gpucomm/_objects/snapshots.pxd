@@ -10,7 +10,7 @@ from gpucomm._memory.api cimport Scratch
 # Makes `later` wait for the work that is in `earlier` now.
 cdef int order_after(Context *context, gc_stream later, gc_stream earlier) except -1
 # Queues a copy of the `size` bytes at `address`, or of those that `layout` picks unless it is None.
-# It keeps `owner`.
+# It keeps `owner`. With `may_reuse` it may take scratch that earlier work in the stream has.
 cdef Scratch queue_copy(
     Context *context, gc_stream stream, gc_address address, size_t size, Layout layout,
-    object owner)
+    object owner, bint may_reuse=*)

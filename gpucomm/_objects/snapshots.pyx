@@ -11,6 +11,7 @@ from gpucomm._driver.table cimport (
 )
 from gpucomm._kernels.pack cimport queue_pack
 from gpucomm._memory.api cimport borrow
+from gpucomm._progress.api cimport StreamOrder, place_in_stream
 
 
 cdef Context *home_of(gc_stream stream, Context *context) except NULL:
@@ -41,11 +42,12 @@ cdef int order_after(Context *context, gc_stream later, gc_stream earlier) excep
 
 cdef Scratch queue_copy(
     Context *context, gc_stream stream, gc_address address, size_t size, Layout layout,
-    object owner,
+    object owner, bint may_reuse=False,
 ):
     cdef Fault fault
     cdef bint is_foreign = home_of(stream, context) != context
-    cdef Scratch copy = borrow(context, size)
+    cdef StreamOrder order = place_in_stream(stream, context)
+    cdef Scratch copy = borrow(context, size, order.stream if may_reuse else 0, order.place)
     cdef gc_stream worker = stream
     cdef bint broken
     copy.source = owner

@@ -18,7 +18,9 @@ cdef struct Arguments:
     SendMode mode
     gc_stream view_stream  # of an `on_stream` view, else NULL
     bint in_stream  # the caller may return once `view_stream` waits for the transfer
-    # For a scattered buffer; both last as long as its owner.
+    bint may_hand_over  # takes its place on a stream communicator
+    void *ring_slot  # see send_ring.pxd; the send gives it back
+    # For a buffer that needs a stand-in; both last as long as its owner, or as that slot.
     gc_address scratch
     bint *awaits_pack
     const bint *may_post  # for an out-of-band buffer, else NULL; lasts until the send is over
@@ -28,11 +30,18 @@ cdef inline bint involves_gpu(const Arguments *args) noexcept nogil:
     return follows_a_stream(&args.buffer.memory, args.view_stream)
 
 
+cdef inline bint needs_room_for_rts(const Arguments *args) noexcept nogil:
+    """Apart from the receive's own buffer. On a stream communicator an RTS may stand for a message
+    that is shorter than itself."""
+    cdef Communicator *comm = args.comm
+    return comm.is_on_stream and args.peer != mpi.proc_null and args.mpi_comm == comm.mpi_comm
+
+
 cdef inline bint is_stocked(Communicator *comm, int peer, Context *context) noexcept nogil:
     """The rendezvous that tells two ranks that they share a GPU also pins what their later
     messages will need, so that one message is still enough of a warm-up."""
     return (
-        context == NULL or not shares_gpu(comm, peer, context.device)
+        context == NULL or comm.is_on_stream or not shares_gpu(comm, peer, context.device)
         or stock_pool(POOL_MEDIUM, context)
     )
 

@@ -10,6 +10,7 @@ from gpucomm._progress.api cimport Operation, PostedReceive, Probed
 cdef struct Call:
     Arguments args
     PyObject *keep_alive  # a reference that passes to the operation, if there is one
+    PyObject *stream_owner  # the view's, with no reference
     Probed *probed  # a matched receive's message; cleared once it is used
     Operation *operation  # with a reference for the caller
     Handle request  # if there is no operation

@@ -16,11 +16,13 @@ from gpucomm._memory.api cimport has_free_slot, is_overdrawn, pool_for_whole
 from gpucomm._message.buffer cimport LAYOUT_BYTES, LAYOUT_MIXED
 from gpucomm._message.message cimport hold_datatype
 from gpucomm._mpi.table cimport (
-    BUFFERED, bytes_in, copy_status, mend_null_status, mpi, post_receive, post_send, request_slot,
-    send_now, source_of,
+    BUFFERED, SYNCHRONOUS, bytes_in, copy_status, mend_null_status, mpi, post_receive, post_send,
+    request_slot, send_now, source_of,
 )
-from gpucomm._p2p.arguments cimport involves_gpu
+from gpucomm._p2p.arguments cimport involves_gpu, needs_room_for_rts
+from gpucomm._p2p.copied_send cimport prepare_copied_send
 from gpucomm._p2p.eager_send cimport prepare_eager_send
+from gpucomm._p2p.loans cimport finish_in_stream
 from gpucomm._p2p.matching cimport find_unexpected, remove_unexpected
 from gpucomm._p2p.native_receives cimport (
     is_short_receive, list_receive, record_truncation, unlist_receive, watch_short_receive,
@@ -63,7 +65,7 @@ cdef struct Pair:
 
 
 cdef bint may_hold_rts(const Arguments *args) noexcept nogil:
-    return args.comm.has_devices and args.buffer.size >= RTS_SIZE
+    return args.comm.has_devices and args.buffer.size >= RTS_SIZE or needs_room_for_rts(args)
 
 
 cdef bint is_quicker_through_host(const Arguments *args) noexcept nogil:
@@ -83,6 +85,14 @@ cdef bint needs_rts(const Arguments *args) noexcept nogil:
     return (
         is_on_device(&args.buffer.memory) and args.buffer.size > largest_eager_send
         and args.mode != BUFFERED and not is_quicker_through_host(args)
+    )
+
+
+cdef inline bint may_be_copied(const Arguments *args) noexcept nogil:
+    """Its receiver may turn out to have a host buffer."""
+    return (
+        args.may_hand_over and args.mode != BUFFERED
+        and atomic_load(&args.comm.peers[args.peer].routes) & routes_into_host_buffers
     )
 
 
@@ -106,10 +116,13 @@ cdef inline void adopt(Call *call, Operation *operation) noexcept nogil:
 
 cdef void prepare_send(Call *call, bint needs_operation) noexcept nogil:
     cdef Arguments *args = &call.args
-    if needs_rts(args):
+    cdef Operation *copied
+    if needs_rts(args) or args.may_hand_over and args.mode == SYNCHRONOUS:
         adopt(call, prepare_rendezvous_send(args))
     elif args.peer == mpi.proc_null:
         pass
+    elif may_be_copied(args) and (copied := prepare_copied_send(args)) != NULL:
+        adopt(call, copied)
     elif needs_operation or involves_gpu(args) or would_overtake(args):
         adopt(call, prepare_eager_send(args))
 
@@ -174,6 +187,7 @@ cdef int prepare(Call *send, Call *receive, bint needs_operations) noexcept nogi
         if (
             needs_operations or receive.probed != NULL or involves_gpu(&receive.args)
             or receive.args.buffer.layout == LAYOUT_MIXED and may_hold_rts(&receive.args)
+            or needs_room_for_rts(&receive.args)
         ):
             adopt(receive, prepare_receive(&receive.args))
         if is_sound(receive):
@@ -204,7 +218,7 @@ cdef void post_native_send(Call *call, bint may_block) noexcept nogil:
         record_transfer(NULL, "sent", "to", args.peer, ROUTE_HOST, args.buffer.size)
 
 
-cdef bint leave_to_stream(Operation *operation, const Arguments *args) noexcept nogil:
+cdef bint wait_in_view_stream(Operation *operation, const Arguments *args) noexcept nogil:
     """Makes the caller's stream wait for the rest of the operation. False if it cannot."""
     cdef Fault fault
     cdef bint is_ordered = False
@@ -232,7 +246,9 @@ cdef void await_call(Call *call, Caller caller) noexcept nogil:
     cdef Operation *operation = call.operation
     cdef int idle_passes = 0
     while not atomic_load(&operation.finished):
-        if atomic_load(&operation.has_done_event) and leave_to_stream(operation, &call.args):
+        if atomic_load(&operation.has_done_event) and call.args.may_hand_over:
+            return  # the rest needs the GIL
+        if atomic_load(&operation.has_done_event) and wait_in_view_stream(operation, &call.args):
             # Its outcome so far is all that the caller gets; the engine owns it from here.
             call.status = operation.status
             call.operation = NULL
@@ -343,6 +359,10 @@ cdef void run_blocking(Call *send, Call *receive) noexcept nogil:
     wake_progress_thread()
 
 
+cdef inline bint is_all_queued(Operation *part) noexcept nogil:
+    return part == NULL or part.handover != NULL or atomic_load(&part.finished)
+
+
 cdef Progress await_both(Operation *operation) noexcept nogil:
     cdef Pair *pair = <Pair *>operation
     cdef bint is_sent = pair.send == NULL or atomic_load(&pair.send.finished)
@@ -354,6 +374,8 @@ cdef Progress await_both(Operation *operation) noexcept nogil:
         pair.is_cancelled = True
         atomic_store(&pair.receive.cancel_wanted, 1)
     if not is_sent or not atomic_load(&pair.receive.finished):
+        if operation.comm.is_on_stream and is_all_queued(pair.send) and is_all_queued(pair.receive):
+            atomic_store(&operation.has_done_event, 1)
         return WAITING
     operation.status = pair.receive.status
     operation.failure = pair.receive.failure
@@ -567,7 +589,18 @@ cdef int close_calls(Call *send, Call *receive, bint is_over) except -1:
 cdef inline bint may_leave_to_stream(const Call *call) noexcept:
     if call == NULL or call.args.view_stream == NULL or not involves_gpu(&call.args):
         return False
-    return call.args.scratch == 0 or not is_overdrawn()
+    return not call.args.comm.is_on_stream and (call.args.scratch == 0 or not is_overdrawn())
+
+
+cdef inline bint may_hand_over(const Call *call) noexcept:
+    return call != NULL and call.args.may_hand_over
+
+
+cdef int finish_handed_over(Call *call, Message message) except -1:
+    if may_hand_over(call) and call.operation != NULL:
+        finish_in_stream(call.operation, (message, <object>call.stream_owner))
+        call.status = call.operation.status
+    return 0
 
 
 cdef int run_call(
@@ -581,6 +614,8 @@ cdef int run_call(
         keep_alive_for(receive, received)
     with nogil:
         run_blocking(send, receive)
+    finish_handed_over(receive, received)
+    finish_handed_over(send, sent)
     if receive != NULL:
         copy_status(status, &receive.status)
     return close_calls(send, receive, True)
@@ -601,6 +636,9 @@ cdef object start_call(object request, Call *send, Message sent, Call *receive, 
     if whole != NULL:
         pending = Pending.__new__(Pending)
         pending.operation = whole
+        if may_hand_over(send) or may_hand_over(receive):
+            stream_owner = <object>(receive if send == NULL else send).stream_owner
+            pending.loans = (sent, received, stream_owner)
         # It holds neither device memory nor an export, so it may last as long as the request.
         if send == NULL and is_plain_host_array(received):
             take_over_release(whole)

@@ -1,10 +1,12 @@
 """Views of a communicator, which check the arguments of its point-to-point calls."""
 
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
+from gpucomm._arrays.api cimport Description, refresh_array
 from gpucomm._base.threads cimport atomic_load
 from gpucomm._driver.pointer cimport is_on_device
 from gpucomm._driver.table cimport Fault
@@ -20,6 +22,7 @@ from gpucomm._p2p.matching cimport ProbeResult, probe
 from gpucomm._p2p.native_receives cimport is_short_receive, watch_short_receive
 from gpucomm._p2p.out_of_band cimport start_out_of_band
 from gpucomm._p2p.packing cimport add_scratch
+from gpucomm._p2p.stream_comms cimport may_hand_over, needs_stand_in, warm_up
 from gpucomm._progress.api cimport (
     Pending, new_request, out_of_band_tag, out_of_band_tags, set_pending,
 )
@@ -62,6 +65,22 @@ cdef class Match:
         memcpy(message_slot(message), &handle, mpi.message_size)
 
 
+@cython.final
+@cython.internal
+cdef class Retained:
+    """A persistent request's device buffer."""
+
+    cdef object spec
+    cdef Message message
+
+    cdef Message refresh(self, bint writable, bint ordered):
+        if self.message is not None and refresh_array(self.message.owner, self.spec, ordered):
+            self.message.buffer.stream = (<Description>self.message.owner).stream
+            return self.message
+        self.message = None  # which would keep memory that the array may have given up
+        return parse_message(self.spec, writable, ordered)
+
+
 cdef inline Status *optional_status(object status) except? NULL:
     return NULL if status is None else status_slot(status)
 
@@ -90,6 +109,13 @@ cdef class CommView:
         view.stream, view.stream_owner = <gc_stream><uintptr_t>handle, owner
         return view
 
+    def bind_to_stream(self, handle: int, owner: object) -> None:
+        """Makes a new communicator a stream communicator. This must be its handle's own view."""
+        self.stream, self.stream_owner = <gc_stream><uintptr_t>handle, owner
+        self.comm.is_on_stream = self.comm.has_devices
+        if self.comm.is_on_stream:
+            warm_up(self.stream)
+
     cdef int check_open(self) except -1:
         if atomic_load(&self.comm.closed):
             raise MPI.Exception(MPI.ERR_COMM)
@@ -103,15 +129,19 @@ cdef class CommView:
         call.args.mpi_comm = self.comm.private_comm if self.is_private else self.comm.mpi_comm
         call.args.peer = peer
         call.args.tag = out_of_band_tag(tag) if self.is_private else tag
-        call.args.view_stream = self.stream
+        call.args.view_stream, call.stream_owner = self.stream, <PyObject *>self.stream_owner
         call.args.buffer.datatype = mpi.byte
         if peer != mpi.proc_null:  # for which mpi4py does not look at the buffer either
             if type(spec) is Message:
                 message = <Message>spec
+            elif type(spec) is Retained:
+                message = (<Retained>spec).refresh(not is_send, self.is_ordered)
             else:
                 message = parse_message(spec, not is_send, self.is_ordered)
             call.args.buffer = message.buffer
-            if message.buffer.scattered != NULL:
+            if self.comm.is_on_stream and not self.is_private:
+                call.args.may_hand_over = may_hand_over(&call.args, is_send)
+            if message.buffer.scattered != NULL or is_send and needs_stand_in(&call.args):
                 message = add_scratch(&call.args, message)
         return message
 
@@ -207,6 +237,7 @@ cdef class CommView:
         alone, the same buffer in a form for mpi4py; and what else to keep until it is freed."""
         cdef Call call
         cdef Message message
+        cdef Retained retained
         if is_send:
             message = self.plan_send(&call, spec, peer, tag, STANDARD)
         else:
@@ -214,8 +245,10 @@ cdef class CommView:
         if message is None:
             return None, [None, 0, MPI.BYTE], None
         if is_on_device(&message.buffer.memory):
-            # Parsed anew each time, because the array's current stream may change.
-            return lasting_spec(spec), None, None
+            retained = Retained.__new__(Retained)
+            retained.spec = lasting_spec(spec)
+            retained.message = message if call.args.scratch == 0 else message.owner[0]
+            return retained, None, None
         hold_datatype(message)
         if involves_gpu(&call.args) or not is_send and may_hold_rts(&call.args):
             return message, None, None

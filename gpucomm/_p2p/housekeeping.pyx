@@ -16,8 +16,8 @@ from gpucomm._base.threads cimport (
 from gpucomm._memory.api cimport check_exports, forget_freed, forget_unreachable, make_room_for
 from gpucomm._progress.api cimport (
     CONTROL_AGREEING, CONTROL_FREED, CONTROL_SHORT_OF_MEMORY, CallSize, Control, ControlKind,
-    check_activity, keep_ticking, notify, read_controls, read_record, release_communicator,
-    run_as_pass, set_control_handler, set_tick_callback, start_housekeeping,
+    check_activity, expects_questions, keep_ticking, notify, read_controls, read_record,
+    release_communicator, run_as_pass, set_control_handler, set_tick_callback, start_housekeeping,
 )
 
 cdef enum:
@@ -144,20 +144,26 @@ cdef void look_after(void *argument) noexcept nogil:
         comm.last_seen_agreeing = agreeing.number
 
 
-cdef void look_after_communicators() noexcept nogil:
+cdef void read_controls_if_open(void *comm) noexcept nogil:
+    if not (atomic_load(&(<Communicator *>comm).closed) or atomic_load(&is_off)):
+        read_controls(<Communicator *>comm)
+
+
+cdef void visit_communicators(void (*visit)(void *) noexcept nogil, bint on_stream) noexcept nogil:
+    """Each that has devices, or only the stream communicators, as a pass."""
     cdef int index, count = 0
     pthread_mutex_lock(&list_lock)
     cdef Communicator **comms = <Communicator **>malloc(communicator_count * sizeof(Communicator *))
     cdef Communicator *comm = NULL if comms == NULL else open_communicators
     while comm != NULL:
-        if comm.has_devices:
+        if comm.is_on_stream if on_stream else comm.has_devices:
             atomic_add(&comm.references, 1)
             comms[count] = comm
             count += 1
         comm = comm.next
     pthread_mutex_unlock(&list_lock)
     for index in range(count):
-        run_as_pass(look_after, comms[index])
+        run_as_pass(visit, comms[index])
         release_communicator(comms[index])
     free(comms)
 
@@ -167,7 +173,7 @@ cdef void housekeeping_callback() noexcept nogil:
     if atomic_load(&is_off):
         return
     rounds = (rounds + 1) % ROUNDS_BETWEEN_CHECKS
-    look_after_communicators()
+    visit_communicators(look_after, False)
     if rounds == 0:
         check_exports(ask_to_close)
         forget_unreachable(is_reachable)
@@ -241,6 +247,9 @@ cdef bint on_tick() noexcept nogil:
             run_as_pass(read_controls_of, blocked_call.comm)
         blocked_call = blocked_call.next
     pthread_mutex_unlock(&lock)
+    if expects_questions():
+        visit_communicators(read_controls_if_open, True)
+        return True
     return is_watching
 
 

@@ -34,7 +34,7 @@ cdef class ShortReceive:
 # For one that MPI carries alone: whether an RTS could match it, and be truncated.
 cdef inline bint is_short_receive(const Arguments *args) noexcept nogil:
     return (
-        args.comm.has_devices and args.buffer.size < RTS_SIZE
+        args.comm.has_devices and not args.comm.is_on_stream and args.buffer.size < RTS_SIZE
         and args.peer != mpi.proc_null and args.mpi_comm == args.comm.mpi_comm
     )
 

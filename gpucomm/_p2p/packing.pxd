@@ -11,9 +11,9 @@ from gpucomm._progress.api cimport Event, Operation
 
 
 # The move between a scattered array and the scratch that stands in for it. All zero for a
-# contiguous buffer, for which every function here does nothing.
+# buffer with no stand-in, for which every function here does nothing.
 cdef struct Packing:
-    const LayoutData *layout
+    const LayoutData *layout  # NULL for a plain copy, which only a send has
     gc_address array
     gc_address scratch
     bint *awaits_pack  # set while a late pack has yet to read the array

@@ -1,4 +1,5 @@
 """Scattered device buffers. Contiguous scratch stands in for them, so every route can carry them.
+On a stream communicator it also stands in for a contiguous buffer that the receiver cannot read.
 
 A pack goes into the user's stream from the user's thread. An unpack follows the copies that fill
 the scratch. Without kernels, either may block the thread that queues it, and so it runs late.
@@ -13,13 +14,14 @@ from gpucomm._driver.context cimport (
     DEVICE_STREAM, Context, context_of_memory, enter, internal_stream, leave,
 )
 from gpucomm._driver.pointer cimport query_memory
-from gpucomm._driver.table cimport driver_error
+from gpucomm._driver.table cimport cu, driver_error, failed
 from gpucomm._kernels.pack cimport prepare_layout, queue_pack, queue_unpack, queueing_may_block
 from gpucomm._memory.api cimport Scratch, borrow
 from gpucomm._message.buffer cimport LAYOUT_BYTES
 from gpucomm._mpi.table cimport mpi, mpi_result, pack_items, unpack_items
 from gpucomm._progress.api cimport (
-    fail_with, has_failed, is_complete, progress_lock, record_done_event, stream_takes_work,
+    StreamOrder, fail_with, has_failed, is_complete, place_in_stream, progress_lock,
+    record_done_event, stream_takes_work,
 )
 
 from mpi4py import MPI
@@ -32,7 +34,10 @@ cdef Message add_scratch(Arguments *args, Message message):
         context = context_of_memory(&args.buffer.memory, &fault)
     if context == NULL:
         raise driver_error(fault)
-    cdef Scratch scratch = borrow(context, args.buffer.size)
+    cdef StreamOrder order = StreamOrder(0, 0, 0)
+    if args.may_hand_over:
+        order = place_in_stream(args.view_stream, context)
+    cdef Scratch scratch = borrow(context, args.buffer.size, order.stream, order.place)
     cdef Message holder = Message.__new__(Message)
     holder.buffer, holder.owner = message.buffer, (message, scratch)
     cdef Message packed = message if message.packed_first is None else message.packed_first
@@ -44,7 +49,7 @@ cdef int stand_in(Operation *operation, Packing *packing, Arguments *args) noexc
     cdef Fault fault
     cdef Buffer *buffer = &args.buffer
     if (
-        prepare_layout(operation.context, buffer.scattered, &fault) < 0
+        buffer.scattered != NULL and prepare_layout(operation.context, buffer.scattered, &fault) < 0
         or query_memory(args.scratch, &buffer.memory, &fault) < 0
     ):
         return fail_with(operation, &fault)
@@ -52,7 +57,7 @@ cdef int stand_in(Operation *operation, Packing *packing, Arguments *args) noexc
     packing.array, packing.scratch = <size_t>buffer.address, args.scratch
     packing.awaits_pack = args.awaits_pack
     packing.is_due = True
-    packing.is_late = queueing_may_block(operation.context)
+    packing.is_late = packing.layout != NULL and queueing_may_block(operation.context)
     buffer.address = <char *><size_t>args.scratch
     return 0
 
@@ -63,6 +68,9 @@ cdef int move_and_record(
     cdef gc_address array = packing.array, packed = packing.scratch
     if packing.is_unpacking:
         if queue_unpack(context, stream, packing.layout, array, packed, size, fault) < 0:
+            return -1
+    elif packing.layout == NULL:
+        if failed(cu.copy_on_device(packed, array, size, stream), "cuMemcpyDtoDAsync", fault):
             return -1
     elif queue_pack(context, stream, packing.layout, array, packed, size, fault) < 0:
         return -1
@@ -91,9 +99,11 @@ cdef gc_stream start_move(
 
 cdef int prepare_pack(Operation *operation, Packing *packing, Arguments *args) noexcept nogil:
     cdef gc_stream stream = args.buffer.stream
-    if args.buffer.scattered == NULL:
+    if args.scratch == 0:
         return 0
-    cdef int takes_work = 1 if stream == NULL else stream_takes_work(operation, stream)
+    cdef int takes_work = 1
+    if stream != NULL and args.ring_slot == NULL:  # a slot is taken only for one that does
+        takes_work = stream_takes_work(operation, stream)
     if takes_work < 0 or stand_in(operation, packing, args) < 0:
         return -1
     if packing.is_late or not takes_work:

@@ -17,7 +17,7 @@ from gpucomm._message.buffer cimport LAYOUT_MIXED, Buffer
 from gpucomm._mpi.table cimport (
     bytes_in, mend_null_status, mpi, post_matched_receive, post_receive, source_of,
 )
-from gpucomm._p2p.arguments cimport involves_gpu
+from gpucomm._p2p.arguments cimport involves_gpu, needs_room_for_rts
 from gpucomm._p2p.native_receives cimport is_short_receive, record_truncation
 from gpucomm._p2p.packing cimport (
     has_moved, mebibyte_type, peek_on_host, prepare_unpack, unpack_on_host,
@@ -76,12 +76,12 @@ cdef Operation *prepare_receive(const Arguments *args) noexcept nogil:
             and record_ready_event(operation, buffer.stream, &receive.transfer.ready_event) == 0
             and prepare_unpack(operation, &receive.packing, &receive.args) == 0
         ):
-            if args.in_stream:
-                receive.transfer.order = place_in_stream(buffer.stream, operation.context)
+            receive.transfer.order = place_in_stream(buffer.stream, operation.context)
             reserve_recv_buffer(receive)
-    elif buffer.layout == LAYOUT_MIXED and buffer.size >= RTS_SIZE:
-        if args.comm.has_devices:
-            reserve_recv_buffer(receive)
+    elif needs_room_for_rts(args) or (
+        buffer.layout == LAYOUT_MIXED and buffer.size >= RTS_SIZE and args.comm.has_devices
+    ):
+        reserve_recv_buffer(receive)
     return operation
 
 

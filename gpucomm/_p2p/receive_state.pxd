@@ -7,7 +7,7 @@ from gpucomm._mpi.table cimport Handle, mpi
 from gpucomm._p2p.arguments cimport Arguments
 from gpucomm._p2p.packing cimport Packing, unpack_behind
 from gpucomm._progress.api cimport (
-    FINISHED, Operation, Progress, fail_mpi, has_failed, record_transfer, release_event,
+    FINISHED, Handover, Operation, Progress, fail_mpi, has_failed, record_transfer, release_event,
 )
 from gpucomm._routes.api cimport PeerCheck, Transfer
 
@@ -28,6 +28,7 @@ cdef struct Receive:
 
     # For a rendezvous only.
     PeerCheck peer_check
+    Handover handover
     # Among the communicator's receives that were left to a stream.
     bint is_unconfirmed
     int64_t is_copied  # atomic

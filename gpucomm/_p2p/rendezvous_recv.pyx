@@ -2,7 +2,8 @@
 
 Each state is a function, and `operation.advance` points at the current one: `await_key`,
 `await_peer_check`, `await_acceptance`, `await_start`, `await_data`, `await_unpack`, `await_ready`,
-`await_release`. A refusal leads from any of the first four back to the first.
+`await_release`. A refusal leads from any of the first four back to the first. On a stream
+communicator `await_handover` may take the place of the last four.
 """
 
 from libc.stdlib cimport calloc
@@ -23,12 +24,14 @@ from gpucomm._p2p.arguments cimport is_stocked
 from gpucomm._p2p.packing cimport has_moved, unpack_on_host
 from gpucomm._p2p.receive_state cimport end_receive, expect_message, unpack_once_queued
 from gpucomm._progress.api cimport (
-    CONTROL_CHECK_PATTERN, CONTROL_FAILED, CONTROL_FIN, CONTROL_NACK, CONTROL_READY,
-    CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED, FROM_CALL, MOVED,
-    REFUSAL_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Nack, Operation, RemoteKey,
-    Withdrawal, advance_now, attend, drop_routes, fail, fail_protocol, fail_with, has_failed,
-    is_complete, keep_late_failure, note_peers_gpu, progress_lock, read_controls, release_operation,
-    send_control, set_control_handler, spin, start_listening, stop_listening,
+    CONTROL_CHECK_PATTERN, CONTROL_FAILED, CONTROL_FIN, CONTROL_HANDOVER, CONTROL_NACK,
+    CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED, FROM_CALL,
+    MOVED, REFUSAL_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Event, Handover,
+    IpcEventHandle, Nack, Operation, RemoteKey, Withdrawal, advance_now, ask_sources, attend,
+    drop_routes, fail, fail_protocol, fail_with, has_failed, is_complete, is_handed_over,
+    keep_late_failure, note_peers_gpu, progress_lock, read_controls, record_ipc_event,
+    release_event, release_operation, send_control, set_control_handler, spin, start_listening,
+    stop_listening,
 )
 from gpucomm._routes.api cimport (
     PeerCheck, Refusal, Route, Transfer, awaits_pattern, check_peer, count_refusal, enter_route,
@@ -119,9 +122,12 @@ cdef Progress accept_rts(Receive *receive, const Rts *rts) noexcept nogil:
     assert_held(&progress_lock)
     cdef Operation *operation = &receive.operation
     cdef Transfer *transfer = &receive.transfer
-    transfer.peer.id, transfer.is_ready, transfer.peer_stream = rts.sender, rts.ready, rts.stream
-    transfer.is_in_stream = receive.args.in_stream
+    transfer.peer.id, transfer.is_ready = rts.sender, rts.ready
+    transfer.is_in_stream, transfer.is_peer_in_stream = receive.args.in_stream, rts.is_in_stream
     expect_message(receive, max(0, rts.size))
+    if rts.may_hand_over and operation.comm.is_on_stream:
+        transfer.may_hand_over = receive.args.may_hand_over and not receive.is_truncated
+        transfer.peer_ready_event, receive.handover.sources = rts.ready_event, rts.sources
     if rts.failure[0]:
         fail_with_sender(receive, rts.failure)
         return end_receive(receive)
@@ -131,8 +137,11 @@ cdef Progress accept_rts(Receive *receive, const Rts *rts) noexcept nogil:
     operation.comm.open_rendezvous += 1
     # Said before any driver call, which might take longer than the sender's patience.
     cdef Context *context = operation.context if is_on_device(transfer.memory) else NULL
+    cdef bint wants_ready_event = transfer.peer_ready_event.serial == 0 and (
+        transfer.is_in_stream or transfer.is_peer_in_stream or transfer.may_hand_over
+    )
     send_control(
-        operation, &transfer.peer, CONTROL_RTS_ACK, transfer.is_in_stream or rts.stream != 0,
+        operation, &transfer.peer, CONTROL_RTS_ACK, wants_ready_event,
         0 if context == NULL else context.gpu,
     )
     note_peers_gpu(operation.comm, transfer.peer.rank, rts.key.gpu, context)
@@ -241,7 +250,41 @@ cdef Progress await_start(Operation *operation) noexcept nogil:
     operation.advance = await_unpack if result == FINISHED else await_data
     if transfer.done_event.handle != NULL and transfer.is_in_stream and not receive.is_truncated:
         offer_to_stream(receive)
+    elif transfer.may_hand_over and transfer.done_event.handle != NULL and transfer.stream != NULL:
+        hand_over(receive)
     return MOVED
+
+
+cdef void hand_over(Receive *receive) noexcept nogil:
+    """Ends the rendezvous, if all that is left of it is queued."""
+    cdef Operation *operation = &receive.operation
+    cdef Transfer *transfer = &receive.transfer
+    cdef Handover *handover = &receive.handover
+    cdef Event *last = &transfer.done_event
+    cdef IpcEventHandle name
+    read_controls(operation.comm)
+    if must_stop(receive) or receive.packing.is_due:
+        return
+    if not record_ipc_event(operation, transfer.stream, 1, &name):
+        return
+    send_control(operation, &transfer.peer, CONTROL_HANDOVER, 0, 0, &name, sizeof(IpcEventHandle))
+    stop_listening(operation)
+    transfer.is_handed_over = True
+    leave_route(transfer)
+    if receive.packing.layout != NULL:
+        release_event(last)
+        last = &receive.packing.done
+    handover.done, last.handle = last[0], NULL
+    handover.stream, handover.stream_name = receive.args.view_stream, transfer.order.stream
+    handover.mappings, handover.mapping_count = &transfer.mapping, transfer.mapping != NULL
+    operation.advance = await_handover
+
+
+cdef Progress await_handover(Operation *operation) noexcept nogil:
+    if not is_handed_over(operation, &(<Receive *>operation).handover):
+        return WAITING
+    operation.comm.open_rendezvous -= 1
+    return end_receive(<Receive *>operation)
 
 
 cdef void offer_to_stream(Receive *receive) noexcept nogil:
@@ -309,6 +352,8 @@ cdef Progress await_release(Operation *operation) noexcept nogil:
         return WAITING
     stop_listening(operation)
     remove_unconfirmed(receive)
+    if receive.handover.sources and not has_failed(operation):  # the sender's own sources
+        ask_sources(operation.comm, receive.handover.sources, True)
     operation.comm.open_rendezvous -= 1
     return end_receive(receive)
 

@@ -1,7 +1,8 @@
 """The sending end of a device message that travels behind an RTS; see wire.pxd.
 
 Each state is a function, and `operation.advance` points at the current one: `await_route`,
-`await_posting`, `await_acknowledgement`, `await_fin`, `await_pack`.
+`await_posting`, `await_acknowledgement`, `await_fin`, `await_pack`. After a HANDOVER,
+`await_done_event` and `await_handover` come before the last.
 """
 
 from libc.errno cimport ESTALE
@@ -10,7 +11,7 @@ from libc.string cimport memcpy, memset
 
 from gpucomm._base.counters cimport REASON_COUNT, Reason
 from gpucomm._base.log cimport LOG_ERROR, log
-from gpucomm._base.threads cimport assert_that, atomic_load, monotonic_seconds
+from gpucomm._base.threads cimport acquire, assert_that, atomic_load, monotonic_seconds, release
 from gpucomm._driver.table cimport Fault
 from gpucomm._message.buffer cimport Buffer
 from gpucomm._mpi.table cimport SYNCHRONOUS, Handle, abort_job, mpi, post_send
@@ -18,26 +19,34 @@ from gpucomm._p2p.arguments cimport SendSequence, advance_send_sequence, is_next
 from gpucomm._p2p.eager_send cimport announce_failure
 from gpucomm._p2p.native_receives cimport FATE_FOREIGN, FATE_TRUNCATED, Fate
 from gpucomm._p2p.packing cimport Packing, end_pack, has_moved, prepare_pack
+from gpucomm._p2p.send_ring cimport RingSlot, return_ring_slot
 from gpucomm._progress.api cimport (
-    CONTROL_CHECK_REQUEST, CONTROL_CTS, CONTROL_FAILED, CONTROL_FIN, CONTROL_NACK, CONTROL_PING,
-    CONTROL_PONG, CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED,
-    FOR_ORDER, MOVED, RTS_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Peer, Progress,
-    RemoteKey, Rts, RtsBytes, bind_to_stream, check_mpi, drop_routes, fail, fail_protocol,
-    has_failed, is_complete, new_operation, note_peers_gpu, place_in_stream, record_ready_event,
-    record_transfer, release_event, request_is_over, send_control, start_listening, stop_listening,
+    CONTROL_CHECK_REQUEST, CONTROL_CTS, CONTROL_FAILED, CONTROL_FIN, CONTROL_HANDOVER, CONTROL_NACK,
+    CONTROL_PING, CONTROL_PONG, CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK,
+    CONTROL_WITHDRAWN, EVENT_AWAITED, EVENT_UNSEEN, FINISHED, FOR_ORDER, MOVED, RTS_SIZE, TEXT_SIZE,
+    TRANSFER_FAILURE, WAITING, Control, Handover, Peer, PeerEvent, Progress, RemoteKey, Rts,
+    RtsBytes, StreamOrder, WaitStream, acknowledge_event, bind_to_stream, check_mpi, come_after,
+    drop_routes, fail, fail_protocol, has_failed, is_complete, is_handed_over, mark_end,
+    new_operation, note_peers_gpu, note_queued_work, order_of, own_sources, place_in_stream,
+    progress_lock, record_ipc_event, record_ready_event, record_transfer, release_event,
+    release_ipc_event, request_is_over, send_control, start_listening, stop_listening,
+    take_wait_stream,
 )
 from gpucomm._routes.api cimport (
     Refusal, Route, ShownPattern, Transfer, count_refusal, enter_route, first_route, leave_route,
-    pass_to_route, refuse, release_pattern, route_bit, show_pattern,
+    pass_to_route, refuse, release_pattern, route_bit, routes_that_queue, show_pattern,
 )
 
 from gpucomm._base import settings
 
 cdef enum:
     PINGS = 4  # since a match can be reported before the message is in its buffer
+    # An unmatched send keeps its own. Any later one records its event only once it is matched.
+    MAX_EVENTS_IN_RTS = 64
 
 cdef double SECONDS_BETWEEN_PINGS = 0.05
 cdef double answer_timeout = settings.ANSWER_TIMEOUT
+cdef int events_in_rts = 0  # under the progress lock
 
 
 cdef struct RendezvousSend:
@@ -67,6 +76,10 @@ cdef struct RendezvousSend:
     bint owes_key
     bint told_ready
     bint told_failure
+
+    # On a stream communicator.
+    PeerEvent receivers_event
+    Handover handover
 
     RtsBytes rts
 
@@ -137,11 +150,42 @@ cdef Operation *prepare_rendezvous_send(const Arguments *args) noexcept nogil:
         transfer.order = place_in_stream(buffer.stream, operation.context)
         if choose_route(send) == FINISHED:
             operation.advance = await_posting
+            prepare_handover(send)
     return operation
+
+
+cdef void prepare_handover(RendezvousSend *send) noexcept nogil:
+    """With the ready event in the RTS, the receiver can queue its copy without another word."""
+    global events_in_rts
+    cdef Transfer *transfer = &send.transfer
+    transfer.may_hand_over = (
+        send.args.may_hand_over and not send.packing.is_late
+        and route_bit(transfer.route) & routes_that_queue
+    )
+    if not transfer.may_hand_over:
+        return
+    send.handover.stream, send.handover.stream_name = send.args.view_stream, transfer.order.stream
+    acquire(&progress_lock)
+    note_queued_work(send.args.comm, send.operation.context)
+    send.rts.fields.sources = own_sources(send.args.comm)
+    if transfer.ready_event.handle != NULL and events_in_rts < MAX_EVENTS_IN_RTS:
+        events_in_rts += record_ipc_event(
+            &send.operation, send.args.view_stream, 0, &send.rts.fields.ready_event
+        )
+    release(&progress_lock)
+
+
+cdef Event take_pack_event(Operation *operation) noexcept nogil:
+    """The ready event comes after it."""
+    cdef Event event = (<RendezvousSend *>operation).packing.done
+    (<RendezvousSend *>operation).packing.done.handle = NULL
+    return event
 
 
 cdef bint is_acceptable(const RendezvousSend *send, const Control *control) noexcept nogil:
     """A key gets one answer at a time, and the route cannot change once chunks are moving."""
+    if control.kind == CONTROL_HANDOVER:
+        return send.transfer.may_hand_over and not send.transfer.is_finished
     if control.kind not in (CONTROL_CHECK_REQUEST, CONTROL_NACK, CONTROL_CTS):
         return True
     if send.owes_pattern or send.owes_key or send.transfer.is_cleared:
@@ -186,6 +230,8 @@ cdef void on_control(Operation *operation, const Control *control) noexcept nogi
     elif control.kind == CONTROL_CTS:
         transfer.is_cleared, transfer.largest_chunk = True, control.extra
         transfer.size = min(control.number, send.args.buffer.size)
+    elif control.kind == CONTROL_HANDOVER:
+        transfer.is_finished, send.receivers_event.name = True, control.body.event
     elif control.kind == CONTROL_FIN:
         transfer.is_finished = True
         if control.body.text[0]:
@@ -218,7 +264,7 @@ cdef int post_rts(RendezvousSend *send) noexcept nogil:
     memcpy(rts.secret, args.comm.secret, sizeof(rts.secret))
     rts.sender, rts.size, rts.key = send.operation.id, args.buffer.size, send.key
     rts.ready = send.told_ready = transfer.ready_event.handle == NULL and not send.packing.is_late
-    rts.stream = transfer.order.stream if args.in_stream else 0
+    rts.is_in_stream, rts.may_hand_over = args.in_stream, transfer.may_hand_over
     # Synchronous, so that we learn of a match by a receive that will never answer.
     return check_mpi(&send.operation, post_send(
         SYNCHRONOUS, rts, RTS_SIZE, mpi.byte, args.peer, args.tag, args.mpi_comm, &send.request
@@ -346,23 +392,66 @@ cdef Progress await_fin(Operation *operation) noexcept nogil:
             operation.failure.text, TEXT_SIZE,
         )
     is_over &= is_stocked(operation.comm, transfer.peer.rank, operation.context)
-    if is_over and transfer.is_finished and leave_route(transfer):
+    if not (is_over and transfer.is_finished and leave_route(transfer)):
+        return MOVED if moved else WAITING
+    if send.receivers_event.name.serial == 0:
         return finish(send)
-    return MOVED if moved else WAITING
+    operation.advance = await_done_event
+    return await_done_event(operation)
+
+
+cdef Progress await_done_event(Operation *operation) noexcept nogil:
+    """An event of this process's takes its place, so that the receiver need not keep it for as long
+    as the program takes to wait."""
+    cdef RendezvousSend *send = <RendezvousSend *>operation
+    cdef PeerEvent *event = &send.receivers_event
+    cdef WaitStream *wait_stream = NULL
+    if event.state == EVENT_UNSEEN:
+        wait_stream = take_wait_stream(
+            operation.context, StreamOrder(0, 0, 0), order_of(&event.name)
+        )
+    if not come_after(operation, wait_stream, send.args.peer, event):
+        return WAITING
+    if event.state == EVENT_AWAITED and not mark_end(wait_stream, &send.handover.done):
+        event.state = EVENT_UNSEEN
+        if not come_after(operation, NULL, send.args.peer, event):
+            return WAITING
+    acknowledge_event(operation.comm, send.args.peer, &event.name)
+    release_event(&send.transfer.ready_event)  # the copy comes after both
+    release_event(&send.packing.done)
+    if send.args.ring_slot != NULL:
+        return finish(send)
+    operation.advance = await_handover
+    return await_handover(operation)
+
+
+cdef Progress await_handover(Operation *operation) noexcept nogil:
+    cdef RendezvousSend *send = <RendezvousSend *>operation
+    return finish(send) if is_handed_over(operation, &send.handover) else WAITING
 
 
 cdef Progress finish(RendezvousSend *send) noexcept nogil:
+    global events_in_rts
     cdef Operation *operation = &send.operation
     record_transfer(operation, "sent", "to", send.args.peer, send.key.route, send.args.buffer.size)
     leave_route(&send.transfer)
     assert_that(send.transfer.route == NULL, "no chunk is under way when a send ends")
     release_pattern(&send.transfer, &send.pattern)
     stop_listening(operation)
-    release_event(&send.transfer.ready_event)
+    events_in_rts -= send.rts.fields.ready_event.serial != 0
+    release_ipc_event(&send.rts.fields.ready_event)
     operation.advance = await_pack
     return await_pack(operation)
 
 
 cdef Progress await_pack(Operation *operation) noexcept nogil:
     """A send that ends early may have left its pack in the user's stream."""
-    return FINISHED if end_pack(operation, &(<RendezvousSend *>operation).packing) else WAITING
+    cdef RendezvousSend *send = <RendezvousSend *>operation
+    cdef Event *last_use = &send.handover.done
+    if not end_pack(operation, &send.packing):
+        return WAITING
+    if send.args.ring_slot != NULL:
+        last_use = &send.transfer.ready_event if last_use.handle == NULL else last_use
+        return_ring_slot(<RingSlot *>send.args.ring_slot, last_use)
+    release_event(&send.transfer.ready_event)
+    return FINISHED

@@ -33,5 +33,5 @@ cdef int attach_communicator(
 cdef int raise_late_failure(Communicator *comm) except -1
 
 
-cdef inline bint may_have_late_failures() noexcept nogil:
-    return atomic_load(&unconfirmed_receives) or atomic_load(&late_failures)
+cdef inline bint may_have_late_failures(const Communicator *comm) noexcept nogil:
+    return comm.is_on_stream or atomic_load(&unconfirmed_receives) or atomic_load(&late_failures)

@@ -26,9 +26,10 @@ from gpucomm._p2p.packing cimport end_repacking, prepare_repacking
 from gpucomm._p2p.rendezvous_recv cimport confirm_receives
 from gpucomm._progress.api cimport (
     FINISHED, FROM_CALL, FROM_INSIDE_MPI, MOVED, WAITING, CollectiveState, Nodes, Operation, Peer,
-    Progress, advance_now, current_caller, new_operation, operations_needing_python,
-    out_of_band_tags, poll, read_controls, release_communicator, release_operation, request_is_over,
-    spin, start_engine, stop_engine, stop_progress_thread, submit_later, wake_progress_thread,
+    Progress, advance_now, confirm_batches, current_caller, new_operation,
+    operations_needing_python, out_of_band_tags, poll, read_controls, release_communicator,
+    release_operation, request_is_over, spin, start_engine, stop_engine, stop_progress_thread,
+    submit_later, wake_progress_thread,
 )
 from gpucomm._routes.api cimport load_routes
 
@@ -193,6 +194,9 @@ cdef int raise_late_failure(Communicator *comm) except -1:
     if atomic_load(&unconfirmed_receives) and not is_inside_pass():
         with nogil:
             confirm_receives(comm)
+    if atomic_load(&comm.stream.is_unsettled) and not is_inside_pass():
+        with nogil:
+            confirm_batches(comm)
     if not atomic_load(&comm.has_late_failure):
         return 0
     text = (<const char *>comm.late_failure).decode("utf-8", "replace")

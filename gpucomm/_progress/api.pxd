@@ -5,6 +5,9 @@ from gpucomm._progress.communicator cimport (
     note_peers_gpu, out_of_band_tag, out_of_band_tags, read_record, record_agreeing,
     record_small_call, release_communicator, shares_gpu,
 )
+from gpucomm._progress.confirmation cimport (
+    ask_sources, expects_questions, note_queued_work, own_sources,
+)
 from gpucomm._progress.control cimport (
     Partner, fail_protocol, has_delivered, notify, read_controls, send_control, set_control_handler,
     start_listening, stop_listening,
@@ -22,6 +25,13 @@ from gpucomm._progress.events cimport (
     place_in_stream, record_done_event, record_ready_event, release_event, start_copy,
     stream_takes_work,
 )
+from gpucomm._progress.handover cimport (
+    Handover, Left, confirm_batches, is_handed_over, leave_to_stream,
+)
+from gpucomm._progress.ipc_events cimport (
+    EVENT_AWAITED, EVENT_UNSEEN, PeerEvent, acknowledge_event, come_after, open_ipc_event, order_of,
+    record_ipc_event, release_ipc_event,
+)
 from gpucomm._progress.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, UNSUPPORTED_FAILURE, WAITING, Operation, Progress,
     cancellable_is_over, check_mpi, check_result, fail, fail_mpi, fail_with, failure_error,
@@ -37,11 +47,12 @@ from gpucomm._progress.trace cimport (
     FOR_ORDER, FOR_PEER, FOR_SLOT, Activity, begin_activity, check_activity, describe, end_activity,
     is_reporting, is_tracing, label_of,
 )
+from gpucomm._progress.wait_streams cimport WaitStream, make_wait, mark_end, take_wait_stream
 from gpucomm._progress.wire cimport (
     CONTROL_AGREEING, CONTROL_CHECK_PATTERN, CONTROL_CHECK_REQUEST, CONTROL_CHUNK, CONTROL_CREDIT,
-    CONTROL_CTS, CONTROL_DONE_EVENT, CONTROL_ERROR, CONTROL_EVENT_ACK, CONTROL_FAILED,
-    CONTROL_FETCH, CONTROL_FIN, CONTROL_FREED, CONTROL_NACK, CONTROL_PING, CONTROL_PONG,
-    CONTROL_READY, CONTROL_READY_EVENT, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK,
-    CONTROL_SHORT_OF_MEMORY, CONTROL_TAG, CONTROL_WITHDRAWN, REFUSAL_SIZE, RTS_SIZE, TEXT_SIZE,
-    Control, ControlKind, IpcEventHandle, Nack, RemoteKey, Rts, RtsBytes, chunk_tag,
+    CONTROL_CTS, CONTROL_DONE_EVENT, CONTROL_ERROR, CONTROL_FAILED, CONTROL_FETCH, CONTROL_FIN,
+    CONTROL_FREED, CONTROL_HANDOVER, CONTROL_NACK, CONTROL_PING, CONTROL_PONG, CONTROL_READY,
+    CONTROL_READY_EVENT, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_SHORT_OF_MEMORY, CONTROL_TAG,
+    CONTROL_WITHDRAWN, REFUSAL_SIZE, RTS_SIZE, TEXT_SIZE, Control, ControlKind, IpcEventHandle,
+    Nack, RemoteKey, Rts, RtsBytes, chunk_tag,
 )

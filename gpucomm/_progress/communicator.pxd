@@ -21,6 +21,7 @@ cdef struct Peer:
     int64_t shared_device
     unsigned sends_called  # they are posted in that order
     unsigned sends_posted
+    bint has_failed  # and has said so; see confirmation.pyx
     bint is_being_pinged  # by one send at a time
     int eager_out_of_band  # see out_of_band.pyx
     # The latest of the communicator's `reads` that found a control message of its unfinished.
@@ -111,17 +112,35 @@ cdef struct CollectiveState:
     char never_direct_text[TEXT_SIZE]
 
 
+# What a stream communicator keeps, under the progress lock unless it is atomic.
+cdef struct StreamState:
+    void *batches  # newest first; see handover.pyx
+    # The rest is for confirmation.pyx.
+    void *confirmer
+    Context *context  # that it has last queued work in
+    double last_use
+    uint64_t sources
+    uint64_t sources_to_ask
+    int answers_due
+    bint is_overdue
+    bint has_failed
+    int64_t is_unsettled  # atomic: there are batches or sources
+    int64_t must_wait  # atomic: the program may have read data that is not confirmed
+
+
 # The part of a CommState that needs no GIL. Operations hold references, so it may outlive that.
 cdef struct Communicator:
     # Constant once the communicator is open.
     Handle mpi_comm
     Handle private_comm
     bint has_devices  # if no rank has a driver, there is no private communicator
+    bint is_on_stream  # set before its first call; never without devices
     char secret[16]
     int rank
     int size
     char label[LABEL_SIZE]  # for reports; see trace.pyx
     CollectiveState collectives
+    StreamState stream
 
     # Atomic.
     int64_t references
@@ -130,6 +149,7 @@ cdef struct Communicator:
     int64_t duplicates  # made of it so far
     int64_t held_sends  # accepted but not yet posted
     int64_t has_notifications
+    int64_t lacks_ipc_events  # this rank cannot make them, or some peer cannot open them
     CallSize agreeing  # with the number 0 if there is none
     CallSize small_calls[<int>RECENT_CALLS]
     int64_t holds  # of the `operations`, those that may yet fetch an object's arrays

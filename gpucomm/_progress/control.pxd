@@ -28,7 +28,7 @@ cdef bint read_controls(Communicator *comm) noexcept nogil
 # Sends a control message from no operation.
 cdef void notify(
     Communicator *comm, int rank, ControlKind kind, uint64_t target, int64_t number=*,
-    int64_t extra=*
+    int64_t extra=*, const char *text=*
 ) noexcept nogil
 # Sends a control message from the operation, with `body_size` bytes of body.
 cdef void send_control(

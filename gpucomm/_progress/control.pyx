@@ -1,7 +1,7 @@
 """The small control messages between the two ends of a transfer."""
 
 from libc.stdlib cimport free, malloc, realloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memset, strncpy
 
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport assert_held, assert_that
@@ -213,12 +213,14 @@ cdef void post_control(Communicator *comm, int rank, const Control *control) noe
 
 cdef void notify(
     Communicator *comm, int rank, ControlKind kind, uint64_t target, int64_t number=0,
-    int64_t extra=0,
+    int64_t extra=0, const char *text=NULL,
 ) noexcept nogil:
     assert_held(&progress_lock)
     cdef Control control
     memset(&control, 0, sizeof(Control))
     control.kind, control.target, control.number, control.extra = kind, target, number, extra
+    if text != NULL:
+        strncpy(control.body.text, text, TEXT_SIZE - 1)
     post_control(comm, rank, &control)
 
 

@@ -15,7 +15,7 @@ cdef struct Event:
 # A place in a user's stream. Work at a later place comes after it in any case, so one wait stream
 # can take both without making anything wait for more.
 cdef struct StreamOrder:
-    uint64_t process  # that has the stream, if the wait stream copies; zero if it only records
+    uint64_t process  # zero for this one
     uint64_t stream
     int64_t place
 

@@ -4,7 +4,7 @@ The engine waits for a user's stream on the host and only then copies, on a stre
 busy stream never holds up the transfers of another.
 """
 
-from gpucomm._base.threads cimport atomic_add, pthread_self
+from gpucomm._base.threads cimport atomic_add
 from gpucomm._driver.context cimport (
     DOWNLOAD_STREAM, UPLOAD_STREAM, context_of_memory, context_of_stream, enter, internal_stream,
     leave, order_streams, record_event, recycle_event,
@@ -15,6 +15,13 @@ from gpucomm._driver.table cimport (
 )
 from gpucomm._progress.operation cimport UNSUPPORTED_FAILURE, fail, fail_with
 from gpucomm._progress.trace cimport FOR_STREAM
+
+
+cdef extern from "<sys/syscall.h>":
+    enum: SYS_gettid
+
+cdef extern from "<unistd.h>" nogil:
+    long syscall(long number, ...)
 
 cdef int64_t places = 0  # atomic
 
@@ -226,6 +233,8 @@ cdef void release_event(Event *event) noexcept nogil:
 
 cdef StreamOrder place_in_stream(gc_stream stream, const Context *context) noexcept nogil:
     cdef uint64_t name = <size_t>stream
-    if stream == GC_STREAM_LEGACY or stream == GC_STREAM_PER_THREAD:  # each context has its own
-        name = <size_t>context + (pthread_self() if stream == GC_STREAM_PER_THREAD else 0)
+    if stream == GC_STREAM_LEGACY:  # each context has its own
+        name = <size_t>context
+    elif stream == GC_STREAM_PER_THREAD:  # a pthread_t may be that of a thread which has just ended
+        name = 1ULL << 63 ^ <uint64_t>syscall(SYS_gettid) << 40 ^ <size_t>context
     return StreamOrder(0, name, atomic_add(&places, 1))

@@ -57,6 +57,7 @@ cdef struct Operation:
     # Under the progress lock: a stream that waits for this event is after the operation.
     # The caller that has made its stream wait clears it.
     gc_event done_event
+    void *handover  # takes its place on a stream communicator; see handover.pxd
 
     bint is_unobserved  # under the progress lock: its call has returned, and left no request
     bint is_repeatable  # unless `was_sent`, a failure leaves its call as if never made

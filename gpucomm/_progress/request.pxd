@@ -9,6 +9,7 @@ cdef int attach_grequest(Operation *operation) noexcept nogil
 
 cdef class Pending:
     cdef Operation *operation
+    cdef tuple loans  # on a stream communicator; see _p2p/loans.pxd
 
 
 # These need the GIL.

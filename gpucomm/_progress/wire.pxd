@@ -18,6 +18,9 @@
 # A sender that fails says FAILED and still waits for FIN. A receiver that fails still takes
 # every chunk. So both ends always reach the end, and neither frees what the other is using.
 # A send that the driver fails before MPI has it may leave an RTS with only the failure.
+#
+# On a stream communicator the RTS may name the sender's ready event, and HANDOVER may take the place
+# of FIN as soon as the copy is queued. handover.pxd has what follows.
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.table cimport gc_ipc_event
@@ -44,13 +47,25 @@ cdef struct RemoteKey:
     IpcHandle ipc_handle
 
 
+# An interprocess event that its owner has just recorded. With the serial 0 there is none.
+cdef struct IpcEventHandle:
+    uint64_t process
+    uint64_t serial
+    uint64_t stream  # these two are the record's StreamOrder
+    int64_t place
+    gc_ipc_event handle
+
+
 # The start of an RTS; the rest is zero.
 cdef struct Rts:
     char secret[16]
     uint64_t sender
     int64_t size
     bint ready
-    uint64_t stream  # names the sender's, if it is inside one; else zero
+    bint is_in_stream
+    bint may_hand_over
+    IpcEventHandle ready_event
+    uint64_t sources  # see confirmation.pxd
     RemoteKey key
     char failure[TEXT_SIZE]  # unless it is empty, nobody listens for control messages
 
@@ -58,13 +73,6 @@ cdef struct Rts:
 cdef union RtsBytes:
     Rts fields
     char padded[RTS_SIZE]
-
-
-# An interprocess event that its owner has just recorded.
-cdef struct IpcEventHandle:
-    uint64_t process
-    uint64_t serial
-    gc_ipc_event handle
 
 
 cdef struct Nack:
@@ -82,6 +90,13 @@ cdef enum ControlKind:
     CONTROL_FETCH  # number, extra: the first and the count of out-of-band buffers to post
     CONTROL_FREED  # number: the buffer id of an allocation that may be mapped
     CONTROL_SHORT_OF_MEMORY  # from an exporter
+    # The number of these three is an event's serial.
+    CONTROL_EVENT_ACK  # it may be recorded again, as far as this rank goes
+    CONTROL_EVENT_QUERY  # from a rank that cannot wait for it; extra: nor for any later one
+    CONTROL_EVENT_PASSED  # the answer; text: empty, or the failure
+    CONTROL_CONFIRM  # has the GPU failed?
+    CONTROL_CONFIRMED  # the answer, which follows any SPOILED
+    CONTROL_SPOILED  # text: the failure
 
     # The rendezvous.
     CONTROL_RTS_ACK  # number: does it want READY_EVENT in place of READY? extra: its GPU, or 0
@@ -93,14 +108,14 @@ cdef enum ControlKind:
     CONTROL_READY
     CONTROL_CTS  # number: the bytes wanted; extra: the largest chunk
     CONTROL_FAILED  # number: the bytes sent in chunks so far; text: the failure
+    CONTROL_HANDOVER  # the copy is over after this event, and no FIN follows
     CONTROL_FIN  # text: empty, or the failure
 
     # Any later kind goes to the transfer's route, which may number more of its own.
     CONTROL_CHUNK  # bounce; number: its size; extra: its offset in the ring
     CONTROL_CREDIT  # bounce: that chunk's slot is free
-    CONTROL_READY_EVENT  # ipc, to the receiver: the data is ready after this event
-    CONTROL_DONE_EVENT  # ipc, to the sender: the copy is over after this event
-    CONTROL_EVENT_ACK  # ipc, to the receiver: that event may be recorded again
+    CONTROL_READY_EVENT  # to the receiver: the data is ready after this event
+    CONTROL_DONE_EVENT  # to the sender: the copy is over after this event
 
 
 cdef union ControlBody:

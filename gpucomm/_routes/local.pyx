@@ -3,9 +3,17 @@
 from gpucomm._driver.context cimport Context, context_of_memory
 from gpucomm._driver.pointer cimport MEMORY_MANAGED, Memory, query_memory
 from gpucomm._driver.table cimport Fault
-from gpucomm._progress.api cimport FINISHED, WAITING, RemoteKey, is_complete
-from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free
-from gpucomm._routes.table cimport copy_directly, refuse_after, route_named
+from gpucomm._progress.api cimport FINISHED, RemoteKey
+from gpucomm._routes.route cimport Refusal, Route, Transfer
+from gpucomm._routes.single_copy cimport (
+    SingleCopy, on_control, receive_from, release_single_copy, send,
+)
+from gpucomm._routes.table cimport refuse_after, route_named
+
+
+cdef struct State:
+    SingleCopy copy
+    Context *source_context
 
 
 cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *_refusal) noexcept nogil:
@@ -13,27 +21,28 @@ cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *_refusal) noexcept n
     return FINISHED
 
 
-cdef int copy(Transfer *transfer, Refusal *refusal) noexcept nogil:
+cdef int accept(Transfer *transfer, Refusal *refusal) noexcept nogil:
     """A GPU has no access to another's pool or VMM memory, unless that was granted."""
-    cdef Context *source_context = NULL
+    cdef State *state = <State *>transfer.state
     cdef Memory source
     cdef Fault fault
     if transfer.key.gpu != transfer.operation.context.gpu:
         if query_memory(transfer.key.offset, &source, &fault) < 0:
             return refuse_after(transfer, refusal, &fault)
         if source.kind != MEMORY_MANAGED:
-            if (source_context := context_of_memory(&source, &fault)) == NULL:
+            state.source_context = context_of_memory(&source, &fault)
+            if state.source_context == NULL:
                 return refuse_after(transfer, refusal, &fault)
-    return copy_directly(transfer, transfer.key.offset, NULL, refusal, source_context)
+    return FINISHED
 
 
 cdef int receive(Transfer *transfer, Refusal *refusal) noexcept nogil:
-    if transfer.is_queued:
-        return FINISHED if is_complete(transfer.operation, &transfer.done_event) else WAITING
-    if is_buffer_free(transfer) and transfer.is_ready:
-        return copy(transfer, refusal)
-    return WAITING
+    return receive_from(
+        transfer, transfer.key.offset, (<State *>transfer.state).source_context, refusal
+    )
 
 
 cdef Route *route = route_named("local")
-route.offer, route.receive = offer, receive
+route.state_size = sizeof(State)
+route.offer, route.send, route.accept, route.receive = offer, send, accept, receive
+route.on_control, route.release = on_control, release_single_copy

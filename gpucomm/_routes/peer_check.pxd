@@ -32,7 +32,10 @@ cdef struct ShownPattern:
     IpcHandle ipc_handle
 
 
-# All need the progress lock. An int is as from a route's functions.
+# Outside a pass, ahead of the first check.
+cdef void allocate_pattern(Context *context) noexcept nogil
+
+# The rest needs the progress lock. An int is as from a route's functions.
 
 # FINISHED once copies from the key's GPU are known to be sound. It must be called again for as long
 # as `job` is not idle. The caller stores the sender's answer in `pattern`.

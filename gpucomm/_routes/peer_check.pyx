@@ -104,6 +104,13 @@ cdef inline int hold_pattern(Context *context, ShownPattern *shown, Fault *fault
     return acquire_context_buffer(&patterns, context, &shown.buffer, fault)
 
 
+cdef void allocate_pattern(Context *context) noexcept nogil:
+    cdef ContextBuffer *buffer = NULL
+    cdef Fault fault
+    if acquire_context_buffer(&patterns, context, &buffer, &fault) == 1:
+        release_context_buffer(buffer)
+
+
 cdef int export_pattern(Context *context, ShownPattern *shown, Fault *fault) noexcept nogil:
     assert_held(&progress_lock)
     cdef Memory memory

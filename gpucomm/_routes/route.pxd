@@ -5,8 +5,9 @@ from gpucomm._base.counters cimport Reason
 from gpucomm._driver.context cimport Context, StreamRole
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport Fault, gc_stream
+from gpucomm._memory.api cimport Mapping
 from gpucomm._progress.api cimport (
-    REFUSAL_SIZE, Control, Event, Operation, Partner, RemoteKey, StreamOrder,
+    REFUSAL_SIZE, Control, Event, IpcEventHandle, Operation, Partner, RemoteKey, StreamOrder,
 )
 
 
@@ -39,6 +40,7 @@ cdef struct Transfer:
     Event ready_event  # the work on this end's buffer; it has no handle once that is over
     StreamOrder order  # of that event
     bint is_in_stream  # this end's call may return once its stream waits for the transfer
+    bint may_hand_over  # both ends are on a stream communicator, and can leave it to their streams
     bint is_ready  # the sender's data is, as far as this end knows
     bint is_cleared  # the CTS has been sent, or has come
 
@@ -51,7 +53,8 @@ cdef struct Transfer:
 
     # At the receiver.
     RemoteKey key
-    uint64_t peer_stream  # names the sender's stream if the sender is inside one; else zero
+    bint is_peer_in_stream
+    IpcEventHandle peer_ready_event  # from the RTS, or from READY_EVENT
     bint is_withdrawn
     # The route's, once its last copy is queued: where, so that an unpack can follow it. A null
     # stream is the internal one for the role. With a `done_event`, a caller's stream may take over.
@@ -59,6 +62,9 @@ cdef struct Transfer:
     StreamRole role
     gc_stream stream
     Event done_event
+    # With this set, the route's `release` puts the mapping that the copy reads here.
+    bint is_handed_over
+    Mapping *mapping
 
     int64_t state[STATE_WORDS]  # the route's own; zero when it is first called
 

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from gpucomm._base.counters cimport Reason
 from gpucomm._driver.context cimport Context
-from gpucomm._driver.table cimport Fault, gc_address, gc_stream
+from gpucomm._driver.table cimport Fault
 from gpucomm._memory.api cimport MappingRequest
 from gpucomm._progress.api cimport Control
 from gpucomm._routes.route cimport Refusal, Route, Transfer
@@ -17,7 +17,9 @@ cdef int load_routes() except -1
 cdef const Route *find_route(int route_id) noexcept nogil
 # The first route in the mask, or NULL.
 cdef const Route *first_route(int64_t mask) noexcept nogil
-cdef int64_t routes_between_gpus, routes_into_host_buffers, maps_vmm  # masks
+cdef int64_t routes_between_gpus, routes_into_host_buffers, routes_that_queue, maps_vmm  # masks
+# Outside a pass: what a first send in the context would have the routes allocate.
+cdef void stand_by_in(Context *context) noexcept nogil
 
 # Makes it the transfer's route, with fresh state.
 cdef void enter_route(Transfer *transfer, const Route *route) noexcept nogil
@@ -36,11 +38,6 @@ cdef bint is_lasting(const Fault *fault) noexcept nogil
 # Counts it for `stats`, and writes the text that is shown there.
 cdef void count_refusal(int route_id, const Refusal *refusal, char *shown) noexcept nogil
 
-# For `receive`: queues one copy of the whole message from a device address, and gives MOVED. A
-# null stream means the internal one. `source_context` is as for `start_copy`.
-cdef int copy_directly(
-    Transfer *transfer, gc_address source, gc_stream stream, Refusal *refusal,
-    Context *source_context=*) noexcept nogil
 # For `accept`: maps the allocation that the key names.
 cdef int map_remote_key(
     Transfer *transfer, MappingRequest *request, Refusal *refusal) noexcept nogil

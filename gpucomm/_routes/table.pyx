@@ -9,11 +9,10 @@ from gpucomm._base.counters cimport (
 )
 from gpucomm._base.threads cimport assert_that
 from gpucomm._base.varargs cimport va_end, va_list, va_start, vsnprintf
-from gpucomm._driver.context cimport DEVICE_STREAM
 from gpucomm._driver.table cimport GC_ALREADY_MAPPED, GC_OUT_OF_MEMORY, result_name
 from gpucomm._memory.api cimport is_span, request_mapping
 from gpucomm._progress.api cimport (
-    CONTROL_FIN, FINISHED, MOVED, REFUSAL_SIZE, TEXT_SIZE, WAITING, fail_protocol, start_copy,
+    CONTROL_FIN, FINISHED, REFUSAL_SIZE, TEXT_SIZE, WAITING, fail_protocol,
 )
 from gpucomm._routes.route cimport STATE_WORDS
 
@@ -31,7 +30,7 @@ cdef Route *route_named(str name) except NULL:
 
 
 cdef int load_routes() except -1:
-    global large_routes, routes_between_gpus, routes_into_host_buffers
+    global large_routes, routes_between_gpus, routes_into_host_buffers, routes_that_queue
     cdef Route *route
     for route_id, row in enumerate(route_table.ROUTES):
         if row.carries != "large":
@@ -43,6 +42,7 @@ cdef int load_routes() except -1:
         large_routes |= route_bit(route)
         routes_between_gpus |= route_bit(route) if route.copies_between_gpus else 0
         routes_into_host_buffers |= route_bit(route) if route.takes_host_buffers else 0
+        routes_that_queue |= route_bit(route) if route_table.Trait.QUEUES in row.traits else 0
         if row.name in settings.ROUTES:
             importlib.import_module(f"gpucomm._routes.{row.name}")
         if route.state_size > STATE_WORDS * sizeof(int64_t):
@@ -130,20 +130,6 @@ cdef void count_refusal(int route_id, const Refusal *refusal, char *shown) noexc
     count_fallback(refusal.reason, shown, route_id, refusal.fault.code)
 
 
-cdef int copy_directly(
-    Transfer *transfer, gc_address source, gc_stream stream, Refusal *refusal,
-    Context *source_context=NULL,
-) noexcept nogil:
-    cdef Fault fault
-    if start_copy(
-        transfer.operation.context, DEVICE_STREAM, stream, transfer.address, <void *><size_t>source,
-        transfer.size, &transfer.done_event, &fault, source_context,
-    ) < 0:
-        return refuse_after(transfer, refusal, &fault)
-    transfer.is_queued, transfer.role, transfer.stream = True, DEVICE_STREAM, stream
-    return MOVED
-
-
 cdef int map_remote_key(
     Transfer *transfer, MappingRequest *request, Refusal *refusal,
 ) noexcept nogil:
@@ -154,3 +140,10 @@ cdef int map_remote_key(
     if result < 0:
         return refuse_after(transfer, refusal, &fault, is_span(transfer.key.ipc_handle.buffer_id))
     return FINISHED if result else WAITING
+
+
+cdef void stand_by_in(Context *context) noexcept nogil:
+    cdef int route_id
+    for route_id in range(MAX_ROUTES):
+        if routes[route_id].stand_by != NULL:
+            routes[route_id].stand_by(context)

@@ -409,6 +409,87 @@ class LargeBcast(SmallBcast):
     size = LARGE
 
 
+class OnStreamComm:
+    """Before a scenario: runs it on a stream communicator. A new one for each trial, since one
+    takes a GPU that has failed to stay so."""
+
+    leaves_work, sender_hears = True, False
+
+    def prepare(self, seed):
+        from mpi4py import MPI
+
+        self.view_stream = getattr(self, "view_stream", None) or cuda.Stream()
+        self.own_comm = self.duplicate(gpucomm.wrap(MPI.COMM_WORLD))
+        super().prepare(seed)
+        self.view_stream.delay(0.002)
+
+    def duplicate(self, comm):
+        return comm.Dup_on_stream(self.view_stream.handle)
+
+    def act(self, comm):
+        super().act(self.own_comm)
+
+    def await_peer(self, comm, has_failed):
+        super().await_peer(self.own_comm, has_failed)
+
+    def finish(self, comm, has_failed):
+        from mpi4py import MPI
+
+        late = self.late_failure(self.own_comm.Iprobe, MPI.PROC_NULL)
+        late += super().finish(self.own_comm, has_failed or bool(late))
+        world().Barrier()
+        return late + self.late_failure(self.own_comm.Free)
+
+    def late_failure(self, call, *arguments):
+        try:
+            call(*arguments)
+        except gpucomm.TransferError as error:
+            return f"{error} "
+        return ""
+
+
+class QueuedSmall(OnStreamComm, Inline):
+    waitall = "gpucomm"
+
+
+class QueuedLarge(OnStreamComm, Message):
+    pass
+
+
+class QueuedStrided(OnStreamComm, Strided):
+    waitall = "gpucomm"
+
+
+class QueuedFromPool(OnStreamComm, Message):
+    kinds, waitall = ("pool", "device"), "mpi4py"
+
+
+class QueuedAllreduce(OnStreamComm, AllreduceInPlace):
+    pass
+
+
+class QueuedThroughStandIns(OnStreamComm, AllreduceThroughStandIns):
+    pass
+
+
+class QueuedNeighbours(OnStreamComm, LargeAllreduce):
+    def duplicate(self, comm):
+        line = comm.Create_cart([2])
+        made = super().duplicate(line)
+        line.Free()
+        return made
+
+    def prepare(self, seed):
+        super().prepare(seed)
+        half = self.size // 2
+        theirs = pattern(self.size, 2 * seed + 1 - self.rank)[:half] // 2
+        self.expected = np.roll(np.concatenate([filled(half, BLANK_BYTE), theirs]), self.rank * half)
+        self.result.write(filled(self.size, BLANK_BYTE))
+
+    def act(self, comm):
+        self.own_comm.Neighbor_allgather([self.own.array, self.size // 2], self.result.array)
+
+
 class Sharing(Scenario):
     """Rank 1 reads the first half of rank 0's array, and writes the second."""
 

@@ -26,7 +26,7 @@ STUCK_SECONDS = 20
 # A call that is repeated while a rank waits is failed at this many positions, first to last.
 MOST_POSITIONS = 12
 HELD = ("device_bytes", "pinned_bytes", "open_mappings")
-POOLS = ("pinned", "bounce", "scratch", "peer_checks", "ipc_cache")
+POOLS = ("pinned", "bounce", "send_ring", "scratch", "peer_checks", "ipc_cache")
 # More than any scenario has in flight at once; a leak on an error path soon passes it.
 MOST_EVENTS = 16
 

@@ -23,6 +23,8 @@ GROUPS = {
     "small collectives": ("SmallAllreduce", "SmallBcast"),
     "large collectives": ("LargeAllreduce", "AllreduceThroughWaitall LargeBcast"),
     "direct collectives": ("AllreduceInPlace", "AllreduceThroughStandIns Alltoallv"),
+    "queued messages": ("QueuedSmall QueuedLarge", "QueuedStrided QueuedFromPool"),
+    "queued collectives": ("QueuedAllreduce", "QueuedThroughStandIns QueuedNeighbours"),
 }
 
 
@@ -41,6 +43,7 @@ def sweep(comm, names, codes, first_use):
 def test_the_main_paths(comm):
     sweep(comm, "InlineBehindWork StridedFromStream", [ILLEGAL_ADDRESS], first_use=False)
     sweep(comm, "Bounce Vmm SmallAllreduce AllreduceInPlace Sharing", [UNKNOWN], first_use=False)
+    sweep(comm, "QueuedSmall QueuedAllreduce", [ILLEGAL_ADDRESS], first_use=False)
     sweep(comm, "Ipc", [OUT_OF_MEMORY], first_use=True)
 
 

@@ -3,9 +3,15 @@
 from gpucomm._base.counters cimport NOT_EXPORTABLE
 from gpucomm._driver.table cimport Fault
 from gpucomm._memory.api cimport MappingRequest, export_memory, release_requested_mapping
-from gpucomm._progress.api cimport FINISHED, WAITING, RemoteKey, is_complete
-from gpucomm._routes.route cimport Refusal, Route, Transfer, is_buffer_free
-from gpucomm._routes.table cimport copy_directly, map_remote_key, refuse, refuse_after, route_named
+from gpucomm._progress.api cimport FINISHED, RemoteKey
+from gpucomm._routes.route cimport Refusal, Route, Transfer
+from gpucomm._routes.single_copy cimport SingleCopy, receive_from
+from gpucomm._routes.table cimport map_remote_key, refuse, refuse_after, route_named
+
+
+cdef struct State:
+    SingleCopy copy
+    MappingRequest mapped
 
 
 cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *refusal) noexcept nogil:
@@ -19,23 +25,19 @@ cdef int offer(Transfer *transfer, RemoteKey *key, Refusal *refusal) noexcept no
 cdef int accept(Transfer *transfer, Refusal *refusal) noexcept nogil:
     if transfer.size == 300_001:
         return refuse(refusal, NOT_EXPORTABLE, "not that size")
-    return map_remote_key(transfer, <MappingRequest *>transfer.state, refusal)
+    return map_remote_key(transfer, &(<State *>transfer.state).mapped, refusal)
 
 
 cdef int receive(Transfer *transfer, Refusal *refusal) noexcept nogil:
-    cdef MappingRequest *mapped = <MappingRequest *>transfer.state
-    if transfer.is_queued:
-        return FINISHED if is_complete(transfer.operation, &transfer.done_event) else WAITING
-    if is_buffer_free(transfer) and transfer.is_ready:
-        return copy_directly(transfer, mapped.mapping.base + transfer.key.offset, NULL, refusal)
-    return WAITING
+    cdef State *state = <State *>transfer.state
+    return receive_from(transfer, state.mapped.mapping.base + transfer.key.offset, NULL, refusal)
 
 
 cdef bint release(Transfer *transfer) noexcept nogil:
-    release_requested_mapping(<MappingRequest *>transfer.state)
+    release_requested_mapping(&(<State *>transfer.state).mapped)
     return True
 
 
 cdef Route *route = route_named("toy")
-route.state_size = sizeof(MappingRequest)
+route.state_size = sizeof(State)
 route.offer, route.accept, route.receive, route.release = offer, accept, receive, release

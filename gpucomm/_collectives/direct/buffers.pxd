@@ -26,5 +26,5 @@ cdef int next_block_from(const Plan *plan, int rank, int block) noexcept nogil
 cdef Range mapped_range(const Member *member, int read) noexcept nogil
 # Fills in `meeting.mapped`; for a rank that will launch nothing, with no addresses.
 cdef void locate_buffers(Meeting *meeting, bint is_void) noexcept nogil
-# Once this rank's kernels have ended, and the peers'.
+# Once this rank's kernels have ended, and the peers', or are queued.
 cdef void release_buffers(Meeting *meeting) noexcept nogil

@@ -9,6 +9,7 @@ from gpucomm._collectives.direct.meeting cimport (
     OUT_OF_REACH, REACHED, TO_CHECK, TO_MAP_INPUT, TO_MAP_OUTPUT, MappingStage, Opening,
 )
 from gpucomm._collectives.direct.portions cimport export_side, is_vmm
+from gpucomm._collectives.direct.queueing cimport release_after_work
 from gpucomm._collectives.direct.reach cimport (
     exposes_input, is_among_neighbours, is_relayed_allgather, place_of_kernels, reads_from,
     written_blocks,
@@ -21,7 +22,7 @@ from gpucomm._driver.worker cimport is_idle
 from gpucomm._kernels.reduce cimport GC_MAX_LISTED
 from gpucomm._memory.api cimport (
     IpcHandle, MappingRequest, add_importer, has_room_for, is_span, release_context_buffer,
-    release_requested_mapping, request_mapping,
+    request_mapping,
 )
 from gpucomm._message.blocks cimport Side
 from gpucomm._mpi.collectives cimport (
@@ -291,8 +292,8 @@ cdef void release_buffers(Meeting *meeting) noexcept nogil:
     cdef int index
     for index in range(meeting.count):
         member = &meeting.members[index]
-        release_requested_mapping(&member.input)
-        release_requested_mapping(&member.output)
+        release_after_work(meeting.plan, &member.input)
+        release_after_work(meeting.plan, &member.output)
         if member.may_have_mapped and member.rank != meeting.plan.comm.rank:
             note_importer(meeting, member, &meeting.own.input)
             note_importer(meeting, member, &meeting.own.output)

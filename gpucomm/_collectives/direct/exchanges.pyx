@@ -9,6 +9,7 @@ from gpucomm._collectives.direct.buffers cimport (
     balance_of, export_buffers, list_ranges, release_buffers,
 )
 from gpucomm._collectives.direct.meeting cimport DECLINED, DONE, FAILED, OPENING, Opening, Outcome
+from gpucomm._collectives.direct.queueing cimport mark_for_peers
 from gpucomm._collectives.direct.reach cimport (
     candidate, count_candidates, is_among_neighbours, is_everyone, is_relayed_allgather,
     place_of_kernels,
@@ -25,15 +26,15 @@ from gpucomm._memory.api cimport POOL_MEDIUM, POOL_SMALL, IpcHandle, stock_pool
 from gpucomm._mpi.collectives cimport REDUCE_SCATTER, kind_name
 from gpucomm._mpi.table cimport STANDARD, Handle, Status, mpi, post_receive, post_send
 from gpucomm._progress.api cimport (
-    TEXT_SIZE, TRANSFER_FAILURE, check_mpi, drop_routes, fail, has_failed, note_peers_gpu,
-    request_is_over, shares_gpu,
+    TEXT_SIZE, TRANSFER_FAILURE, IpcEventHandle, check_mpi, drop_routes, fail, has_failed,
+    is_complete, note_peers_gpu, own_sources, release_ipc_event, request_is_over, shares_gpu,
 )
 from gpucomm._routes.api cimport maps_vmm
 
 from gpucomm._base import settings
 
 cdef bint stands_in_on_host = settings.SHARED_GPU_LIMIT > 0
-cdef size_t SHORT_OPENING = sizeof(Opening) - 3 * sizeof(IpcHandle)
+cdef size_t SHORT_OPENING = sizeof(Opening) - 3 * sizeof(IpcHandle) - sizeof(IpcEventHandle)
 
 
 cdef bint is_first_mention(const Plan *plan, int index) noexcept nogil:
@@ -119,18 +120,29 @@ cdef uint64_t digest_of(const Plan *plan) noexcept nogil:
     return digest
 
 
+cdef inline bint has_other_members(const Meeting *meeting) noexcept nogil:
+    return meeting.count > 1 or meeting.members[0].rank != meeting.plan.comm.rank
+
+
 cdef bint send_openings(Operation *operation, Meeting *meeting) noexcept nogil:
     cdef Plan *plan = meeting.plan
     cdef Opening *own = &meeting.own
     cdef Member *member
     cdef size_t size = SHORT_OPENING
     cdef int index
+    if not is_complete(operation, &meeting.before_opening.event):
+        return False
     if has_failed(operation):
         plan.readiness = UNWILLING
     elif meeting.context == NULL and has_no_bytes(plan):
         plan.readiness = ABLE
     if plan.readiness == ABLE and not export_buffers(meeting):
         return False
+    if plan.readiness == ABLE and has_other_members(meeting):
+        if not mark_for_peers(operation, plan, 0, &own.ready_event, &meeting.before_opening):
+            return False
+    if plan.is_on_stream:
+        own.sources = own_sources(plan.comm) if own.ready_event.serial else plan.comm.stream.sources
     own.readiness, own.size, own.digest = plan.readiness, plan.size, digest_of(plan)
     own.balance = balance_of(plan) if plan.size < 0 and is_everyone(plan) else 0
     own.gpu = 0 if meeting.context == NULL else meeting.context.gpu
@@ -157,6 +169,7 @@ cdef void count_unable(const Meeting *meeting, int rank) noexcept nogil:
 
 cdef void read_opening(Meeting *meeting, const Member *member) noexcept nogil:
     note_peers_gpu(meeting.plan.comm, member.rank, member.heard.gpu, meeting.context)
+    meeting.plan.handover.sources |= member.heard.sources
     if member.heard.readiness == UNABLE and meeting.own.readiness == ABLE:
         count_unable(meeting, member.rank)
 
@@ -179,7 +192,9 @@ cdef bint is_stocked(const Meeting *meeting) noexcept nogil:
     of a warm-up."""
     cdef Context *context = meeting.context
     cdef int index
-    for index in range(meeting.count if stands_in_on_host and context != NULL else 0):
+    if not stands_in_on_host or context == NULL or meeting.plan.is_on_stream:
+        return True
+    for index in range(meeting.count):
         if shares_gpu(meeting.plan.comm, meeting.members[index].rank, context.device):
             return stock_pool(POOL_SMALL, context) and stock_pool(POOL_MEDIUM, context)
     return True
@@ -207,5 +222,6 @@ cdef bint end_meeting(Operation *operation, Meeting *meeting) noexcept nogil:
         count_direct_call()
     meeting.plan.mapped, meeting.plan.ways, meeting.plan.way_count = NULL, NULL, 0
     release_buffers(meeting)
+    release_ipc_event(&meeting.own.ready_event)
     free(meeting)
     return True

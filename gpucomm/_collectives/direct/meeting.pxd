@@ -5,14 +5,15 @@
 #   Outcome, of mapping theirs                  ->   (only where there are several nodes)
 #   Outcome, once its kernels have ended        ->
 #
+# On a stream communicator either may be sent as soon as that is queued, and then names an event.
 # They are plain messages on the private communicator, with the last of the collective's tags.
 from libc.stdint cimport int64_t, uint64_t
 
-from gpucomm._collectives.plan cimport Mapped, Plan, Readiness, Ways
+from gpucomm._collectives.plan cimport Drain, Mapped, Plan, Readiness, Ways
 from gpucomm._driver.context cimport Context
 from gpucomm._memory.api cimport IpcHandle, MappingRequest
 from gpucomm._mpi.table cimport Handle
-from gpucomm._progress.api cimport TEXT_SIZE, Event
+from gpucomm._progress.api cimport TEXT_SIZE, Event, IpcEventHandle, PeerEvent
 from gpucomm._routes.api cimport PeerCheck, ShownPattern
 
 
@@ -25,8 +26,10 @@ cdef struct Opening:
     uint64_t digest  # of the other arguments that must match
     uint64_t balance  # see `balance_of`
     uint64_t gpu
+    uint64_t sources  # see confirmation.pxd
     # The message ends here unless the rank is ABLE.
     IpcHandle input, output, pattern
+    IpcEventHandle ready_event
 
 
 cdef enum Result:
@@ -38,6 +41,7 @@ cdef enum Result:
 cdef struct Outcome:
     Result result
     bint cannot_map_vmm  # the member's, now or later
+    IpcEventHandle done_event
     char text[TEXT_SIZE]  # sent only after a failure
 
 
@@ -75,6 +79,8 @@ cdef struct Member:
     MappingStage stage
     PeerCheck check
     MappingRequest input, output
+    PeerEvent ready_event, done_event
+    Drain before_closing  # among neighbours
 
 
 # One allocation, with all that it points to.
@@ -90,7 +96,9 @@ cdef struct Meeting:
     ShownPattern pattern
     bint has_declined
     Mapped mapped
+    Drain before_opening, before_closing
     # Among neighbours.
     Ways *ways  # by member
     double launch_time  # zero until some member is ready for a launch
     Event fetched
+    Drain before_messages

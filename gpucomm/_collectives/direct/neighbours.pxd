@@ -8,3 +8,5 @@ from gpucomm._progress.api cimport Operation, Progress
 cdef void begin_pairs(Meeting *meeting) noexcept nogil
 # FINISHED, from then on, once no peer's kernel uses the buffers.
 cdef Progress advance_pairs(Operation *operation, Meeting *meeting) noexcept nogil
+# False while the schedule's messages would overtake work that is only queued.
+cdef bint may_send_messages(Operation *operation, Meeting *meeting) noexcept nogil

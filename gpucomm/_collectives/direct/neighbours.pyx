@@ -15,8 +15,11 @@ from gpucomm._collectives.direct.meeting cimport (
     CLOSED, CLOSING, DECLINED, DONE, FAILED, FETCHING, MAPPING, OPEN, OPENING, OUT_OF_REACH,
     REACHED, TO_CHECK, Member, Phase, Result,
 )
-from gpucomm._collectives.plan cimport ABLE, BY_KERNEL, BY_MESSAGE, Range, Ways
-from gpucomm._driver.context cimport DEVICE_STREAM, Context, enter, internal_stream, leave
+from gpucomm._collectives.direct.queueing cimport (
+    is_after_opening, is_after_outcome, is_drained, mark_for_peers,
+)
+from gpucomm._collectives.plan cimport ABLE, BY_KERNEL, BY_MESSAGE, Range, Ways, stream_of_steps
+from gpucomm._driver.context cimport Context, enter, leave
 from gpucomm._driver.table cimport Fault, gc_stream
 from gpucomm._kernels.reduce cimport GC_MAX_LISTED, Copy, queue_copies
 from gpucomm._message.blocks cimport Block
@@ -64,16 +67,21 @@ cdef void advance_pair(Operation *operation, Meeting *meeting, int index) noexce
         else:
             member.phase, ways.incoming, ways.outgoing = CLOSED, BY_MESSAGE, BY_MESSAGE
     if member.phase == MAPPING and map_buffers(meeting, member):
-        member.phase = OPEN
+        if member.stage == OUT_OF_REACH or is_after_opening(operation, meeting, member):
+            member.phase = OPEN
     if member.phase == OPEN and (member.stage == OUT_OF_REACH or has_failed(operation)):
         close_pair(operation, meeting, index)
-    if member.phase == CLOSING and has_heard(operation, member):
+    if (
+        member.phase == CLOSING and has_heard(operation, member)
+        and is_after_outcome(operation, meeting, member)
+    ):
         member.phase = CLOSED
         ways.outgoing = BY_MESSAGE if member.heard_outcome.result == DECLINED else BY_KERNEL
 
 
-cdef int launch_batch(Context *context, Batch *batch, Fault *fault) noexcept nogil:
-    cdef gc_stream stream = internal_stream(context, DEVICE_STREAM, fault)
+cdef int launch_batch(const Meeting *meeting, Batch *batch, Fault *fault) noexcept nogil:
+    cdef Context *context = <Context *>meeting.context
+    cdef gc_stream stream = stream_of_steps(meeting.plan, context, fault)
     if stream == NULL or queue_copies(context, stream, batch.copies, batch.count, fault) < 0:
         return -1
     batch.stream, batch.count = stream, 0
@@ -88,7 +96,7 @@ cdef int add_to_batch(Meeting *meeting, Member *member, Batch *batch, Fault *fau
         block, source = &meeting.plan.receive.blocks[index], mapped_range(member, read)
         block.size = source.size  # no more leaves a stand-in
         read += 1
-        if batch.count == GC_MAX_LISTED and launch_batch(meeting.context, batch, fault) < 0:
+        if batch.count == GC_MAX_LISTED and launch_batch(meeting, batch, fault) < 0:
             return -1
         batch.copies[batch.count] = Copy(<uintptr_t>block.address, source.start, source.size)
         batch.count += source.size > 0
@@ -106,9 +114,9 @@ cdef void fetch_from_open_pairs(Operation *operation, Meeting *meeting) noexcept
             meeting.members[index].phase = FETCHING
             result = result or add_to_batch(meeting, &meeting.members[index], &batch, &fault)
     if result == 0 and batch.count:
-        result = launch_batch(meeting.context, &batch, &fault)
+        result = launch_batch(meeting, &batch, &fault)
     check_result(operation, result, &fault)
-    if batch.stream != NULL:
+    if batch.stream != NULL and meeting.plan.wait_stream == NULL:
         result = record_done_event(meeting.context, batch.stream, &meeting.fetched, &fault)
         check_result(operation, result, &fault)
     if meeting.context != NULL:
@@ -123,6 +131,22 @@ cdef bint is_time_to_fetch(Meeting *meeting, bint all_have_come) noexcept nogil:
     return monotonic_seconds() >= meeting.launch_time
 
 
+cdef bint mark_fetch(Operation *operation, Meeting *meeting, Member *member) noexcept nogil:
+    return member.rank == operation.comm.rank or mark_for_peers(
+        operation, meeting.plan, 1, &member.told_outcome.done_event, &member.before_closing
+    )
+
+
+cdef bint may_send_messages(Operation *operation, Meeting *meeting) noexcept nogil:
+    cdef const Ways *ways
+    cdef int index
+    for index in range(meeting.count if meeting.plan.wait_stream != NULL else 0):
+        ways = &meeting.ways[index]
+        if BY_MESSAGE in (ways.incoming, ways.outgoing):
+            return is_drained(operation, meeting.plan, &meeting.before_messages)
+    return True
+
+
 cdef Progress advance_pairs(Operation *operation, Meeting *meeting) noexcept nogil:
     cdef bint has_fetched = is_complete(operation, &meeting.fetched), moved = False
     cdef int[<int>CLOSED + 1] pairs_in = [0, 0, 0, 0, 0, 0, 0, 0]
@@ -131,7 +155,7 @@ cdef Progress advance_pairs(Operation *operation, Meeting *meeting) noexcept nog
     cdef int index
     for index in range(meeting.count):
         member, before = &meeting.members[index], meeting.members[index].phase
-        if member.phase == FETCHING and has_fetched:
+        if member.phase == FETCHING and has_fetched and mark_fetch(operation, meeting, member):
             close_pair(operation, meeting, index)
         advance_pair(operation, meeting, index)
         moved |= member.phase != before

@@ -37,7 +37,7 @@ cdef inline int count_candidates(const Plan *plan) noexcept nogil:
         return 0
     if is_among_neighbours(plan):
         return plan.neighbours.source_count + plan.neighbours.destination_count
-    return count if 1 < count <= GC_MAX_LISTED else 0
+    return count if (count > 1 or plan.is_on_stream) and count <= GC_MAX_LISTED else 0
 
 
 cdef inline int candidate(const Plan *plan, int index) noexcept nogil:

@@ -70,7 +70,7 @@ cdef void choose_readiness(Plan *plan) noexcept nogil:
         decline(plan, RECEIVES_ON_HOST, "one of this rank's buffers is host memory")
     elif of_input != NULL and of_input != context:
         decline(plan, NOT_EXPORTABLE, "this rank's two buffers are in different contexts")
-    elif is_sharing and stand_in_on_host(plan, shared_gpu_limit):
+    elif is_sharing and not plan.is_on_stream and stand_in_on_host(plan, shared_gpu_limit):
         plan.readiness = ON_HOST
     elif not common_routes & ipc_route:
         plan.readiness = UNWILLING

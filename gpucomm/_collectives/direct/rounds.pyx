@@ -15,6 +15,7 @@ from gpucomm._collectives.direct.meeting cimport (
     CLOSING, CONFIRMING, DECLINED, DONE, FAILED, MAPPING, OPEN, OPENING, OUT_OF_REACH, REACHED,
     Member, Phase, Result,
 )
+from gpucomm._collectives.direct.queueing cimport is_after_opening, is_after_outcome, mark_for_peers
 from gpucomm._collectives.direct.reach cimport is_everyone
 from gpucomm._collectives.plan cimport ABLE, ON_HOST, Plan
 from gpucomm._mpi.collectives cimport kind_name
@@ -111,6 +112,32 @@ cdef uint64_t members_that_said(const Meeting *meeting, Result result) noexcept 
     return members
 
 
+cdef bint is_after_all(
+    Operation *operation, Meeting *meeting,
+    bint (*is_after)(Operation *, Meeting *, Member *) noexcept nogil,
+) noexcept nogil:
+    cdef bint is_over = True
+    cdef int index
+    for index in range(meeting.count if meeting.plan.is_on_stream else 0):
+        is_over &= is_after(operation, meeting, &meeting.members[index])
+    return is_over
+
+
+cdef bint mark_end_of_kernels(Operation *operation, Meeting *meeting) noexcept nogil:
+    cdef Member *members = meeting.members
+    cdef int index
+    if meeting.count == 1 or not members[0].is_direct:
+        return True
+    if not mark_for_peers(
+        operation, meeting.plan, meeting.count - 1, &members[0].told_outcome.done_event,
+        &meeting.before_closing,
+    ):
+        return False
+    for index in range(1, meeting.count):
+        members[index].told_outcome.done_event = members[0].told_outcome.done_event
+    return True
+
+
 cdef Progress end_opening(Operation *operation, Meeting *meeting) noexcept nogil:
     meeting.phase = OPEN
     if meeting.members[0].is_direct and not meeting.has_declined:
@@ -126,9 +153,10 @@ cdef Progress advance_opening(Operation *operation, Meeting *meeting) noexcept n
             return end_opening(operation, meeting)
         meeting.phase = MAPPING
     if meeting.phase == MAPPING and all_are_mapped(meeting):
-        if is_everyone(meeting.plan):
+        if not is_everyone(meeting.plan):
+            send_outcomes(operation, meeting, CONFIRMING)
+        elif meeting.has_declined or is_after_all(operation, meeting, is_after_opening):
             return end_opening(operation, meeting)
-        send_outcomes(operation, meeting, CONFIRMING)
     if meeting.phase == CONFIRMING and round_is_over(operation, meeting):
         set_direct(meeting, not members_that_said(meeting, DECLINED))
         meeting.has_declined = False
@@ -140,8 +168,12 @@ cdef Progress advance_closing(
     Operation *operation, Meeting *meeting, bint *must_redo,
 ) noexcept nogil:
     if meeting.phase == OPEN:
+        if not mark_end_of_kernels(operation, meeting):
+            return WAITING
         send_outcomes(operation, meeting, CLOSING)
     if not round_is_over(operation, meeting):
+        return WAITING
+    if not is_after_all(operation, meeting, is_after_outcome):
         return WAITING
     must_redo[0] = (
         meeting.members[0].is_direct and members_that_said(meeting, DECLINED)

@@ -5,17 +5,16 @@ from libc.string cimport memset
 
 from gpucomm._base.counters cimport ROUTE_HOST
 from gpucomm._base.threads cimport assert_held, atomic_add, atomic_load, atomic_store
-from gpucomm._collectives.plan cimport BY_MESSAGE, HOST, UNDECIDED, Place, Reduction
+from gpucomm._collectives.plan cimport (
+    BY_MESSAGE, HOST, UNDECIDED, Place, Reduction, stream_of_steps,
+)
 from gpucomm._collectives.schedule.host_steps cimport copy_on_host, reduce_by_mpi
 from gpucomm._collectives.schedule.segment cimport (
     COPY, DUE, FETCH, OVER, RECEIVE, REDUCTION, ROUND_COUNT, RUNNING, SEND, Piece, Step,
     begin_segment,
 )
-from gpucomm._driver.context cimport (
-    DEVICE_STREAM, DOWNLOAD_STREAM, UPLOAD_STREAM, Context, StreamRole, enter, internal_stream,
-    leave,
-)
-from gpucomm._driver.table cimport Fault, gc_stream
+from gpucomm._driver.context cimport DOWNLOAD_STREAM, UPLOAD_STREAM, Context, enter, leave
+from gpucomm._driver.table cimport Fault, cu, failed, gc_stream
 from gpucomm._kernels.pack cimport queue_pack_range, queue_unpack_range
 from gpucomm._kernels.reduce cimport (
     GC_BOR, GC_MAX_LISTED, GC_UINT8, Copy, queue_copies, queue_reduce, reduce_on_host,
@@ -301,7 +300,7 @@ cdef int queue_fetches(
     return queue_copies(context, stream, copies, count, fault)
 
 
-cdef int queue_kernel(
+cdef int queue_step(
     Context *context, gc_stream stream, Segment *segment, Step *step, Fault *fault,
 ) noexcept nogil:
     cdef const Reduction *reduction = &segment.plan.reduction
@@ -321,19 +320,28 @@ cdef int queue_kernel(
             context, stream, source.layout, <size_t>source.address, <size_t>target.address,
             source.offset, source.size, fault,
         )
-    return queue_unpack_range(
-        context, stream, target.layout, <size_t>target.address, <size_t>source.address,
-        target.offset, target.size, fault,
+    if target.layout != NULL:
+        return queue_unpack_range(
+            context, stream, target.layout, <size_t>target.address, <size_t>source.address,
+            target.offset, target.size, fault,
+        )
+    return -failed(
+        cu.copy_on_device(<size_t>target.address, <size_t>source.address, source.size, stream),
+        "cuMemcpyDtoDAsync", fault,
     )
 
 
-cdef int start_kernel(Context *context, Segment *segment, Step *step, Fault *fault) noexcept nogil:
+cdef int start_on_device(
+    Context *context, Segment *segment, Step *step, Fault *fault,
+) noexcept nogil:
     cdef int result = -1, entered = enter(context, fault)
     if entered < 0:
         return -1
-    cdef gc_stream stream = internal_stream(context, DEVICE_STREAM, fault)
-    if stream != NULL and queue_kernel(context, stream, segment, step, fault) == 0:
-        result = record_done_event(context, stream, &step.event, fault)
+    cdef gc_stream stream = stream_of_steps(segment.plan, context, fault)
+    if stream != NULL and queue_step(context, stream, segment, step, fault) == 0:
+        result = 0
+        if segment.plan.wait_stream == NULL:
+            result = record_done_event(context, stream, &step.event, fault)
     leave(entered)
     return result
 
@@ -357,7 +365,6 @@ cdef void start_work(Operation *operation, Segment *segment, Step *step) noexcep
     cdef const Plan *plan = segment.plan
     cdef Place target = step.target.place if plan.mapped == NULL else plan.mapped.place
     cdef Place source = step.source.place if step.kind == COPY else target
-    cdef StreamRole role = DEVICE_STREAM
     cdef Fault fault
     cdef int result
     if step.kind == COPY and step.source.size != step.target.size:
@@ -368,14 +375,12 @@ cdef void start_work(Operation *operation, Segment *segment, Step *step) noexcep
         work_on_host(operation, plan, step)
         return
     cdef Context *context = plan.workspaces[<int>(source if target == HOST else target)].context
-    if step.kind != COPY or step.source.layout != NULL or step.target.layout != NULL:
-        result = start_kernel(context, segment, step, &fault)
+    if target != HOST and source != HOST or step.source.layout or step.target.layout:
+        result = start_on_device(context, segment, step, &fault)
     else:
-        if target == HOST or source == HOST:
-            role = DOWNLOAD_STREAM if target == HOST else UPLOAD_STREAM
         result = start_copy(
-            context, role, NULL, step.target.address, step.source.address, step.source.size,
-            &step.event, &fault,
+            context, DOWNLOAD_STREAM if target == HOST else UPLOAD_STREAM, NULL,
+            step.target.address, step.source.address, step.source.size, &step.event, &fault,
         )
     if result < 0:
         fail_with(operation, &fault)
