@@ -29,8 +29,8 @@ from gpucomm._collectives.plan cimport (
 )
 from gpucomm._collectives.planning cimport plan_call
 from gpucomm._driver.context cimport relax_capture, restore_capture
-from gpucomm._driver.pointer cimport is_on_device, query_memory
-from gpucomm._driver.table cimport Fault, driver_error, gc_stream
+from gpucomm._driver.pointer cimport is_on_device
+from gpucomm._driver.table cimport Fault, gc_stream
 from gpucomm._kernels.module cimport why_no_kernels
 from gpucomm._kernels.pack cimport prepare_layout
 from gpucomm._memory.api cimport borrow, would_overdraw
@@ -400,7 +400,6 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
     cdef int64_t sizes[<int>HOST]
     cdef Workspace *workspace
     cdef SharedScratch shared
-    cdef Fault fault
     cdef int64_t size, extra, stand_in
     cdef int place
     measure_scratch(&call.plan, sizes)
@@ -420,8 +419,7 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
             workspace.address = shared.scratch.address
             workspace.snapshot = shared.scratch.address + size
             workspace.stand_in = workspace.snapshot + extra
-            if query_memory(workspace.address, &workspace.memory, &fault) < 0:
-                raise driver_error(fault)
+            workspace.memory = shared.scratch.memory()[0]
     call.scratch_in_use = []
     for place, shared in scratch_in_use.items():
         call.scratch_in_use += [shared, shared.last_user]

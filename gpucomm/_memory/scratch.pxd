@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.context cimport Context
+from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport gc_address, gc_event, gc_stream
 
 
@@ -10,6 +11,7 @@ from gpucomm._driver.table cimport gc_address, gc_event, gc_stream
 cdef class ScratchBlock:
     cdef object allocation  # its own, or a reserve
     cdef gc_address address
+    cdef Memory memory  # with no size until it is asked for
     cdef Context *context
     cdef size_t capacity
     cdef tuple key
@@ -28,6 +30,7 @@ cdef class Scratch:
     cdef gc_stream stream
     cdef object source  # what it is a copy of, which the queued copy still reads
 
+    cdef const Memory *memory(self) except NULL
     # Call after queueing work on it, with its context current. Should it be returned early, the
     # memory is not lent again until that work is over.
     # With a StreamOrder's two numbers, later calls in that stream may borrow it at once.

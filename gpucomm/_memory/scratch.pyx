@@ -10,6 +10,7 @@ from gpucomm._driver.context cimport (
     is_alive, leave, record_event, recycle_event, relax_capture, restore_capture,
 )
 from gpucomm._driver.devices cimport choose_context, choose_device, make_current
+from gpucomm._driver.pointer cimport query_memory
 from gpucomm._driver.table cimport (
     GC_NOT_READY, GC_OUT_OF_MEMORY, GC_STREAM_LEGACY, Fault, cu, driver_error, gc_result,
 )
@@ -148,6 +149,13 @@ cdef class Scratch:
     def __dealloc__(self):
         if self.block is not None:
             give_back(self.block)
+
+    cdef const Memory *memory(self) except NULL:
+        cdef Fault fault
+        cdef Memory *memory = &self.block.memory
+        if memory.size == 0 and query_memory(self.address, memory, &fault) < 0:
+            raise driver_error(fault)
+        return memory
 
     cdef int mark_written(
         self, gc_stream stream, uint64_t stream_name=0, int64_t place=0,

@@ -29,8 +29,8 @@ from gpucomm._progress.api cimport (
     drop_routes, fail, fail_protocol, has_failed, is_complete, is_handed_over, mark_end,
     new_operation, note_peers_gpu, note_queued_work, order_of, own_sources, place_in_stream,
     progress_lock, record_ipc_event, record_ready_event, record_transfer, release_event,
-    release_ipc_event, request_is_over, send_control, start_listening, stop_listening,
-    take_wait_stream,
+    release_ipc_event, report_if_broken, request_is_over, send_control, start_listening,
+    stop_listening, take_wait_stream,
 )
 from gpucomm._routes.api cimport (
     Refusal, Route, ShownPattern, Transfer, count_refusal, enter_route, first_route, leave_route,
@@ -438,6 +438,8 @@ cdef Progress finish(RendezvousSend *send) noexcept nogil:
     assert_that(send.transfer.route == NULL, "no chunk is under way when a send ends")
     release_pattern(&send.transfer, &send.pattern)
     stop_listening(operation)
+    if has_failed(operation) and send.receivers_event.name.serial:
+        report_if_broken(operation.comm)
     events_in_rts -= send.rts.fields.ready_event.serial != 0
     release_ipc_event(&send.rts.fields.ready_event)
     operation.advance = await_pack

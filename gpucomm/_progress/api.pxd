@@ -6,7 +6,7 @@ from gpucomm._progress.communicator cimport (
     record_small_call, release_communicator, shares_gpu,
 )
 from gpucomm._progress.confirmation cimport (
-    ask_sources, expects_questions, note_queued_work, own_sources,
+    ask_sources, expects_questions, note_queued_work, own_sources, report_if_broken,
 )
 from gpucomm._progress.control cimport (
     Partner, fail_protocol, has_delivered, notify, read_controls, send_control, set_control_handler,

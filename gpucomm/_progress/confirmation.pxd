@@ -18,6 +18,8 @@ cdef void add_sources(Communicator *comm, uint64_t sources) noexcept nogil
 cdef void ask_sources(Communicator *comm, uint64_t sources, bint may_be_read) noexcept nogil
 # Tells every rank, once, that this one's queued work has failed.
 cdef void report_spoiled(Communicator *comm, const char *text) noexcept nogil
+# The same if its GPU has failed, after a call has failed whose work peers may rely on.
+cdef void report_if_broken(Communicator *comm) noexcept nogil
 
 # The next call's wait. Not under the lock.
 cdef void await_confirmation(Communicator *comm) noexcept nogil

@@ -149,17 +149,31 @@ cdef bint is_broken(Context *context, Fault *fault) noexcept nogil:
     return stream == NULL or code != GC_NOT_READY and failed(code, "cuStreamQuery", fault)
 
 
-cdef void answer(Communicator *comm, int rank, const Control *_control) noexcept nogil:
+cdef bint find_failure(Communicator *comm, char *text) noexcept nogil:
+    """One that has not been reported yet."""
     cdef Context *context = comm.stream.context
-    cdef char text[TEXT_SIZE]
     cdef Fault fault
     # Asked twice, since a call may also fail for a reason of its own.
     if (
-        context != NULL and not comm.stream.has_failed and is_broken(context, &fault)
-        and is_broken(context, &fault)
-        and fault.code not in (GC_DEINITIALIZED, GC_CONTEXT_IS_DESTROYED)
+        context == NULL or comm.stream.has_failed or not is_broken(context, &fault)
+        or not is_broken(context, &fault)
+        or fault.code in (GC_DEINITIALIZED, GC_CONTEXT_IS_DESTROYED)
     ):
-        snprintf(text, TEXT_SIZE, "%s failed with %s", fault.call, result_name(fault.code))
+        return False
+    snprintf(text, TEXT_SIZE, "%s failed with %s", fault.call, result_name(fault.code))
+    return True
+
+
+cdef void report_if_broken(Communicator *comm) noexcept nogil:
+    cdef char text[TEXT_SIZE]
+    if find_failure(comm, text):
+        report_spoiled(comm, text)
+
+
+cdef void answer(Communicator *comm, int rank, const Control *_control) noexcept nogil:
+    """Only the asker is told, since other ranks may have closed the communicator by now."""
+    cdef char text[TEXT_SIZE]
+    if find_failure(comm, text):
         notify(comm, rank, CONTROL_SPOILED, 0, 0, 0, text)
     notify(comm, rank, CONTROL_CONFIRMED, 0)
 
@@ -172,13 +186,14 @@ cdef void take_spoiled(Communicator *comm, int rank, const Control *control) noe
     cdef char text[TEXT_SIZE]
     if comm.peers[rank].has_failed:
         return
-    comm.peers[rank].has_failed = True
     snprintf(
         text, TEXT_SIZE, "rank %d's GPU has failed, which may have spoiled data here: %.130s", rank,
         control.body.text,
     )
     log(LOG_ERROR, "%s", text)
-    keep_late_failure(comm, text)
+    if not atomic_load(&comm.closed) or atomic_load(&comm.stream.is_unsettled):
+        comm.peers[rank].has_failed = True
+        keep_late_failure(comm, text)
 
 
 set_control_handler(CONTROL_CONFIRM, answer)

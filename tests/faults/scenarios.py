@@ -146,13 +146,16 @@ class Message(Scenario):
             self.check()
             return ""
         assert has_failed or not self.was_unmatched, "one send made two messages"
-        if self.was_unmatched:
-            self.act(comm)
-            cuda.synchronize()
-        if self.was_unmatched or not has_failed:
+        error = self.receive_again(comm) if self.was_unmatched else ""
+        if not error and (self.was_unmatched or not has_failed):
             self.check()
         unintercepted(comm).Recv(bytearray(), 0, END_TAG)
         world().send(self.was_unmatched, 0)
+        return error
+
+    def receive_again(self, comm):
+        self.act(comm)
+        cuda.synchronize()
         return ""
 
     def check(self):
@@ -440,6 +443,10 @@ class OnStreamComm:
         world().Barrier()
         return late + self.late_failure(self.own_comm.Free)
 
+    def receive_again(self, comm):
+        """The first call may have raised the sender's failure, which its message then has too."""
+        return self.late_failure(super().receive_again, comm)
+
     def late_failure(self, call, *arguments):
         try:
             call(*arguments)
@@ -483,7 +490,9 @@ class QueuedNeighbours(OnStreamComm, LargeAllreduce):
         super().prepare(seed)
         half = self.size // 2
         theirs = pattern(self.size, 2 * seed + 1 - self.rank)[:half] // 2
-        self.expected = np.roll(np.concatenate([filled(half, BLANK_BYTE), theirs]), self.rank * half)
+        self.expected = np.roll(
+            np.concatenate([filled(half, BLANK_BYTE), theirs]), self.rank * half
+        )
         self.result.write(filled(self.size, BLANK_BYTE))
 
     def act(self, comm):

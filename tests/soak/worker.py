@@ -52,6 +52,7 @@ class Worker:
         self.counts = Counter()
         self._random = np.random.default_rng(seed)
         self._stream = gpucomm.cuda.Stream()
+        self._queued = comm.Dup_on_stream(self._stream)
         self._sources = {kind: Slab(kind) for kind in ("device", "pool", "vmm", "host")}
         self._pieces = cuda.Pieces(2)
         self._targets = {kind: Slab(kind) for kind in ("device", "host")}
@@ -135,6 +136,24 @@ class Worker:
         self._stream.synchronize()
         check(received, self._content(of, size))
         return 2
+
+    def queued(self):
+        """Messages and collectives that feed each other, with one synchronisation at the end."""
+        (to, of), (pairs, source, target, size) = self._neighbours(), self._burst(15)
+        comm, relay = self._queued, self._targets["device"]
+        source.write(self._content(comm.rank, size))
+        requests = [comm.Isend(sent, to, tag) for tag, sent, _ in pairs]
+        requests += [comm.Irecv(received, of, tag) for tag, _, received in pairs]
+        self._pick((originals.Request, MPI.Request)).Waitall(requests)
+        total, strided = relay.part(SLAB // 2, size), gpucomm.empty((size, 2), "uint8")[:, 0]
+        comm.Iallreduce(target.part(0, size), strided, MPI.BXOR).Wait()
+        comm.Sendrecv(strided, to, 0, total, of, 0)
+        comm.Bcast(total, self._pick(range(comm.size)))
+        self._stream.synchronize()
+        check(target.read(size), self._content(of, size))
+        everyone = [self._content(rank, size) for rank in range(comm.size)]
+        check(relay.read(SLAB // 2 + size)[SLAB // 2 :], np.bitwise_xor.reduce(everyone))
+        return len(requests) + 4
 
     def strided(self):
         (to, of), rows = self._neighbours(), self._pick((16, 512, 70_000))
@@ -249,6 +268,7 @@ SHARES = {
     Worker.collectives: 3,
     Worker.direct: 2,
     Worker.in_stream: 1,
+    Worker.queued: 4,
     Worker.strided: 1,
     Worker.objects: 1,
     Worker.sharing: 1,

@@ -10,6 +10,7 @@ from tests.support.messages import BLANK_BYTE, KIB, MIB, held, unintercepted
 
 SIZES = (8, 16 * KIB, MIB)
 STALE = 0xEE
+NO_DELAY = {"GPUCOMM_EMULATOR_DELAY_US": "0"}
 
 
 class Queue:

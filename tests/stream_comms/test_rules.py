@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from tests.stream_comms.queued import SIZES, STALE, Queue
+from tests.stream_comms.queued import NO_DELAY, SIZES, STALE, Queue
 from tests.stream_comms.test_running_ahead import call_in_form, collectives, exchanges
 from tests.support import cuda
 from tests.support.environment import TWO_NODES
@@ -31,7 +31,9 @@ def test_host_and_device_messages_of_any_size_keep_their_order(comm):
         ]
         queue.stream.delay(0.02)
         if comm.rank == 0:
-            MPI.Request.Waitall([queue.comm.Isend(b.array, 1, tag) for tag, b in enumerate(buffers)])
+            MPI.Request.Waitall(
+                [queue.comm.Isend(b.array, 1, tag) for tag, b in enumerate(buffers)]
+            )
         for tag, buffer in enumerate(buffers if comm.rank else []):
             status = MPI.Status()
             if tag % 3 == 0:
@@ -48,7 +50,7 @@ def test_host_and_device_messages_of_any_size_keep_their_order(comm):
 
 
 @pytest.mark.needs("eager sends")
-@pytest.mark.mpi(timeout=120)
+@pytest.mark.mpi(env=NO_DELAY, timeout=120)
 @pytest.mark.parametrize(("count", "size"), [(3000, 8), (300, 64 * KIB)], ids=["fit", "overflow"])
 def test_small_sends_are_received_last_first(comm, count, size):
     """Those that do not fit in the ring go as on any communicator, which may need their match."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpucomm
-from tests.stream_comms.queued import SIZES, STALE, Queue
+from tests.stream_comms.queued import NO_DELAY, SIZES, STALE, Queue
 from tests.support import cuda
 from tests.support.exporters import export
 from tests.support.messages import KIB, MIB, eventually, held, routes_used, unintercepted
@@ -219,10 +219,8 @@ def holdings():
 
 
 @pytest.mark.emulator  # a real driver holds the host back once its own queue is full
-@pytest.mark.mpi(timeout=240)
+@pytest.mark.mpi(env=NO_DELAY, timeout=240)
 def test_ten_thousand_steps_ahead_hold_no_more_than_a_thousand(comm):
-    from mpi4py import MPI
-
     with Queue(comm) as queue:
         small = [queue.array(8) for _ in range(3)]
         large = [queue.array(65 * KIB, step=2) for _ in range(2)]
@@ -234,8 +232,6 @@ def test_ten_thousand_steps_ahead_hold_no_more_than_a_thousand(comm):
                     queue.comm.Sendrecv(large[0], queue.right, 0, large[1], queue.left)
                 if step in (1000, 9999):
                     unintercepted(comm).Barrier()
-                    cuda.reset_counters()
-                    comm.Sendrecv(b"", MPI.PROC_NULL, source=MPI.PROC_NULL)
                     seen.append(holdings() | {"objects": len(gc.get_objects())})
             unintercepted(comm).Barrier()
             assert not latch.timed_out
@@ -263,7 +259,7 @@ def test_arrays_are_kept_until_the_stream_has_passed(comm):
         eventually(lambda: all(reference() is None for reference in references))
 
 
-@pytest.mark.mpi(ranks=1)
+@pytest.mark.mpi(ranks=1, env=NO_DELAY)
 def test_a_loop_over_ever_new_arrays_waits_before_it_holds_too_many(comm):
     with Queue(comm) as queue:
         memory, references = queue.array(9000), []

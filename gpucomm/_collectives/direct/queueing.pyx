@@ -15,7 +15,7 @@ from gpucomm._memory.api cimport Mapping, release_requested_mapping
 from gpucomm._progress.api cimport (
     Handover, PeerEvent, StreamOrder, WaitStream, acknowledge_event, come_after, fail_with,
     has_failed, is_complete, is_handed_over, make_wait, mark_end, note_queued_work,
-    record_ipc_event, release_event, take_wait_stream,
+    record_ipc_event, release_event, report_if_broken, take_wait_stream,
 )
 
 
@@ -69,6 +69,8 @@ cdef bint end_queueing(Operation *operation, Plan *plan) noexcept nogil:
             give_up_wait_stream(plan)
     if not (stop_queueing(operation, plan) and is_handed_over(operation, &plan.handover)):
         return False
+    if has_failed(operation) and plan.handover.stream != NULL:
+        report_if_broken(plan.comm)
     free(plan.handover.mappings)
     return True
 
