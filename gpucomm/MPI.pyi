@@ -1,5 +1,5 @@
 # The classes keep mpi4py's types, as they accept its objects. `gpucomm.Intracomm` is the type that
-# has `on_stream` and `nosync`.
+# has `on_stream`, `Dup_on_stream` and `nosync`.
 from typing import Final
 
 import gpucomm as _gpucomm

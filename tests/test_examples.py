@@ -41,3 +41,11 @@ def test_transpose_matches_numpy(capfd, ranks, height, width):
     assert run_ranks(ranks, arguments, timeout=60) == 0
     verdict = f"{height} x {width}, {ranks} ranks: the result matches NumPy's.\n"
     assert capfd.readouterr().out == verdict
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_conjugate_gradients_find_the_solution(capfd):
+    arguments = [str(EXAMPLES / "conjugate_gradient.py"), "--rows=3", "--columns=7"]
+    assert run_ranks(3, arguments, timeout=60) == 0
+    verdict = f" steps on {array_kind()}, 3 ranks: the solution is right.\n"
+    assert capfd.readouterr().out.endswith(verdict)

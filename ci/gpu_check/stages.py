@@ -219,6 +219,11 @@ PARTS = {
         Stage("collectives", 240, tests("tests/collectives", parallel=True)),
         _bench_on("torch", "bench-collectives-torch", "collectives --only Allreduce --time 3"),
     ),
+    "streams": (
+        Stage("probe-events", 30, probe("ipc_events")),
+        Stage("bench-solver", 90, command("bench solver --time 6")),
+        Stage("stream-comms", 300, tests("tests/stream_comms", parallel=True)),
+    ),
     "sharing": (
         Stage("vmm-contract", 90, tests("tests/contract/test_vmm.py", parallel=False)),
         Stage("bench-vmm", 60, command("bench vmm --time 3")),

@@ -23,6 +23,7 @@ BENCHMARKS: list[Row] = [
     ),
     ("vmm", "messages from VMM memory, beside cudaMalloc's", "bench.vmm:configure"),
     ("collectives", "collectives, beside hand-written staging", "bench.collectives:configure"),
+    ("solver", "a solver's step, with the host ahead of its GPU", "bench.solver:configure"),
     ("host", "host traffic and driver calls, beside plain mpi4py", "bench.host:configure"),
     ("halo", "the faces of a cube as views, beside packing them by hand", "bench.halo:configure"),
     ("share", "sharing arrays, beside torch.multiprocessing", "bench.share:configure"),

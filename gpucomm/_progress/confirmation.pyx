@@ -15,8 +15,8 @@ from gpucomm._driver.context cimport (
     DEVICE_STREAM, enter, internal_stream, leave, relax_capture, restore_capture,
 )
 from gpucomm._driver.table cimport (
-    GC_CONTEXT_IS_DESTROYED, GC_DEINITIALIZED, GC_NOT_READY, Fault, cu, failed, gc_result, gc_stream,
-    result_name,
+    GC_CONTEXT_IS_DESTROYED, GC_DEINITIALIZED, GC_NOT_READY, Fault, cu, failed, gc_result,
+    gc_stream, result_name,
 )
 from gpucomm._progress.communicator cimport Nodes, StreamState
 from gpucomm._progress.control cimport notify, read_controls, set_control_handler

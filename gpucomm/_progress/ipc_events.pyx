@@ -145,7 +145,9 @@ cdef void release_ipc_event(IpcEventHandle *name) noexcept nogil:
         name.serial = 0
 
 
-cdef void acknowledge_event(Communicator *comm, int rank, const IpcEventHandle *name) noexcept nogil:
+cdef void acknowledge_event(
+    Communicator *comm, int rank, const IpcEventHandle *name,
+) noexcept nogil:
     if name.serial:
         notify(comm, rank, CONTROL_EVENT_ACK, 0, name.serial)
 

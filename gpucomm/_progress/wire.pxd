@@ -19,8 +19,8 @@
 # every chunk. So both ends always reach the end, and neither frees what the other is using.
 # A send that the driver fails before MPI has it may leave an RTS with only the failure.
 #
-# On a stream communicator the RTS may name the sender's ready event, and HANDOVER may take the place
-# of FIN as soon as the copy is queued. handover.pxd has what follows.
+# On a stream communicator the RTS may name the sender's ready event, and HANDOVER may take the
+# place of FIN as soon as the copy is queued. handover.pxd has what follows.
 from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.table cimport gc_ipc_event

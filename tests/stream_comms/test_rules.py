@@ -1,4 +1,4 @@
-"""MPI's rules hold on a stream communicator, and where the host must wait the result is the same."""
+"""MPI's rules hold on a stream communicator. Where the host must wait, the result is the same."""
 
 import concurrent.futures
 

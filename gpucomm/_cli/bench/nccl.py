@@ -63,6 +63,25 @@ class Nccl:
         arguments = (*buffers, _FLOAT32, *extra, self._comm, None)
         return lambda: check(function(*arguments))
 
+    def bind_exchange(
+        self, sends: list[tuple[int, int]], receives: list[tuple[int, int]], count: int
+    ) -> Any:
+        """The same for one group of messages, each an address and a rank."""
+        library, check = self._library, self._check
+        calls = [
+            (function, (ctypes.c_void_p(address), ctypes.c_size_t(count), _FLOAT32, rank))
+            for function, messages in ((library.ncclSend, sends), (library.ncclRecv, receives))
+            for address, rank in messages
+        ]
+
+        def exchange() -> None:
+            check(library.ncclGroupStart())
+            for function, arguments in calls:
+                check(function(*arguments, self._comm, None))
+            check(library.ncclGroupEnd())
+
+        return exchange
+
     def close(self) -> None:
         self._check(self._library.ncclCommDestroy(self._comm))
 

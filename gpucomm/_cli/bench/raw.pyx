@@ -92,6 +92,14 @@ MOST_LISTED = GC_MAX_LISTED
 
 def sum_floats(list targets, list sources, int64_t size, int repeats):
     """The reduction kernel, on up to MOST_LISTED addresses of each kind. One source is copied."""
+    launch_sums(targets, sources, size, repeats, True)
+
+
+def queue_sum_floats(list targets, list sources, int64_t size):
+    launch_sums(targets, sources, size, 1, False)
+
+
+cdef int launch_sums(list targets, list sources, int64_t size, int repeats, bint waits) except -1:
     cdef gc_address operands[<int>GC_MAX_LISTED]
     cdef gc_address results[<int>GC_MAX_LISTED]
     cdef Fault fault
@@ -108,7 +116,9 @@ def sum_floats(list targets, list sources, int64_t size, int repeats):
             context, GC_STREAM_LEGACY, GC_SUM, GC_FLOAT32, 0, &written, &read, size // 4, &fault
         ) < 0:
             raise driver_error(fault)
-        wait()
+        if waits:
+            wait()
+    return 0
 
 
 def copy_each(list copies, int repeats):

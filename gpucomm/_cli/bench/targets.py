@@ -134,6 +134,16 @@ def _over_nccl(name: str, by_size: TimingsBySize, testbed: Testbed, why_no_nccl:
     return Target(work, "time over that of 'NCCL'", None, "at most", 1.25, 0, 1, excuse)
 
 
+def of_solver(by_size: TimingsBySize, testbed: Testbed, why_no_nccl: str) -> list[Target]:
+    cases = {size_text(size): timings for size, timings in by_size.items()}
+    if why_no_nccl:
+        measure = "time over that of 'NCCL'"
+        over_nccl = Target("A step", measure, None, "at most", 1.5, excuse=why_no_nccl)
+    else:
+        over_nccl = never_slower("A step", cases, "stream", "NCCL", testbed, bound=1.5)
+    return [never_slower("A step", cases, "stream", "staging", testbed, bound=0.5), over_nccl]
+
+
 def of_collective(
     name: str, by_size: TimingsBySize, testbed: Testbed, changes: float | None, why_no_nccl: str
 ) -> list[Target]:
