@@ -6,8 +6,6 @@ from cpython.buffer cimport (
 )
 from cpython.number cimport PyNumber_Index
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t
-from libc.string cimport memcmp
 
 from gpucomm._arrays.bundles cimport Bundle, join_members
 from gpucomm._arrays.description cimport (
@@ -326,34 +324,21 @@ cdef Description read_array(object source, int purpose):
     return array
 
 
-cdef bint has_same_interface(Description array, object source) except -1:
-    cdef Description now = new_description(source)
-    read_interface(now, source, source.__cuda_array_interface__)
-    array.stream = now.stream
-    # The steps follow the lengths in memory.
-    return (
-        now.address == array.address and now.element is array.element and now.ndim == array.ndim
-        and now.readonly == array.readonly
-        and memcmp(now.lengths, array.lengths, 2 * now.ndim * sizeof(int64_t)) == 0
-    )
-
-
 cdef bint refresh_array(Description array, object spec, bint ordered) except -1:
-    """A tensor's storage can be replaced at the same address, and so can a piece of VMM memory. A
-    DLPack producer orders its work only as it exports."""
+    """Only these two kinds keep one allocation for life. Any other array's may be replaced at the
+    same address, as may a piece of VMM memory."""
     source = spec[0] if isinstance(spec, tuple) else spec
     cdef Reader reader = <Reader>readers.get(type(source))
-    if array is None or reader is None or array.managed != NULL or array.has_view:
+    if array is None or reader is None:
         return False
     if not is_on_device(&array.memory) or array.memory.kind == MEMORY_VMM:
         return False
-    array.stream = NULL
     if not (
         reader.protocol == BY_CUPY
         or reader.protocol == BY_DESCRIPTION and (<Described>source)._description is not None
-        or reader.protocol == BY_ASKING and has_same_interface(array, source)
     ):
         return False
+    array.stream = NULL
     array.stream = find_stream(array, source, reader) if ordered else NULL
     return True
 

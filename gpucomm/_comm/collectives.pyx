@@ -151,15 +151,13 @@ cdef class Method:
             own = _Duplicate(MPI.Comm.Dup(comm))
             comm_view = comm_view_of(own.comm)
 
-        def plan_anew():
-            return plan_call(
-                comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False, True
-            )
-
         first = None
         # The ranks have agreed by now, so a failure here is left for the start to meet.
         with contextlib.suppress(GpucommError):
-            first = plan_anew() if any_on_device else None
+            if any_on_device:
+                first = plan_call(
+                    comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False, True
+                )
 
         def start_anew(request):
             nonlocal first
@@ -168,7 +166,9 @@ cdef class Method:
             if first is not None:
                 planned = plan_again(first, sendbuf, recvbuf)
             if planned is None:
-                first, planned = None, plan_anew()
+                first, planned = None, plan_call(
+                    comm_view, kind, sendbuf, recvbuf, op, root, extra, number, False, True
+                )
             planned.plan.may_be_direct &= any_on_device
             if not needs_original_method(&planned.plan):
                 return start_planned(planned, request)

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from gpucomm._driver.pointer cimport Memory
 from gpucomm._driver.table cimport Fault, gc_address, gc_context, gc_event, gc_stream
@@ -33,6 +33,7 @@ cdef struct Context:
     gc_stream streams[<int>STREAM_ROLES]
     gc_event *idle_events
     int idle_event_count
+    int64_t busy_streams  # atomic; nonzero while a stream communicator has work in one
     void *slots[<int>CONTEXT_SLOTS]
     Context *next
 

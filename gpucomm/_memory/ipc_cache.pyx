@@ -6,9 +6,9 @@ from libc.string cimport memset
 
 from gpucomm._base.log cimport LOG_DEBUG, LOG_WARNING, log
 from gpucomm._base.threads cimport (
-    assert_that, monotonic_seconds, pthread_atfork, pthread_cond_broadcast, pthread_cond_signal,
-    pthread_cond_t, pthread_cond_wait, pthread_join, pthread_mutex_lock, pthread_mutex_t,
-    pthread_mutex_unlock, pthread_t, start_thread, use_monotonic_clock, wait_until,
+    assert_that, atomic_load, monotonic_seconds, pthread_atfork, pthread_cond_broadcast,
+    pthread_cond_signal, pthread_cond_t, pthread_cond_wait, pthread_join, pthread_mutex_lock,
+    pthread_mutex_t, pthread_mutex_unlock, pthread_t, start_thread, use_monotonic_clock, wait_until,
 )
 from gpucomm._driver.context cimport (
     close_mapping, enter, is_alive, leave, relax_capture, restore_capture,
@@ -555,6 +555,8 @@ cdef bint is_visibly_busy(Context *context) noexcept nogil:
     """Only the default stream can be asked: any other of the program's may have been destroyed."""
     cdef Fault fault
     cdef int capturing = 0
+    if atomic_load(&context.busy_streams):
+        return True
     pthread_mutex_unlock(&cache.lock)
     cdef int mode = relax_capture()
     cdef int entered = enter(context, &fault) if is_alive(context) else -1

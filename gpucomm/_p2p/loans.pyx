@@ -32,7 +32,7 @@ cdef size_t MAX_BYTES = <size_t>2 << 30
 @cython.internal
 @cython.no_gc
 @cython.freelist(4)
-cdef class Kept:
+cdef class _Kept:
     """A batch's. Of the owners of the same bytes it keeps two: either may be a mere pointer, or may
     have given its memory up since."""
 
@@ -54,7 +54,7 @@ cdef class Kept:
         return 0
 
 
-cdef int keep_array(Kept kept, Description array, holder, list scratch) except -1:
+cdef int keep_array(_Kept kept, Description array, holder, list scratch) except -1:
     if array is None:  # BOTTOM, whose memory the program keeps
         return 0
     if array.members is not None:
@@ -67,7 +67,7 @@ cdef int keep_array(Kept kept, Description array, holder, list scratch) except -
     return 0
 
 
-cdef int keep(Kept kept, loan, list scratch) except -1:
+cdef int keep(_Kept kept, loan, list scratch) except -1:
     if type(loan) is Scratch:
         scratch.append(loan)
         keep(kept, (<Scratch>loan).source, scratch)
@@ -102,7 +102,7 @@ cdef bint pass_on_scratch(list scratch, Context *context, gc_stream stream) exce
 
 
 cdef bint try_to_leave(Operation *operation, tuple loans) except -1:
-    cdef Kept kept = Kept.__new__(Kept)
+    cdef _Kept kept = _Kept.__new__(_Kept)
     cdef list scratch = []
     cdef Left left
     cdef bint may_go_on = False
@@ -117,7 +117,7 @@ cdef bint try_to_leave(Operation *operation, tuple loans) except -1:
     try:
         # Only a thread with the GIL clears it, once the work is over.
         if left.batch.keep_alive != NULL:
-            kept = <Kept>left.batch.keep_alive
+            kept = <_Kept>left.batch.keep_alive
         kept.is_too_much = False
         keep(kept, loans, scratch)
         may_go_on = not kept.is_too_much

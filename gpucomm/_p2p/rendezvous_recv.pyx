@@ -28,10 +28,10 @@ from gpucomm._progress.api cimport (
     CONTROL_READY, CONTROL_REMOTE_KEY, CONTROL_RTS_ACK, CONTROL_WITHDRAWN, FINISHED, FROM_CALL,
     MOVED, REFUSAL_SIZE, TEXT_SIZE, TRANSFER_FAILURE, WAITING, Control, Event, Handover,
     IpcEventHandle, Nack, Operation, RemoteKey, Withdrawal, advance_now, ask_sources, attend,
-    drop_routes, fail, fail_protocol, fail_with, has_failed, is_complete, is_handed_over,
-    keep_late_failure, note_peers_gpu, progress_lock, read_controls, record_ipc_event,
-    release_event, release_operation, send_control, set_control_handler, spin, start_listening,
-    stop_listening,
+    check_sources, drop_routes, fail, fail_protocol, fail_with, has_failed, is_complete,
+    is_handed_over, keep_late_failure, note_peers_gpu, progress_lock, read_controls,
+    record_interprocess_event, release_event, release_operation, send_control, set_control_handler,
+    spin, start_listening, stop_listening,
 )
 from gpucomm._routes.api cimport (
     PeerCheck, Refusal, Route, Transfer, awaits_pattern, check_peer, count_refusal, enter_route,
@@ -239,6 +239,7 @@ cdef Progress await_start(Operation *operation) noexcept nogil:
     cdef Transfer *transfer = &receive.transfer
     cdef Refusal refusal
     is_complete(operation, &transfer.ready_event)
+    check_sources(operation, transfer.peer.rank, receive.handover.sources)
     if must_stop(receive):
         return send_fin(receive)
     cdef int result = transfer.route.receive(transfer, &refusal)
@@ -265,7 +266,7 @@ cdef void hand_over(Receive *receive) noexcept nogil:
     read_controls(operation.comm)
     if must_stop(receive) or receive.packing.is_due:
         return
-    if not record_ipc_event(operation, transfer.stream, 1, &name):
+    if not record_interprocess_event(operation, transfer.stream, 1, &name):
         return
     send_control(operation, &transfer.peer, CONTROL_HANDOVER, 0, 0, &name, sizeof(IpcEventHandle))
     stop_listening(operation)

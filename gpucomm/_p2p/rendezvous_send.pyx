@@ -28,8 +28,8 @@ from gpucomm._progress.api cimport (
     RtsBytes, StreamOrder, WaitStream, acknowledge_event, bind_to_stream, check_mpi, come_after,
     drop_routes, fail, fail_protocol, has_failed, is_complete, is_handed_over, mark_end,
     new_operation, note_peers_gpu, note_queued_work, order_of, own_sources, place_in_stream,
-    progress_lock, record_ipc_event, record_ready_event, record_transfer, release_event,
-    release_ipc_event, report_if_broken, request_is_over, send_control, start_listening,
+    progress_lock, record_interprocess_event, record_ready_event, record_transfer, release_event,
+    release_interprocess_event, report_if_broken, request_is_over, send_control, start_listening,
     stop_listening, take_wait_stream,
 )
 from gpucomm._routes.api cimport (
@@ -169,7 +169,7 @@ cdef void prepare_handover(RendezvousSend *send) noexcept nogil:
     note_queued_work(send.args.comm, send.operation.context)
     send.rts.fields.sources = own_sources(send.args.comm)
     if transfer.ready_event.handle != NULL and events_in_rts < MAX_EVENTS_IN_RTS:
-        events_in_rts += record_ipc_event(
+        events_in_rts += record_interprocess_event(
             &send.operation, send.args.view_stream, 0, &send.rts.fields.ready_event
         )
     release(&progress_lock)
@@ -441,7 +441,7 @@ cdef Progress finish(RendezvousSend *send) noexcept nogil:
     if has_failed(operation) and send.receivers_event.name.serial:
         report_if_broken(operation.comm)
     events_in_rts -= send.rts.fields.ready_event.serial != 0
-    release_ipc_event(&send.rts.fields.ready_event)
+    release_interprocess_event(&send.rts.fields.ready_event)
     operation.advance = await_pack
     return await_pack(operation)
 

@@ -92,25 +92,36 @@ cdef Queue **link_to(Ring *ring, size_t size, uint64_t stream_name) noexcept nog
     return link
 
 
-cdef RingSlot *find_slot(
-    Ring *ring, gc_stream stream, uint64_t stream_name, size_t size,
+cdef RingSlot *reuse_slot(
+    Ring *ring, gc_stream stream, uint64_t stream_name, size_t size, size_t enough,
 ) noexcept nogil:
     cdef Queue **link = &ring.queues
-    cdef RingSlot *slot
     while link[0] != NULL:
         if link[0].first.size == size and is_quiet(link[0].first):
             return pop(link)
         link = &link[0].next
     link = link_to(ring, size, stream_name)
-    if link[0] != NULL and (link[0].length >= ENOUGH_SLOTS or ring.used + size > RING_SIZE):
+    if link[0] != NULL and link[0].length >= enough:
         if cu.stream_wait_event(stream, link[0].first.is_free_after.handle, 0) == GC_SUCCESS:
             return pop(link)
-    if ring.used + size > RING_SIZE and is_all_quiet(ring):
+    return NULL
+
+
+cdef RingSlot *find_slot(
+    Ring *ring, gc_stream stream, uint64_t stream_name, size_t size,
+) noexcept nogil:
+    cdef RingSlot *slot = reuse_slot(ring, stream, stream_name, size, ENOUGH_SLOTS)
+    cdef size_t larger = size
+    if slot == NULL and ring.used + size > RING_SIZE and is_all_quiet(ring):
         forget_slots(&ring.buffer, NULL)  # they have other sizes
-    if ring.used + size > RING_SIZE or (slot := <RingSlot *>calloc(1, sizeof(RingSlot))) == NULL:
-        return NULL
-    slot.address, slot.ring, slot.size = ring.buffer.address + ring.used, &ring.buffer, size
-    ring.used += size
+    while slot == NULL and ring.used + size > RING_SIZE and larger <= LARGEST_SLOT:
+        slot = reuse_slot(ring, stream, stream_name, larger, 1)
+        larger *= 2
+    if slot != NULL or ring.used + size > RING_SIZE:
+        return slot
+    if (slot := <RingSlot *>calloc(1, sizeof(RingSlot))) != NULL:
+        slot.address, slot.ring, slot.size = ring.buffer.address + ring.used, &ring.buffer, size
+        ring.used += size
     return slot
 
 

@@ -6,7 +6,7 @@ from gpucomm._progress.communicator cimport (
     record_small_call, release_communicator, shares_gpu,
 )
 from gpucomm._progress.confirmation cimport (
-    ask_sources, expects_questions, note_queued_work, own_sources, report_if_broken,
+    ask_sources, check_sources, expects_questions, note_queued_work, own_sources, report_if_broken,
 )
 from gpucomm._progress.control cimport (
     Partner, fail_protocol, has_delivered, notify, read_controls, send_control, set_control_handler,
@@ -29,8 +29,8 @@ from gpucomm._progress.handover cimport (
     Handover, Left, confirm_batches, is_handed_over, leave_to_stream,
 )
 from gpucomm._progress.ipc_events cimport (
-    EVENT_AWAITED, EVENT_UNSEEN, PeerEvent, acknowledge_event, come_after, open_ipc_event, order_of,
-    record_ipc_event, release_ipc_event,
+    EVENT_AWAITED, EVENT_UNSEEN, PeerEvent, acknowledge_event, come_after, has_spare_events,
+    open_interprocess_event, order_of, record_interprocess_event, release_interprocess_event,
 )
 from gpucomm._progress.operation cimport (
     FINISHED, MOVED, TRANSFER_FAILURE, UNSUPPORTED_FAILURE, WAITING, Operation, Progress,

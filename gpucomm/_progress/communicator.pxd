@@ -121,6 +121,7 @@ cdef struct StreamState:
     double last_use
     uint64_t sources
     uint64_t sources_to_ask
+    uint64_t failed_sources
     int answers_due
     bint is_overdue
     bint has_failed
@@ -166,6 +167,7 @@ cdef struct Communicator:
     int64_t controls_posted
     int64_t reads
     int open_rendezvous
+    int unacknowledged_events
     Handle anchor  # a request that keeps `mpi_comm` valid for held sends, should it be freed
     bint is_anchored
     Handle receives_anchor  # the same for posted receives, from `Free` until they are over

@@ -4,12 +4,15 @@ from libc.stdint cimport uint64_t
 
 from gpucomm._driver.context cimport Context
 from gpucomm._progress.communicator cimport Communicator
+from gpucomm._progress.operation cimport Operation
 
 
 # All are for a stream communicator, and need the progress lock.
 
 # Those of what this rank sends now.
 cdef uint64_t own_sources(const Communicator *comm) noexcept nogil
+# For data that is about to come: fails the operation if one is known to have failed.
+cdef int check_sources(Operation *operation, int rank, uint64_t sources) noexcept nogil
 # Call as work is queued for peers: their control messages are then read promptly for a while.
 cdef void note_queued_work(Communicator *comm, Context *context) noexcept nogil
 # For data that the program's work may use from now on.

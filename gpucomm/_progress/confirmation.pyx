@@ -22,7 +22,7 @@ from gpucomm._progress.communicator cimport Nodes, StreamState
 from gpucomm._progress.control cimport notify, read_controls, set_control_handler
 from gpucomm._progress.engine cimport FROM_CALL, keep_ticking, progress_lock, spin, submit_later
 from gpucomm._progress.operation cimport (
-    FINISHED, MOVED, WAITING, Operation, Progress, keep_late_failure, new_operation,
+    FINISHED, MOVED, TRANSFER_FAILURE, WAITING, Progress, fail, keep_late_failure, new_operation,
     release_operation,
 )
 from gpucomm._progress.wire cimport (
@@ -38,13 +38,27 @@ cdef double SECONDS_OF_TICKS = 2
 cdef int64_t ticks_end = 0  # atomic; in milliseconds
 
 
-cdef uint64_t own_sources(const Communicator *comm) noexcept nogil:
+cdef uint64_t bit_of(const Communicator *comm, int rank) noexcept nogil:
+    """Zero for a rank on another node."""
     cdef const Nodes *nodes = &comm.collectives.nodes
-    cdef const int *members = nodes.members + nodes.starts[nodes.node_of[comm.rank]]
-    cdef int place = 0
-    while members[place] != comm.rank:
-        place += 1
-    return comm.stream.sources | 1ULL << place % 64
+    cdef int node = nodes.node_of[comm.rank], place
+    for place in range(nodes.starts[node + 1] - nodes.starts[node]):
+        if nodes.members[nodes.starts[node] + place] == rank:
+            return 1ULL << place % 64
+    return 0
+
+
+cdef uint64_t own_sources(const Communicator *comm) noexcept nogil:
+    return comm.stream.sources | bit_of(comm, comm.rank)
+
+
+cdef int check_sources(Operation *operation, int rank, uint64_t sources) noexcept nogil:
+    if sources & operation.comm.stream.failed_sources == 0:
+        return 0
+    return fail(
+        operation, TRANSFER_FAILURE,
+        "the data from rank %d may be spoiled by a GPU that has failed", rank,
+    )
 
 
 cdef void ask(Communicator *comm) noexcept nogil:
@@ -184,8 +198,9 @@ cdef void take_answer(Communicator *comm, int _rank, const Control *_control) no
 
 cdef void take_spoiled(Communicator *comm, int rank, const Control *control) noexcept nogil:
     cdef char text[TEXT_SIZE]
-    if comm.peers[rank].has_failed:
+    if comm.peers[rank].has_failed or not comm.is_on_stream:
         return
+    comm.stream.failed_sources |= bit_of(comm, rank)
     snprintf(
         text, TEXT_SIZE, "rank %d's GPU has failed, which may have spoiled data here: %.130s", rank,
         control.body.text,

@@ -79,6 +79,7 @@ cdef bint is_settled(Batch *batch) noexcept nogil:
         is_newest &= link[0].stream_name != batch.stream_name
         link = &link[0].older
     link[0] = batch.older
+    atomic_add(&batch.operation.context.busy_streams, -1)
     for index in range(batch.mapping_count):
         release_mapping(batch.mappings[index])
     free(batch.mappings)
@@ -218,6 +219,7 @@ cdef void leave_in_pass(void *argument) noexcept nogil:
         batch.operation.keep_alive, leaving.left.has_taken_owner = leaving.owner, True
         batch.older, comm.stream.batches = <Batch *>comm.stream.batches, batch
         comm.open_rendezvous += 1
+        atomic_add(&leaving.context.busy_streams, 1)
         submit_later(&batch.operation)
     else:
         atomic_add(&batch.operation.references, 1)

@@ -27,14 +27,17 @@ cdef struct PeerEvent:
 # Records an event on a stream of the operation's context, and fills in `name`, with no serial if it
 # cannot. A wait binds to an event's latest record. So the event is not recorded again until it has
 # had `acks` acknowledgements, or with none until it is released.
-cdef bint record_ipc_event(
+cdef bint record_interprocess_event(
     Operation *operation, gc_stream stream, int acks, IpcEventHandle *name) noexcept nogil
+# False while so many are out that a message should wait for its peers to give some back, and not
+# use up the pool.
+cdef bint has_spare_events(const Communicator *comm, bint for_acks) noexcept nogil
 # Once no peer will begin to wait for it. It clears the serial.
-cdef void release_ipc_event(IpcEventHandle *name) noexcept nogil
+cdef void release_interprocess_event(IpcEventHandle *name) noexcept nogil
 cdef void acknowledge_event(Communicator *comm, int rank, const IpcEventHandle *name) noexcept nogil
 
 # Any process's, this one's too. NULL if it cannot.
-cdef gc_event open_ipc_event(
+cdef gc_event open_interprocess_event(
     Context *context, const IpcEventHandle *name, bint *is_lasting=*) noexcept nogil
 # True once later work on the wait stream comes after the event. If that is NULL or cannot wait, the
 # host does, by asking the peer, and then this must be called again until it is true.

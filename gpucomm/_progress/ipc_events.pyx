@@ -25,6 +25,9 @@ from gpucomm._progress.wire cimport (
 cdef enum:
     MAX_EVENTS = 1000  # drivers have had a limit on interprocess events
     BUCKETS = 256
+    # For `has_spare_events`.
+    MAX_UNRELEASED = 128
+    MAX_UNACKNOWLEDGED = 64  # on one communicator
 
 
 # All last as long as the process, since peers keep them open.
@@ -49,6 +52,7 @@ cdef struct Answer:
 
 cdef IpcEvent *by_serial[MAX_EVENTS + 1]
 cdef uint64_t events_made = 0
+cdef int unreleased = 0
 cdef PeerEvent *asked_about = NULL
 
 
@@ -112,9 +116,10 @@ cdef void make_idle(IpcEvent *event) noexcept nogil:
     event.next, pools.idle = pools.idle, event
 
 
-cdef bint record_ipc_event(
+cdef bint record_interprocess_event(
     Operation *operation, gc_stream stream, int acks, IpcEventHandle *name,
 ) noexcept nogil:
+    global unreleased
     assert_held(&progress_lock)
     cdef Context *context = operation.context
     cdef StreamOrder order = place_in_stream(stream, context)
@@ -135,12 +140,22 @@ cdef bint record_ipc_event(
         return False
     event.name.stream, event.name.place, event.acks_due = order.stream, order.place, acks
     name[0] = event.name
+    unreleased += acks == 0
+    operation.comm.unacknowledged_events += acks != 0
     return True
 
 
-cdef void release_ipc_event(IpcEventHandle *name) noexcept nogil:
+cdef bint has_spare_events(const Communicator *comm, bint for_acks) noexcept nogil:
+    if for_acks:
+        return comm.unacknowledged_events < MAX_UNACKNOWLEDGED
+    return unreleased < MAX_UNRELEASED
+
+
+cdef void release_interprocess_event(IpcEventHandle *name) noexcept nogil:
+    global unreleased
     if name.serial:
         assert_held(&progress_lock)
+        unreleased -= 1
         make_idle(own_event(name.serial))
         name.serial = 0
 
@@ -152,11 +167,12 @@ cdef void acknowledge_event(
         notify(comm, rank, CONTROL_EVENT_ACK, 0, name.serial)
 
 
-cdef void take_ack(Communicator *_comm, int _rank, const Control *control) noexcept nogil:
+cdef void take_ack(Communicator *comm, int _rank, const Control *control) noexcept nogil:
     cdef IpcEvent *event = own_event(control.number)
     if event != NULL and event.acks_due:
         event.acks_due -= 1
         if event.acks_due == 0:
+            comm.unacknowledged_events -= 1
             make_idle(event)
 
 
@@ -198,7 +214,7 @@ cdef IpcEvent *find_or_import(
     return event
 
 
-cdef gc_event open_ipc_event(
+cdef gc_event open_interprocess_event(
     Context *context, const IpcEventHandle *name, bint *is_lasting=NULL,
 ) noexcept nogil:
     assert_held(&progress_lock)
@@ -222,7 +238,7 @@ cdef bint come_after(
         event.state = EVENT_PASSED
     if event.state == EVENT_UNSEEN:
         if wait_stream != NULL:
-            opened = open_ipc_event(wait_stream.context, &event.name, &is_lasting)
+            opened = open_interprocess_event(wait_stream.context, &event.name, &is_lasting)
         if opened != NULL and make_wait(wait_stream, opened):
             event.state = EVENT_AWAITED
             return True

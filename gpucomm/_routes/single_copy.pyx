@@ -8,8 +8,9 @@ from gpucomm._driver.context cimport DEVICE_STREAM
 from gpucomm._driver.table cimport Fault, gc_event, gc_stream
 from gpucomm._progress.api cimport (
     CONTROL_DONE_EVENT, CONTROL_READY_EVENT, FINISHED, MOVED, WAITING, Operation, StreamOrder,
-    WaitStream, acknowledge_event, is_complete, make_wait, open_ipc_event, order_of,
-    record_ipc_event, release_ipc_event, send_control, start_copy, take_wait_stream,
+    WaitStream, acknowledge_event, has_spare_events, is_complete, make_wait,
+    open_interprocess_event, order_of, record_interprocess_event, release_interprocess_event,
+    send_control, start_copy, take_wait_stream,
 )
 from gpucomm._routes.route cimport is_buffer_free
 from gpucomm._routes.table cimport refuse_after
@@ -27,7 +28,7 @@ cdef void send_ready_event(Transfer *transfer) noexcept nogil:
     cdef WaitStream *wait_stream = take_wait_stream(operation.context, NOWHERE, transfer.order)
     if (
         wait_stream != NULL and make_wait(wait_stream, transfer.ready_event.handle)
-        and record_ipc_event(operation, wait_stream.stream, 0, name)
+        and record_interprocess_event(operation, wait_stream.stream, 0, name)
     ):
         send_control(
             operation, &transfer.peer, CONTROL_READY_EVENT, 0, 0, name, sizeof(IpcEventHandle)
@@ -37,7 +38,10 @@ cdef void send_ready_event(Transfer *transfer) noexcept nogil:
 cdef bint send(Transfer *transfer) noexcept nogil:
     cdef IpcEventHandle *unacknowledged = &state_of(transfer).unacknowledged
     cdef Operation *operation = transfer.operation
-    if transfer.wants_ready_event and not transfer.is_ready:
+    if (
+        transfer.wants_ready_event and not transfer.is_ready
+        and (not transfer.may_hand_over or has_spare_events(operation.comm, False))
+    ):
         transfer.wants_ready_event = False
         send_ready_event(transfer)
     if unacknowledged.serial and (operation.done_event == NULL or transfer.is_finished):
@@ -47,7 +51,7 @@ cdef bint send(Transfer *transfer) noexcept nogil:
 
 
 cdef gc_stream stream_after_both_ends(Transfer *transfer) noexcept nogil:
-    """NULL if the host is to wait for them."""
+    """NULL if the host is to wait for them, or to ask again."""
     cdef SingleCopy *state = state_of(transfer)
     cdef Context *context = transfer.operation.context
     cdef const IpcEventHandle *name = &transfer.peer_ready_event
@@ -57,8 +61,10 @@ cdef gc_stream stream_after_both_ends(Transfer *transfer) noexcept nogil:
         return NULL
     if state.waits_on_host or not (transfer.is_ready or name.serial):
         return NULL
+    if transfer.may_hand_over and not has_spare_events(transfer.operation.comm, True):
+        return NULL
     state.waits_on_host = True
-    if not transfer.is_ready and (sender_event := open_ipc_event(context, name)) == NULL:
+    if not transfer.is_ready and (sender_event := open_interprocess_event(context, name)) == NULL:
         return NULL
     wait_stream = take_wait_stream(
         context, NOWHERE if is_buffer_free(transfer) else transfer.order,
@@ -91,7 +97,7 @@ cdef int receive_from(
     transfer.is_queued, transfer.role, transfer.stream = True, DEVICE_STREAM, stream
     if (
         transfer.is_peer_in_stream and stream != NULL
-        and record_ipc_event(operation, stream, 1, &name)
+        and record_interprocess_event(operation, stream, 1, &name)
     ):
         send_control(
             operation, &transfer.peer, CONTROL_DONE_EVENT, 0, 0, &name, sizeof(IpcEventHandle)
@@ -103,7 +109,7 @@ cdef bint on_control(Transfer *transfer, const Control *control) noexcept nogil:
     cdef Operation *operation = transfer.operation
     if control.kind == CONTROL_DONE_EVENT and transfer.is_sending:
         state_of(transfer).unacknowledged = control.body.event
-        operation.done_event = open_ipc_event(operation.context, &control.body.event)
+        operation.done_event = open_interprocess_event(operation.context, &control.body.event)
         atomic_store(&operation.has_done_event, operation.done_event != NULL)
     elif control.kind == CONTROL_READY_EVENT:
         transfer.peer_ready_event = control.body.event
@@ -111,5 +117,5 @@ cdef bint on_control(Transfer *transfer, const Control *control) noexcept nogil:
 
 
 cdef bint release_single_copy(Transfer *transfer) noexcept nogil:
-    release_ipc_event(&state_of(transfer).ready_event)
+    release_interprocess_event(&state_of(transfer).ready_event)
     return True

@@ -11,10 +11,12 @@ from typing import Any
 
 from gpucomm._base.errors import (
     DriverError,
+    DriverUnavailableError,
     ExporterGoneError,
     RevokedHandleError,
     SharingError,
 )
+from gpucomm._driver.table import fork_problem
 from gpucomm._sharing import background, connection, layout, tree, wire
 from gpucomm._sharing.attachment import Attachment, finish_work
 from gpucomm._sharing.view import SharedView
@@ -86,6 +88,8 @@ class Lease:
             layout.check_fit(placement, attachment.size)
 
     def _explain(self, error: DriverError) -> None:
+        if problem := fork_problem():
+            raise DriverUnavailableError(problem) from error
         if not self.connection.is_alive():
             raise connection.ConnectionLost from None
         if not self.exporter_alive():

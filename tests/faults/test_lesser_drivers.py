@@ -63,8 +63,17 @@ def works_without(comm, lacking):
     assert ("no kernels" in fallbacks()) == ("kernels" in lacking)
     np.testing.assert_array_equal(comm.sendrecv(sent, peer).to_numpy(), pattern(LARGE, peer))
 
-    swap(comm, Buffer(LARGE, "vmm", seed=comm.rank), from_vmm := Buffer(LARGE))
-    from_vmm.check_seed(peer)
+    queued = comm.Dup_on_stream(stream)
+    queued.Sendrecv(sent[:8], peer, 0, received[:8], peer, 0)
+    queued.Bcast(received[:8], 1)
+    stream.synchronize()
+    np.testing.assert_array_equal(received[:8].to_numpy(), pattern(LARGE, 0)[:8])
+
+    cuda.use_device()
+    in_vmm = gpucomm.DeviceArray._wrap(cuda.Pieces(1).address, (LARGE,), None, "u1", 0, False, None)
+    in_vmm[...] = pattern(LARGE, comm.rank)
+    comm.Sendrecv(in_vmm, peer, 0, received, peer, 0)
+    np.testing.assert_array_equal(received.to_numpy(), pattern(LARGE, peer))
     assert ("this driver cannot export VMM memory" in fallbacks()) == ("vmm" in lacking)
 
     with pytest.raises(gpucomm.UnsupportedError, match="no interprocess events"):

@@ -192,7 +192,7 @@ def test_a_broken_sender(comm, random, count):
         rts, impostor = Rts.from_buffer_copy(genuine), Impostor(duplicate)
         rts.sender, rts.key = origin, any_key(random, genuine.key)
         rts.size = random.choice(NUMBERS) if random.random() < 0.3 else SIZE
-        rts.ready, rts.in_stream = random.choices((0, 0, 1, -1), k=2)
+        rts.ready, rts.is_in_stream, rts.may_hand_over = random.choices((0, 0, 1, -1), k=3)
         if random.random() < 0.05:
             ctypes.memset(rts.failure, 0xFF, len(rts.failure))
         finished = comm.Irecv(bytearray(), 0)

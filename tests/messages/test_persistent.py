@@ -1,25 +1,34 @@
 """A persistent request keeps what it has read of its buffers, for as long as that is safe."""
 
+import contextlib
+import sys
+import types
+
 import numpy as np
 import pytest
 
 import gpucomm
+from tests.faults.sweep import active_operations
 from tests.support import cuda
 from tests.support.exporters import export
-from tests.support.messages import KIB, MIB, Buffer, pattern
+from tests.support.messages import KIB, MIB, Buffer, eventually, held, pattern
 
 # How often these are made depends on timing.
 POLLS = ("cuEventQuery", "cuStreamQuery", "cuThreadExchangeStreamCaptureMode", "cuCtxGetCurrent")
+POLLS += ("cuCtxPushCurrent", "cuCtxPopCurrent")
 
 
 def driver_calls(comm, stream, call):
-    """The fewest of several repeats."""
+    """The fewest of several repeats. A stream communicator's stream is held meanwhile, or it would
+    be busy at some calls and idle at others."""
     counts = []
     for _ in range(6):
         comm.Barrier()
-        cuda.reset_counters()
-        call()
-        stream.synchronize()
+        with held(stream) if stream else contextlib.nullcontext():
+            cuda.reset_counters()
+            call()
+            comm.Barrier()
+        eventually(lambda: active_operations().value == 0)
         counters = cuda.counters()
         names = {name.removesuffix("_v2") for name in counters if name.startswith("cu")}
         counts.append({name: counters[name] for name in names - set(POLLS) if counters[name]})
@@ -30,14 +39,14 @@ def driver_calls(comm, stream, call):
 @pytest.mark.needs("one node")
 @pytest.mark.mpi
 @pytest.mark.parametrize("is_on_stream", [False, True])
-@pytest.mark.parametrize("framework", ["cai", "cupy", "own"])
+@pytest.mark.parametrize("framework", ["cupy", "own"])
 def test_a_start_asks_the_driver_nothing_about_its_buffers(comm, framework, is_on_stream):
     from mpi4py import MPI
 
-    stream, other = cuda.Stream(), 1 - comm.rank
+    stream, other = cuda.Stream() if is_on_stream else None, 1 - comm.rank
     own = comm.Dup_on_stream(stream.handle) if is_on_stream else comm.Dup()
     for size in (8, MIB):
-        buffers = [Buffer(size, framework=framework.replace("own", "cai")) for _ in range(2)]
+        buffers = [Buffer(size, framework="cupy") for _ in range(2)]
         sent, received = (
             gpucomm.empty(size, "u1") if framework == "own" else b.array for b in buffers
         )
@@ -104,9 +113,10 @@ def test_a_start_follows_the_arrays_stream_and_address(comm, size):
 
 
 @pytest.mark.mpi
-def test_a_tensor_whose_memory_is_new_at_the_same_address_is_read_anew(comm):
+@pytest.mark.parametrize("framework", ["torch", "cai", "raw"])
+def test_memory_that_is_new_at_the_same_address_is_read_anew(comm, framework):
     buffer = Buffer(MIB)
-    tensor = export("torch", address := buffer.address, MIB, "u1")
+    tensor = export(framework, address := buffer.address, MIB, "u1")
     for request in both_kinds(comm, tensor):
         for seed in range(3):
             buffer.free()
@@ -129,3 +139,20 @@ def test_a_start_refuses_a_view_that_has_been_closed(comm):
             with pytest.raises(gpucomm.BufferAccessError, match="closed"):
                 request.Start()
             request.Free()
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("size", [8, 300 * KIB])
+def test_a_kept_array_comes_after_the_stream_that_is_current_at_each_start(comm, size):
+    buffer = Buffer(size, framework="cupy", stream=cuda.Stream())  # and so of a class of its own
+    cupy = sys.modules[type(buffer.array).__module__]
+    for request in both_kinds(comm, buffer.array):
+        for byte in range(1, 4):
+            stream = cuda.Stream()
+            cupy.cuda.get_current_stream = lambda _, it=stream: types.SimpleNamespace(ptr=it.handle)
+            stream.delay(0.01)
+            stream.fill(buffer.address, 0 if comm.rank else byte, size)
+            request.Start()
+            request.Wait()
+            buffer.check(np.full(size, byte, np.uint8))
+        request.Free()

@@ -81,7 +81,8 @@ def test_the_methods_keep_mpi4pys_parameters_and_documentation():
     after = descriptions()
     assert MPI.Comm.Send is not send
     assert {key: after[key] for key in before} == before
-    assert {name for _, name in set(after) - set(before)} == {"plain", "nosync", "on_stream"}
+    added = {name for _, name in set(after) - set(before)}
+    assert added == {"plain", "nosync", "on_stream", "Dup_on_stream"}
 
 
 @pytest.mark.skipif(not (ROOT / "ci").exists(), reason="this copy of the source has no ci/")

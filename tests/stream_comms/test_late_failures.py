@@ -1,11 +1,13 @@
 """A failure after a stream communicator's call has returned is raised wherever it spoils data."""
 
+import contextlib
 import time
 
 import pytest
 
 import gpucomm
 from gpucomm._cli.launch import run_ranks
+from tests.faults.sweep import active_operations
 from tests.messages.test_late_failures import ILLEGAL_ADDRESS, LATE, raises_late_failure
 from tests.stream_comms.queued import SIZES, Queue
 from tests.support import cuda
@@ -61,6 +63,33 @@ def test_the_call_after_a_synchronisation_raises_once(comm, calls, size):
             queue.comm.Send(b"", MPI.PROC_NULL)
     plain.Barrier()
     assert queue.comm.allgather(comm.rank) == [0, 1, 2]
+
+
+@pytest.mark.mpi(fresh=True)
+@pytest.mark.parametrize("size", SIZES[::2])
+def test_what_was_sent_before_a_failure_cannot_be_received_after_it(comm, size):
+    from mpi4py import MPI
+
+    queue, plain = Queue(comm), unintercepted(comm)
+    array = queue.array(size)
+    if comm.rank == 0:
+        with queue.stream.hold():
+            requests = [queue.comm.Isend(array, 1) for _ in range(3)]
+            queue.comm.Bcast(array)
+            cuda.inject_fault("cuStreamQuery", ILLEGAL_ADDRESS, 1)
+            cuda.raw("cuStreamQuery", queue.stream.handle)
+    else:
+        queue.comm.Bcast(array)
+        eventually(lambda: raises_late_failure(queue.comm.Send, b"", MPI.PROC_NULL))
+        for _ in range(3):
+            with pytest.raises(gpucomm.TransferError, match="rank 0"):
+                queue.comm.Recv(array, 0)
+    plain.Barrier()
+    if comm.rank == 0:
+        with contextlib.suppress(gpucomm.GpucommError):
+            MPI.Request.Waitall(requests)
+        eventually(lambda: active_operations().value == 0)
+        assert raises_late_failure(queue.comm.Send, b"", MPI.PROC_NULL)
 
 
 def leave_work_queued(comm, is_faulty):

@@ -9,7 +9,7 @@ import gpucomm
 from tests.stream_comms.queued import NO_DELAY, SIZES, STALE, Queue
 from tests.stream_comms.test_running_ahead import call_in_form, collectives, exchanges
 from tests.support import cuda
-from tests.support.environment import TWO_NODES
+from tests.support.environment import TWO_NODES, has
 from tests.support.exporters import export
 from tests.support.messages import KIB, MIB, NO_OVERRUN, RTS_SIZE, Buffer, held, pattern
 
@@ -24,6 +24,7 @@ def test_host_and_device_messages_of_any_size_keep_their_order(comm):
     random = np.random.default_rng(18)
     sizes = random.choice([0, 1, 8, RTS_SIZE - 1, RTS_SIZE, 16 * KIB, 100 * KIB], 80).tolist()
     kinds = random.choice(["host", "device", "pool"], (80, 2)).tolist()
+    source = MPI.ANY_SOURCE if has("one node") else 0  # MPICH can lose a message between nodes
     with Queue(comm) as queue:
         buffers = [
             Buffer(size + 5 * comm.rank, kind[comm.rank], seed=None if comm.rank else seed)
@@ -40,9 +41,9 @@ def test_host_and_device_messages_of_any_size_keep_their_order(comm):
                 queue.comm.Probe(status=status)
                 assert (status.tag, status.count) == (tag, sizes[tag])
             if tag % 2:
-                queue.comm.Recv(buffer.array, status=status)
+                queue.comm.Recv(buffer.array, source, status=status)
             else:
-                queue.comm.Irecv(buffer.array).Wait(status)
+                queue.comm.Irecv(buffer.array, source).Wait(status)
             assert (status.source, status.tag, status.count) == (0, tag, sizes[tag])
         queue.stream.synchronize()
         for seed, buffer in enumerate(buffers):

@@ -26,7 +26,7 @@ def exchanges(queue, sent, received):
         return [comm.Irecv(received, left), send(sent, right)]
 
     def blocking():
-        request = comm.Irecv(received, MPI.ANY_SOURCE)
+        request = comm.Irecv(received, left)
         comm.Send(sent, right)
         request.Wait(MPI.Status())
 
@@ -208,6 +208,43 @@ def test_a_hundred_solver_steps_queue_up(comm, size):
                 solver_step(queue, edge, halo, total)
                 queue.expect(halo, 2 * step + queue.left)
                 queue.expect(total, 2 * step)
+
+
+@pytest.mark.mpi(env=NO_DELAY, timeout=120)
+@pytest.mark.emulator  # a real driver holds the host back once its own queue is full
+@pytest.mark.parametrize("size", [8, 70_000])
+def test_more_messages_at_once_than_there_are_interprocess_events(comm, size):
+    from mpi4py import MPI
+
+    with Queue(comm) as queue:
+        array = queue.array(size)
+        with queue.ahead():
+            queue.fill(array, 1 + queue.rank)
+            start = queue.comm.Irecv if queue.rank else queue.comm.Isend
+            requests = [start(array, queue.left) for _ in range(1500)]
+            MPI.Request.Waitall(requests)
+            queue.expect(array, 1)
+        assert not gpucomm.stats()["fallbacks"]
+
+
+@pytest.mark.mpi(env=NO_DELAY, fresh=True)
+def test_a_ring_that_larger_sends_have_divided_serves_smaller_ones(comm):
+    with Queue(comm) as queue:
+        large, small = queue.array(64 * KIB), queue.array(8)
+        call = queue.comm.Recv if queue.rank else queue.comm.Send
+        for _ in range(0 if queue.rank else 256):
+            call(large, queue.left, 1)
+        comm.Barrier()
+        for _ in range(255 if queue.rank else 0):
+            call(large, queue.left, 1)
+        queue.stream.synchronize()
+        queue.comm.Ssend(small, 1, 3) if queue.rank == 0 else call(small, 0, 3)  # after the slots
+        with queue.ahead():
+            queue.fill(small, 1 + queue.rank)
+            call(small, queue.left, 2)
+            queue.expect(small, 1)
+        if queue.rank:
+            call(large, queue.left, 1)
 
 
 def holdings():

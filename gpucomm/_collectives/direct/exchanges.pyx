@@ -26,8 +26,9 @@ from gpucomm._memory.api cimport POOL_MEDIUM, POOL_SMALL, IpcHandle, stock_pool
 from gpucomm._mpi.collectives cimport REDUCE_SCATTER, kind_name
 from gpucomm._mpi.table cimport STANDARD, Handle, Status, mpi, post_receive, post_send
 from gpucomm._progress.api cimport (
-    TEXT_SIZE, TRANSFER_FAILURE, IpcEventHandle, check_mpi, drop_routes, fail, has_failed,
-    is_complete, note_peers_gpu, own_sources, release_ipc_event, request_is_over, shares_gpu,
+    TEXT_SIZE, TRANSFER_FAILURE, IpcEventHandle, check_mpi, check_sources, drop_routes, fail,
+    has_failed, is_complete, note_peers_gpu, own_sources, release_interprocess_event,
+    request_is_over, shares_gpu,
 )
 from gpucomm._routes.api cimport maps_vmm
 
@@ -167,9 +168,10 @@ cdef void count_unable(const Meeting *meeting, int rank) noexcept nogil:
         count_fallback(NOT_EXPORTABLE, text)
 
 
-cdef void read_opening(Meeting *meeting, const Member *member) noexcept nogil:
+cdef void read_opening(Operation *operation, Meeting *meeting, const Member *member) noexcept nogil:
     note_peers_gpu(meeting.plan.comm, member.rank, member.heard.gpu, meeting.context)
     meeting.plan.handover.sources |= member.heard.sources
+    check_sources(operation, member.rank, member.heard.sources)
     if member.heard.readiness == UNABLE and meeting.own.readiness == ABLE:
         count_unable(meeting, member.rank)
 
@@ -222,6 +224,6 @@ cdef bint end_meeting(Operation *operation, Meeting *meeting) noexcept nogil:
         count_direct_call()
     meeting.plan.mapped, meeting.plan.ways, meeting.plan.way_count = NULL, NULL, 0
     release_buffers(meeting)
-    release_ipc_event(&meeting.own.ready_event)
+    release_interprocess_event(&meeting.own.ready_event)
     free(meeting)
     return True

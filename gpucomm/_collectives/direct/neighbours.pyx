@@ -59,7 +59,7 @@ cdef void advance_pair(Operation *operation, Meeting *meeting, int index) noexce
     cdef Member *member = &meeting.members[index]
     cdef Ways *ways = &meeting.ways[index]
     if member.phase == OPENING and has_heard(operation, member):
-        read_opening(meeting, member)
+        read_opening(operation, meeting, member)
         if member.heard.readiness == meeting.own.readiness == ABLE:
             member.phase, member.is_direct, member.may_have_mapped = MAPPING, True, True
             check_ranges(operation, meeting, member)

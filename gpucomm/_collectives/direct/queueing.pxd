@@ -15,7 +15,7 @@ cdef bint stop_queueing(Operation *operation, Plan *plan) noexcept nogil
 # After the last step. Once true, the operation may finish.
 cdef bint end_queueing(Operation *operation, Plan *plan) noexcept nogil
 
-# Names an event after what is queued, or else waits for that. `acks` is `record_ipc_event`'s.
+# Names an event after what is queued, or else waits for that.
 cdef bint mark_for_peers(
     Operation *operation, Plan *plan, int acks, IpcEventHandle *name, Drain *drain) noexcept nogil
 # Later steps then come after the event in the member's Opening, or in its Outcome.

@@ -15,7 +15,7 @@ from gpucomm._memory.api cimport Mapping, release_requested_mapping
 from gpucomm._progress.api cimport (
     Handover, PeerEvent, StreamOrder, WaitStream, acknowledge_event, come_after, fail_with,
     has_failed, is_complete, is_handed_over, make_wait, mark_end, note_queued_work,
-    record_ipc_event, release_event, report_if_broken, take_wait_stream,
+    record_interprocess_event, release_event, report_if_broken, take_wait_stream,
 )
 
 
@@ -80,7 +80,7 @@ cdef bint mark_for_peers(
 ) noexcept nogil:
     cdef bint has_events = not atomic_load(&plan.comm.lacks_ipc_events)
     if plan.wait_stream != NULL and has_events and not drain.has_begun:
-        if record_ipc_event(operation, plan.wait_stream.stream, acks, name):
+        if record_interprocess_event(operation, plan.wait_stream.stream, acks, name):
             return True
     return is_drained(operation, plan, drain)
 

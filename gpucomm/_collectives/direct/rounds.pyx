@@ -63,7 +63,7 @@ cdef bint read_openings(Operation *operation, Meeting *meeting) noexcept nogil:
     plan.is_all_on_host = is_everyone(plan)
     for index in range(meeting.count):
         member = &meeting.members[index]
-        read_opening(meeting, member)
+        read_opening(operation, meeting, member)
         all_match &= arguments_match(operation, meeting, member)
         balance += member.heard.balance
         all_able &= member.heard.readiness == ABLE
