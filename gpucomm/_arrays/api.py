@@ -8,8 +8,8 @@ from gpucomm._arrays.description import (
     describe_memory,
     element_of,
 )
-from gpucomm._arrays.device_array import DeviceArray, empty, to_device
-from gpucomm._arrays.protocols import inspect
+from gpucomm._arrays.device_array import DeviceArray, empty, empty_in_order, to_device
+from gpucomm._arrays.protocols import inspect, inspect_message
 
 __all__ = [
     "Description",
@@ -19,7 +19,9 @@ __all__ = [
     "describe_memory",
     "element_of",
     "empty",
+    "empty_in_order",
     "frameworks",
     "inspect",
+    "inspect_message",
     "to_device",
 ]

@@ -176,8 +176,19 @@ class DeviceArray(Described):
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise BufferTypeError("a DeviceArray is not on the host: call its to_numpy()")
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a DeviceArray cannot be pickled or copied: use its to_numpy()")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, through the host. It arrives on the current device."""
+        this, host = self._open, self.to_numpy()
+        is_fortran = this.f_contiguous and not this.c_contiguous
+        # A name stands for the types that NumPy lacks, whether or not ml_dtypes is loaded.
+        dtype = this.element.name if this.element.name.isidentifier() else this.dtype
+        content = (host.T if is_fortran else host).reshape(-1).view(np.uint8)
+        return _from_bytes, (content, this.shape, dtype, is_fortran)
+
+    def __deepcopy__(self, memo: object = None) -> DeviceArray:
+        return _from_bytes(*DeviceArray.__reduce__(self)[1], device=self.device)
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         this = self._description
@@ -265,4 +276,32 @@ def to_device(host_array: ArrayLike, *, device: int | None = None) -> DeviceArra
     host = _host_array(host_array)
     array = empty(host.shape, host.dtype, device=device)
     array[...] = host
+    return array
+
+
+def empty_in_order(
+    shape: Sequence[int], dtype: DTypeLike, is_fortran: bool, device: int | None = None
+) -> DeviceArray:
+    array = empty(shape[::-1] if is_fortran else shape, dtype, device=device)
+    if not is_fortran:
+        return array
+    this = array._open
+    return DeviceArray._wrap(
+        this.address, shape, this.strides[::-1], dtype, array.device, False, this.owner
+    )
+
+
+def _from_bytes(
+    content: NDArray[np.uint8],
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    is_fortran: bool,
+    *,
+    device: int | None = None,
+) -> DeviceArray:
+    """Pickles name this function."""
+    array = empty_in_order(shape, dtype, is_fortran, device)
+    if content.nbytes != array.nbytes:
+        raise BufferTypeError("the pickle of a DeviceArray has the wrong number of bytes")
+    allocation.upload(array.address, content.ctypes.data, content.nbytes)
     return array

@@ -1,6 +1,6 @@
 cimport cython
 
-from gpucomm._collectives.plan cimport Plan
+from gpucomm._collectives.plan cimport Plan, Reduction
 from gpucomm._message.blocks cimport Argument
 from gpucomm._mpi.collectives cimport Kind
 from gpucomm._p2p.api cimport CommView
@@ -40,3 +40,7 @@ cdef CollectiveCall plan_call(
 # For a start of a persistent request, from a plan that is never run, and without a driver call.
 # None if the buffers must be read anew.
 cdef CollectiveCall plan_again(CollectiveCall first, sendbuf, recvbuf)
+
+# For Reduce_local.
+cdef int read_reduction(Reduction *reduction, op, Argument sent, Argument received) except -1
+cdef int choose_arithmetic(Reduction *reduction, op) except -1

@@ -2,6 +2,8 @@ from typing import final
 
 from gpucomm._mpi.collectives import KINDS as KINDS
 
+ROLES: dict[str, tuple[str, str]]
+
 @final
 class CollectiveCall: ...
 

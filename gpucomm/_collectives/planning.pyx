@@ -61,7 +61,7 @@ cdef struct Role:
 
 
 # Each collective's send buffer and receive buffer.
-cdef dict ROLES = {
+ROLES = {
     "Bcast": ("root one", "others one"),
     "Gather": ("one", "root ranks"),
     "Gatherv": ("one", "root ranks v"),

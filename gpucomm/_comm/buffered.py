@@ -12,8 +12,8 @@ from mpi4py import MPI
 
 from gpucomm._arrays.api import inspect
 from gpucomm._comm.guards import holds_device_memory
-from gpucomm._comm.handles import comm_view_of
-from gpucomm._p2p.api import open_states
+from gpucomm._comm.handles import state_of
+from gpucomm._p2p.api import CommView, open_states
 
 
 class _HostCopy(np.ndarray[Any, Any]):
@@ -40,9 +40,11 @@ def around(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(*arguments[:owners], *buffers, **named)
 
     def after_sends(*owner: Any) -> Any:
-        is_own = owner and isinstance(owner[0], MPI.Comm)
-        for state in [comm_view_of(owner[0]).state] if is_own else open_states():
-            state.flush()
+        if not owner or not isinstance(owner[0], MPI.Comm):
+            for state in open_states():
+                state.flush()
+        elif isinstance(comm_view := state_of(owner[0]), CommView):
+            comm_view.state.flush()
         result = original(*owner)
         return result.device_array if isinstance(result, _HostCopy) else result
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -6,6 +6,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def entry(
     function: _Function, *, like: Callable[..., Any] | None = None, is_watched: bool = False
 ) -> _Function: ...
+def buffer_entry(
+    function: Callable[..., Any],
+    original: Callable[..., Any],
+    buffers: Iterable[str],
+    open_work: dict[Any, Any] | None = None,
+) -> Callable[..., Any]: ...
 def comm_entry(
     owner: type,
     original: _Function,

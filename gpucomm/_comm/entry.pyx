@@ -9,6 +9,7 @@ from libc.string cimport memset
 
 from gpucomm._base.signals cimport hold_signals, release_signals
 from gpucomm._base.threads cimport monotonic_seconds
+from gpucomm._comm.guards cimport is_plainly_on_host
 from gpucomm._comm.handles cimport find_state
 from gpucomm._mpi.internals cimport comm_fields, is_null
 from gpucomm._p2p.api cimport (
@@ -49,6 +50,9 @@ cdef class Entry:
     cdef bytes watched_name  # None unless it can block where no operation shows it
     # Only for a communicator's method, whose `function` is for a wrapped handle.
     cdef object owner, original, if_host_only, if_plain
+    # Only for a method that is mpi4py's own unless it meets device memory.
+    cdef unsigned buffer_places  # one bit for each
+    cdef dict open_work  # it is not mpi4py's own while this has entries
     cdef dict __dict__
     cdef object __weakref__
 
@@ -110,6 +114,7 @@ cdef extern from *:
     int begin_watch_unraised "unchecked"(
         int (*)(Watch, const char *, object, CommView) except -1, Watch, const char *, object,
         CommView) noexcept
+    int is_plainly_on_host_unraised "unchecked"(bint (*)(object) except -1, object) noexcept
 
 
 cdef inline PyObject *enter(
@@ -170,6 +175,20 @@ cdef PyObject *call_by_handle(
     return call_with_state(<Entry>callable, <object>state, is_plain, arguments, count, names)
 
 
+cdef PyObject *call_by_buffers(
+    PyObject *callable, PyObject *const *arguments, size_t count, PyObject *names,
+) noexcept:
+    cdef Py_ssize_t place, positional = PyVectorcall_NARGS(count)
+    cdef unsigned places = (<Entry>callable).buffer_places
+    cdef int is_plain = not (<Entry>callable).open_work
+    for place in range(positional + (0 if names == NULL else len(<tuple>names))):
+        if is_plain > 0 and (places >> min(place, 31) & 1 if place < positional else places != 0):
+            is_plain = is_plainly_on_host_unraised(is_plainly_on_host, <object>arguments[place])
+    if is_plain > 0:
+        return PyObject_Vectorcall(<PyObject *>(<Entry>callable).original, arguments, count, names)
+    return NULL if is_plain < 0 else call(callable, arguments, count, names)
+
+
 cdef Entry new_entry(vectorcallfunc vectorcall, function, model, bint is_watched):
     cdef Entry made = Entry.__new__(Entry)
     made.vectorcall, made.function = vectorcall, function
@@ -181,6 +200,17 @@ def entry(function, *, like=None, bint is_watched=False):
     """The function as a public call, with the name and signature of `like`. To be watched, it must
     take a communicator first."""
     return new_entry(call, function, function if like is None else like, is_watched)
+
+
+def buffer_entry(function, original, buffers, dict open_work=None):
+    """What replaces a method whose parameters with these names take buffers. While all are plainly
+    on the host, and `open_work` is empty, a call goes straight to the original."""
+    cdef Entry made = new_entry(call_by_buffers, function, original, False)
+    code = original.__code__
+    parameters = code.co_varnames[:code.co_argcount]
+    made.buffer_places = sum([1 << parameters.index(name) for name in buffers])
+    made.original, made.open_work = original, open_work
+    return made
 
 
 def comm_entry(

@@ -27,9 +27,14 @@ cdef bint hand_over(spec) except -1:
     return True
 
 
-def guarded(original, *, parameter=None, why=None):
+def is_refused(spec) -> bool:
+    """Whether it is device memory that MPI cannot be given."""
+    return holds_device_memory(spec) and not hand_over(spec)
+
+
+def guarded(original, *, parameter=None):
     """mpi4py's method or function. `parameter` is the position and the keyword of its one buffer,
-    if the other arguments may be any object. `why` ends the error's text, from the first."""
+    if the other arguments may be any object."""
     owner, _, name = original.__qualname__.rpartition(".")
     cdef bint is_persistent = name.endswith("_init")  # no start would wait for the stream
 
@@ -43,8 +48,8 @@ def guarded(original, *, parameter=None, why=None):
                 continue
             if is_persistent or not hand_over(spec):
                 raise UnsupportedError(
-                    f"{title(owner, name, arguments)} does not take device buffers"
-                    + ("; pass a host copy" if why is None else why(arguments[0]))
+                    f"{title(owner, name, arguments)} does not take device buffers; pass a host "
+                    "copy"
                 )
         return original(*arguments, **keywords)
 
@@ -94,6 +99,21 @@ cdef list blocks_of(object spec):
             offset = 0 if displacement is None else PyNumber_Index(displacement) * unit
             blocks.append((datatype, offset, 1 if count is None else PyNumber_Index(count)))
     return blocks
+
+
+cdef bint is_plainly_on_host(object spec) except -1:
+    cdef Description array
+    if type(spec) is list or type(spec) is tuple:
+        if len(spec) < 2:
+            return False
+        last = spec[len(spec) - 1]
+        if not (type(last) is str or isinstance(last, Datatype) and not facts_of(last).is_derived):
+            return False
+        spec = spec[0]
+    if spec is None or type(spec) is int:
+        return True
+    array = find_array(spec, ONLY_LOOKING)
+    return array is not None and not is_on_device(&array.memory)
 
 
 def holds_device_memory(spec) -> bool:

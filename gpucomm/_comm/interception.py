@@ -8,8 +8,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._comm import agreement, buffered, constructors, matched, methods, persistent, request
+from gpucomm._comm import buffered, constructors, matched, methods, persistent, request
 from gpucomm._comm.collectives import Collectives
+from gpucomm._comm.copied import communicators, files, local, windows
 from gpucomm._comm.entry import comm_entry, entry
 from gpucomm._comm.guards import guarded
 from gpucomm._comm.methods import Policy
@@ -35,6 +36,12 @@ _BARRIERS: dict[str, Method] = {
     "Ibarrier": constructors.start_barrier,
     "Barrier_init": constructors.after_idups,
 }
+_ON_COPIES: dict[object, Callable[[Method], Method]] = {
+    MPI.File: files.method,
+    MPI.Win: windows.method,
+    MPI.Datatype: local.method,
+    MPI.Op: local.method,
+}
 # Where the calls on objects take a buffer for the pickle: its position and its keyword.
 _PICKLE_BUFFERS = {"recv": (1, "buf"), "irecv": (1, "buf"), "sendrecv": (4, "recvbuf")}
 
@@ -52,18 +59,6 @@ def takes_buffer(method: Method) -> bool:
     return any("buf" in note.lower() and not note.startswith("Callable") for note in notes)
 
 
-def _why_host_only(comm: MPI.Comm) -> str:
-    if isinstance(comm, MPI.Intercomm):
-        return "; pass a host copy, or use the communicator that Merge gives"
-    if agreement.mpi_is_running() and MPI.Query_thread() != MPI.THREAD_MULTIPLE:
-        return f" here: {agreement.THREAD_ADVICE}"
-    return " on a communicator that is not wrapped: call gpucomm.wrap on it, on every rank"
-
-
-def _why_plain(_comm: MPI.Comm) -> str:
-    return " on a view from plain(), whose collectives are MPI's own; pass a host copy"
-
-
 def _put(owner: object, name: str, function: Method) -> None:
     member = vars(owner).get(name)
     if name.startswith("__"):
@@ -74,13 +69,14 @@ def _put(owner: object, name: str, function: Method) -> None:
         replace(owner, name, entry(function, like=member))
 
 
-def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Method:
-    def unless_on_device(why: Callable[[MPI.Comm], str] | None) -> Method:
-        if policy is not Policy.OBJECTS:
-            return guarded(original, why=why)
+def _without_wrapping(name: str, original: Method, policy: Policy) -> Method:
+    if policy is Policy.OBJECTS:
         parameter = _PICKLE_BUFFERS.get(name)
-        return original if parameter is None else guarded(original, parameter=parameter, why=why)
+        return original if parameter is None else guarded(original, parameter=parameter)
+    return buffered.around(original) if "_buffer" in name else communicators.method(original)
 
+
+def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Method:
     if_wrapped: Method
     if_host_only: Method
     if_plain: Method | None = None
@@ -92,12 +88,12 @@ def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Met
         if_wrapped = partial(_BARRIERS[name], original) if name in _BARRIERS else original
         if_host_only = original
     elif policy is Policy.HOST_ONLY:
-        if_wrapped = if_host_only = unless_on_device(None)
+        if_wrapped = if_host_only = guarded(original)
     else:
         if_wrapped = _MESSAGES.get(name) or _COLLECTIVES.get(name) or buffered.around(original)
-        if_host_only = unless_on_device(_why_host_only)
+        if_host_only = _without_wrapping(name, original, policy)
         if name in _COLLECTIVES:
-            if_plain = partial(constructors.after_idups, unless_on_device(_why_plain))
+            if_plain = partial(constructors.after_idups, if_host_only)
     return comm_entry(
         kind,
         original,
@@ -134,8 +130,14 @@ def _from_handle(original: Method, cls: type, /, *arguments: Any, **keywords: An
 def _intercept(owner: object, table: Mapping[str, Policy], ours: Mapping[str, Method]) -> None:
     for name, original in own_methods(owner):
         policy = table.get(name, Policy.HOST_ONLY if takes_buffer(original) else Policy.UNCHANGED)
-        if policy is Policy.HOST_ONLY:
+        if owner is MPI.Win and name == "Create":
+            _put(owner, name, partial(windows.create, original))
+        elif policy in (Policy.HOST_ONLY, Policy.WINDOW, Policy.OWN_MEMORY):
             _put(owner, name, guarded(original))
+        elif owner is MPI.Win and policy is Policy.ENDS_COPIED:
+            replace(owner, name, windows.completing_method(original))
+        elif policy in (Policy.COPIED, Policy.KERNEL, Policy.ENDS_COPIED):
+            replace(owner, name, _ON_COPIES[owner](original))
         elif policy is Policy.CONVERTS:
             _put(owner, name, partial(_from_handle, original))
         elif policy is Policy.DEVICE and name not in ours:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from gpucomm._comm.copied import communicators
 from gpucomm._comm.guards import guarded
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep, kept_by
@@ -66,7 +67,7 @@ def _opened(message: object) -> Match | None:
 
 def _receiving(name: str, receive: Callable[..., Any]) -> Callable[..., Any]:
     original = getattr(originals.Message, name)
-    unless_on_device = guarded(original)
+    unless_on_device = guarded(original) if name.islower() else communicators.method(original)
 
     def method(self: MPI.Message, *arguments: Any, **keywords: Any) -> Any:
         if (matched := _matched(self)) is None:

@@ -8,9 +8,14 @@ import enum
 class Policy(enum.Enum):
     DEVICE = "Takes device buffers"
     OBJECTS = "Carries device arrays inside objects, out of band"
+    COPIED = "Takes device buffers, through a copy on the host"
+    KERNEL = "Takes device buffers: by a kernel where one applies, and else through the host"
+    ENDS_COPIED = "Completes the calls that were made with device buffers"
+    WINDOW = "Device memory only if the MPI reports CUDA support; else it raises `UnsupportedError`"
+    OWN_MEMORY = "Only for memory from `Alloc_mem`"
     HOST_ONLY = "Host buffers only: a device buffer raises `UnsupportedError`"
     DERIVES = "Returns a wrapped communicator"
-    CONNECTS = "Returns a host-only intercommunicator to another program"
+    CONNECTS = "Returns an intercommunicator to another program"
     CONVERTS = "Returns an object that works as the handle's first one does"
     FREES = "Releases gpucomm's resources too, and invalidates every view"
     COMPLETES = "Works on requests for device transfers"
@@ -109,16 +114,31 @@ _FILE_READS = """
 """
 _FILE_WRITES = _FILE_READS.replace("Read", "Write").replace("Iread", "Iwrite")
 _ONE_SIDED = """
-    Create Attach Detach Put Get Accumulate Get_accumulate Fetch_and_op Compare_and_swap
+    Put Get Accumulate Get_accumulate Fetch_and_op Compare_and_swap
     Rput Rget Raccumulate Rget_accumulate
 """
+_WINDOW_COMPLETIONS = """
+    Fence Complete Unlock Unlock_all Flush Flush_all Flush_local Flush_local_all Free
+"""
 OTHER_CLASSES = {
-    "File": _table({Policy.HOST_ONLY: _FILE_READS + _FILE_WRITES}),
-    "Win": _table({Policy.HOST_ONLY: _ONE_SIDED}),
-    "Datatype": _table({Policy.HOST_ONLY: "Pack Unpack Pack_external Unpack_external"}),
-    "Op": _table({Policy.HOST_ONLY: "Reduce_local"}),
+    "File": _table({Policy.COPIED: f"{_FILE_READS} {_FILE_WRITES}", Policy.ENDS_COPIED: "Close"}),
+    "Win": _table(
+        {
+            Policy.COPIED: _ONE_SIDED,
+            Policy.ENDS_COPIED: _WINDOW_COMPLETIONS,
+            Policy.WINDOW: "Create Attach Detach",
+        }
+    ),
+    "Datatype": _table(
+        {Policy.KERNEL: "Pack Unpack", Policy.COPIED: "Pack_external Unpack_external"}
+    ),
+    "Op": _table({Policy.KERNEL: "Reduce_local"}),
     "Session": _table({Policy.DEVICE: _ATTACHED_BUFFER}),
 }
 FUNCTIONS = _table(
-    {Policy.DEVICE: _ATTACHED_BUFFER, Policy.HOST_ONLY: "Free_mem", Policy.UNCHANGED: "Get_address"}
+    {
+        Policy.DEVICE: _ATTACHED_BUFFER,
+        Policy.OWN_MEMORY: "Free_mem",
+        Policy.UNCHANGED: "Get_address",
+    }
 )

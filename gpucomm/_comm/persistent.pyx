@@ -183,7 +183,7 @@ def lasting_blocks(spec: object, list held) -> object:
             if not item or not item.handle or item.is_predefined:
                 return item
             # MPI keeps a type for as long as another is made from it.
-            held.append(OwnedDatatype(item.Create_contiguous(1)))
+            held.append(OwnedDatatype(MPI.Datatype(item).Create_contiguous(1)))
             return MPI.Datatype(item)
         if isinstance(item, tuple):
             return tuple(map(lasting, item))

@@ -1,5 +1,6 @@
 """Importing this wraps COMM_WORLD and COMM_SELF, or has `Init` do so. That is collective."""
 
+import contextlib
 import sys
 
 from mpi4py import MPI
@@ -18,6 +19,9 @@ def _has_pool_of_workers() -> bool:
 def _wrap_predefined() -> None:
     (leave_unwrapped if _has_pool_of_workers() else _wrap_watched)(MPI.COMM_WORLD)
     _wrap_watched(MPI.COMM_SELF)
+    if _has_pool_of_workers():  # whose own communicator is older than this import
+        with contextlib.suppress(RuntimeError):
+            leave_unwrapped(sys.modules["mpi4py.futures"].get_comm_workers())
 
 
 def _init_thread(required: int = MPI.THREAD_MULTIPLE) -> int:

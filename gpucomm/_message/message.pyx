@@ -251,8 +251,9 @@ cdef int check_view_form(Description array, Facts facts, object displacement) ex
 
 
 cdef object own_copy(object datatype):
-    # Unlike Dup, this runs none of the program's attribute callbacks.
-    return OwnedDatatype(datatype.Create_contiguous(1).Commit())
+    # Unlike Dup, this runs none of the program's attribute callbacks. A constructor returns its
+    # argument's class, which may free the handle when it is deleted.
+    return OwnedDatatype(MPI.Datatype(datatype).Create_contiguous(1).Commit())
 
 
 # Messages that are not one run of bytes: strided views, and datatypes on device memory.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucomm._arrays.api import DeviceArray, describe_address, empty, frameworks
+from gpucomm._arrays.api import DeviceArray, describe_address, empty_in_order, frameworks
 from gpucomm._base.errors import TransferError
 from gpucomm._driver.objects import available
 from gpucomm._driver.streams import LEGACY_STREAM
@@ -116,13 +116,8 @@ class _Plain(Kind):
     def make_room(self, *outline: Any) -> Room:
         shape, dtype, order = outline
         self._require(self.module, bool)
-        array = memory = empty(shape if order == "C" else shape[::-1], dtype)
-        if order == "F":
-            this = memory._open
-            array = DeviceArray._wrap(
-                this.address, shape, this.strides[::-1], dtype, memory.device, False, this.owner
-            )
-        return Room(memory, lambda: array)
+        array = empty_in_order(shape, dtype, order == "F")
+        return Room(array, lambda: array)
 
 
 class _Numba(Kind):

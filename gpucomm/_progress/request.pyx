@@ -99,6 +99,10 @@ cdef class Pending:
             finish_release(self.operation)
             release_operation(self.operation)
 
+    @property
+    def is_finished(self) -> bool:
+        return atomic_load(&self.operation.finished) != 0
+
     def wait(self) -> None:
         with nogil:
             wait_for(self.operation, FROM_CALL)

@@ -1,7 +1,7 @@
 """The array that opening a handle gives."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from gpucomm._arrays.api import DeviceArray
 from gpucomm._base.errors import BufferAccessError
@@ -23,6 +23,9 @@ class SharedView(DeviceArray):
         if self._description is None:
             raise BufferAccessError("the array is closed")
         return self._lease.exporter_alive()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a shared view's pickle would be a copy: send its handle, or view[...]")
 
     def close(self) -> None:
         """Let go of the memory, which stays mapped as long as any array made from this one.

@@ -177,8 +177,6 @@ def test_bad_input(memory):
             lambda: wrapped(memory, readonly=True)[0].__setitem__(0, 1),
         ),
         (TypeError, "gpucomm.empty", gpucomm.DeviceArray),
-        (TypeError, "to_numpy", lambda: pickle.dumps(array)),
-        (TypeError, "to_numpy", lambda: copy.copy(array)),
         (BufferError, "never a copy", lambda: array.__dlpack__(copy=True)),
         (BufferError, "never a copy", lambda: array.__dlpack__(dl_device=(1, 0))),
         (BufferError, "no type", gpucomm.empty(1, "i1,f4").__dlpack__),
@@ -363,3 +361,16 @@ def test_a_comparison_raises_and_identity_still_works():
             operator.contains(container, item)
     for container in ({array}, {array: 1}, weakref.WeakSet([array])):
         assert array in container and twin not in container
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "?", "bfloat16", "u1,f8", "M8[s]", "S3"])
+def test_a_pickle_or_a_copy_has_the_values_in_memory_of_its_own(dtype):
+    array = gpucomm.empty((3, 4), dtype)
+    array[...] = np.frombuffer(bytes([0, 1, 1] * 99), array.dtype, 12).reshape(3, 4)
+    for original in (array, array[::-1, 1::2], array[1, 2, ...], array[:0]):
+        copies = [pickle.loads(pickle.dumps(original, protocol)) for protocol in (2, 5)]
+        for each in (*copies, copy.copy(original), copy.deepcopy(original)):
+            assert type(each) is gpucomm.DeviceArray
+            assert (each.shape, each.element) == (original.shape, original.element)
+            assert each.to_numpy().tobytes() == original.to_numpy().tobytes()
+            assert each.size == 0 or each.address != original.address

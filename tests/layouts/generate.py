@@ -34,13 +34,13 @@ class Types:
     a type for host memory needs a grain of 8.
     """
 
-    def __init__(self, MPI, signature, places, grain=1):
-        self.MPI, self.made, self.grain = MPI, [], grain
+    def __init__(self, MPI, signature, places, grain=1, basics=BASICS):
+        self.MPI, self.made, self.grain, self.basics = MPI, [], grain, basics
         self.signature, self.places = random.Random(signature), random.Random(places)
 
     def make(self, depth):
         if depth == 0:
-            return getattr(self.MPI, self.signature.choice(BASICS))
+            return getattr(self.MPI, self.signature.choice(self.basics))
         kind = self.signature.random()
         if kind < 0.2:
             datatype = self._struct(

@@ -32,8 +32,9 @@ def test_a_plain_view_matches_collectives_and_constructors_from_c(comm):
             pass_round(gpucomm.wrap(made))
             made.Free()
         pass_round(comm)
-    with pytest.raises(gpucomm.UnsupportedError, match=r"Bcast .* plain\(\)"):
-        comm.plain().Bcast(Buffer(8).array)
+    buffer = Buffer(MIB, "host", seed=1) if comm.rank == 0 else Buffer(MIB)
+    (unintercepted(comm) if comm.rank == 0 else comm.plain()).Bcast(buffer.array)
+    buffer.check_seed(1)
 
 
 @pytest.mark.mpi

@@ -46,8 +46,9 @@ def test_mpi_that_gpucomm_did_not_start(jobs):
 
         def check_host_only(comm):
             pass_round(comm, "host")
-            with pytest.raises(gpucomm.UnsupportedError, match="not wrapped"):
-                pass_round(comm)
+            gpucomm.reset_stats()
+            pass_round(comm)
+            assert not any(route["messages"] for route in gpucomm.stats()["routes"].values())
 
         session = None
         # On Intel MPI a session counts as Init. MPICH 4.3 crashes in Finalize after one.

@@ -114,8 +114,7 @@ def test_subclasses_copies_and_unbound_methods(comm):
     for comm in (ours, ours.Dup(), ours.Split()):
         pass_round(comm, "host")
         assert comm.sendrecv(comm.rank, peer) == peer
-        with pytest.raises(gpucomm.UnsupportedError, match=r"Sendrecv .* not wrapped"):
-            pass_round(comm)
+        pass_round(comm)
     gpucomm.wrap(foreign)
     for comm in views:
         pass_round(comm)
@@ -179,19 +178,23 @@ def test_a_manual_start_leaves_comm_world_ready(jobs, start):
 
 
 @pytest.mark.mpi(launches_itself=True)
-def test_a_lower_thread_level_in_rc_leaves_host_traffic(jobs):
+def test_a_lower_thread_level_in_rc_goes_through_the_host(jobs):
     jobs.check(
         """
-        import mpi4py, pytest, gpucomm
+        import mpi4py
         mpi4py.rc.thread_level = "funneled"
         from gpucomm import MPI
         from tests.mpi4py_programs.checks import pass_round
+        from tests.support.messages import MIB, Buffer
 
         assert MPI.Query_thread() == MPI.THREAD_FUNNELED
         for comm in (MPI.COMM_WORLD, MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Create_cart([2])):
             pass_round(comm, "host")
-            with pytest.raises(gpucomm.UnsupportedError, match="Sendrecv.*rc.thread_level"):
-                pass_round(comm)
+            pass_round(comm)
+            request = comm.Irecv((received := Buffer(MIB)).array)
+            comm.Isend(Buffer(MIB, seed=1).array, 1 - comm.rank).Wait()
+            request.Wait()
+            received.check_seed(1)
         """,
         runner="mpi4py",
     )

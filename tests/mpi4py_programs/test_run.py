@@ -205,6 +205,8 @@ def test_a_spawned_program_need_not_use_gpucomm(jobs):
         from mpi4py import MPI
         parent = MPI.Comm.Get_parent()
         merged = parent.Merge(high=True)
+        parent.Recv(ones := bytearray(800_000))
+        merged.Bcast(ones, root=1)
         merged.send(merged.allreduce(1) * parent.recv(), 0)
         merged.Free()
         parent.Disconnect()
@@ -212,15 +214,15 @@ def test_a_spawned_program_need_not_use_gpucomm(jobs):
     )
     jobs.check(
         f"""
-        import sys, pytest, gpucomm
+        import sys, gpucomm
         from mpi4py import MPI
 
         assert MPI.Comm.Get_parent() == MPI.COMM_NULL
         child = MPI.COMM_SELF.Spawn(sys.executable, [{child!r}])
         merged = child.Merge()
-        for comm in (child, merged):
-            with pytest.raises(gpucomm.UnsupportedError, match="Send"):
-                comm.Send(gpucomm.empty(4, "u1"), 0)
+        child.Send(gpucomm.to_device([1] * 100_000), 0)
+        merged.Bcast(ones := gpucomm.empty(100_000, "i8"), root=1)
+        assert (ones.to_numpy() == 1).all()
         child.send(21, 0)
         assert merged.allreduce(1) == 2 and merged.recv() == 42
         merged.Free()

@@ -219,8 +219,7 @@ def test_a_serialiser_of_the_programs_own(comm):
     check(first, MIB)
     assert first is second and set(seen) == {3}
     assert copyreg.dispatch_table == table
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        MPI.pickle.dumps(array)
+    check(MPI.pickle.loads(MPI.pickle.dumps(array)), MIB)
 
 
 def test_threads(comm):

@@ -1,0 +1,3 @@
+from mpi4py import MPI
+
+def reduce_on_device(op: MPI.Op, inbuf: object, inoutbuf: object) -> bool: ...
