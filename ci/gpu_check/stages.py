@@ -239,6 +239,7 @@ PARTS = {
         Stage("bench-halo", 60, command("bench halo --time 2")),
         _bench_on("cupy", "bench-halo-cupy", "halo --time 2"),
         _bench_on("torch", "bench-halo-torch", "halo --time 2"),
+        Stage("host-copies", 180, tests("tests/host_copies", parallel=True)),
         Stage("objects", 90, tests("tests/objects", parallel=True)),
         Stage("programs", 180, tests("tests/mpi4py_programs", parallel=True)),
     ),

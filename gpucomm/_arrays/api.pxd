@@ -2,6 +2,6 @@
 from gpucomm._arrays.description cimport Description, Element, element_of
 from gpucomm._arrays.dlpack cimport consumer_stream
 from gpucomm._arrays.protocols cimport (
-    AS_MESSAGE, FOR_WRITING, ONLY_LOOKING, WITH_STREAM, WITHOUT_DRIVER, find_array, read_array,
-    refresh_array,
+    AS_MESSAGE, FOR_WRITING, ONLY_LOOKING, WITH_STREAM, WITHOUT_DRIVER, find_array,
+    is_numpys_memory, read_array, refresh_array,
 )

@@ -9,7 +9,7 @@ from gpucomm._arrays.description import (
     element_of,
 )
 from gpucomm._arrays.device_array import DeviceArray, empty, empty_in_order, to_device
-from gpucomm._arrays.protocols import inspect, inspect_message
+from gpucomm._arrays.protocols import inspect, inspect_message, is_array
 
 __all__ = [
     "Description",
@@ -23,5 +23,6 @@ __all__ = [
     "frameworks",
     "inspect",
     "inspect_message",
+    "is_array",
     "to_device",
 ]

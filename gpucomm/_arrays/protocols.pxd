@@ -15,3 +15,5 @@ cdef Description read_array(object source, int purpose)
 # For a persistent request, with the array or the tuple that it was read from. True if that needs no
 # other reading, and then `array.stream` is its present stream. It asks the driver nothing.
 cdef bint refresh_array(Description array, object spec, bint ordered) except -1
+# Whether it is an array whose memory NumPy has allocated, so that the driver need not be asked.
+cdef bint is_numpys_memory(object source) noexcept

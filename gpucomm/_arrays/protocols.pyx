@@ -394,10 +394,12 @@ cdef extern from *:
         int ndim
         Py_ssize_t *shape
         Py_ssize_t *strides
+        PyObject *base
         numpy_dtype *dtype
         int flags
 
 cdef enum:
+    NUMPY_OWNS_DATA = 0x4
     NUMPY_WRITEABLE = 0x400
     NUMPY_BUILTIN_TYPES = 24
 
@@ -415,6 +417,15 @@ cdef bint numpy_layout_is_known() except -1:
         and fields.dtype.number == dtype.num
         and (fields.shape[1], fields.strides[0], fields.dtype.character) == (3, 6, ord("h"))
     )
+
+
+cdef bint is_numpys_memory(object source) noexcept:
+    cdef numpy_array *fields = <numpy_array *><PyObject *>source
+    if type(source) is not ndarray or not reads_numpy_fields:
+        return False
+    if fields.flags & NUMPY_OWNS_DATA:
+        return True
+    return fields.base != NULL and is_numpys_memory(<object>fields.base)
 
 
 cdef int read_numpy(Description array, object source) except -1:

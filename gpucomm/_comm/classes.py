@@ -68,7 +68,7 @@ class Comm(MPI.Comm, metaclass=_ByHandle):
 
 
 class Intercomm(Comm, MPI.Intercomm):
-    """Carries host buffers, and refuses device buffers."""
+    """Its calls are MPI's own, on host copies of device buffers."""
 
     __module__ = "mpi4py.MPI"
     __slots__ = ()

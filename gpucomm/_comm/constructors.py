@@ -16,6 +16,7 @@ from gpucomm._collectives.api import (
     start_held_barrier,
 )
 from gpucomm._comm import agreement
+from gpucomm._comm.copied.calls import free_requests_on
 from gpucomm._comm.handles import (
     VIEW_SLOT,
     HostOnly,
@@ -156,6 +157,8 @@ def start_duplicating(
 
 
 def release(original: Method, comm: MPI.Comm, /) -> None:
+    if original.__name__ == "Disconnect":
+        free_requests_on(comm)
     if (comm_view := usable_comm_view(comm)) is None:
         copy = copy_as(MPI.Comm, comm)
         original(comm)
@@ -183,6 +186,11 @@ def start_barrier(original: Method, comm: MPI.Comm, /) -> MPI.Request:
     else:
         request = original(comm)
     return request
+
+
+def plain_collective(method: Method, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
+    _await_idups(comm)
+    return method(comm, *arguments, **keywords)
 
 
 def after_idups(original: Method, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:

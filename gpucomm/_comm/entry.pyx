@@ -52,6 +52,7 @@ cdef class Entry:
     cdef object owner, original, if_host_only, if_plain
     # Only for a method that is mpi4py's own unless it meets device memory.
     cdef unsigned buffer_places  # one bit for each
+    cdef tuple buffer_names
     cdef dict open_work  # it is not mpi4py's own while this has entries
     cdef dict __dict__
     cdef object __weakref__
@@ -182,7 +183,10 @@ cdef PyObject *call_by_buffers(
     cdef unsigned places = (<Entry>callable).buffer_places
     cdef int is_plain = not (<Entry>callable).open_work
     for place in range(positional + (0 if names == NULL else len(<tuple>names))):
-        if is_plain > 0 and (places >> min(place, 31) & 1 if place < positional else places != 0):
+        if is_plain > 0 and (
+            places >> min(place, 31) & 1 if place < positional
+            else (<tuple>names)[place - positional] in (<Entry>callable).buffer_names
+        ):
             is_plain = is_plainly_on_host_unraised(is_plainly_on_host, <object>arguments[place])
     if is_plain > 0:
         return PyObject_Vectorcall(<PyObject *>(<Entry>callable).original, arguments, count, names)
@@ -209,7 +213,7 @@ def buffer_entry(function, original, buffers, dict open_work=None):
     code = original.__code__
     parameters = code.co_varnames[:code.co_argcount]
     made.buffer_places = sum([1 << parameters.index(name) for name in buffers])
-    made.original, made.open_work = original, open_work
+    made.buffer_names, made.original, made.open_work = tuple(buffers), original, open_work
     return made
 
 

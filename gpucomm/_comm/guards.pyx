@@ -2,7 +2,9 @@
 
 from cpython.number cimport PyNumber_Index
 
-from gpucomm._arrays.api cimport ONLY_LOOKING, WITH_STREAM, Description, find_array
+from gpucomm._arrays.api cimport (
+    ONLY_LOOKING, WITH_STREAM, Description, find_array, is_numpys_memory,
+)
 from gpucomm._driver.devices cimport context_of, wait_for_stream
 from gpucomm._driver.pointer cimport MEMORY_MANAGED, is_on_device
 from gpucomm._message.datatypes cimport Facts, facts_of, facts_of_typecode, reaches_device
@@ -107,13 +109,15 @@ cdef bint is_plainly_on_host(object spec) except -1:
         if len(spec) < 2:
             return False
         last = spec[len(spec) - 1]
-        if not (type(last) is str or isinstance(last, Datatype) and not facts_of(last).is_derived):
+        if not (
+            type(last) in (str, int) or isinstance(last, Datatype) and not facts_of(last).is_derived
+        ):
             return False
         spec = spec[0]
-    if spec is None or type(spec) is int:
+    if is_numpys_memory(spec) or spec is None or type(spec) is int:
         return True
     array = find_array(spec, ONLY_LOOKING)
-    return array is not None and not is_on_device(&array.memory)
+    return array is not None and not (array.claims_cuda or is_on_device(&array.memory))
 
 
 def holds_device_memory(spec) -> bool:

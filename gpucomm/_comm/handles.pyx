@@ -37,7 +37,7 @@ cdef enum:
 
 
 class HostOnly(enum.IntEnum):
-    """A handle that refuses device buffers, as do those that are made from it."""
+    """A handle on which MPI gets host copies of device buffers, as on those made from it."""
 
     UNWRAPPED = 1
     INTERCOMM = 2  # whose ranks all use gpucomm, so that `Merge` may wrap its result

@@ -93,7 +93,7 @@ def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Met
         if_wrapped = _MESSAGES.get(name) or _COLLECTIVES.get(name) or buffered.around(original)
         if_host_only = _without_wrapping(name, original, policy)
         if name in _COLLECTIVES:
-            if_plain = partial(constructors.after_idups, if_host_only)
+            if_plain = partial(constructors.plain_collective, if_host_only)
     return comm_entry(
         kind,
         original,

@@ -233,6 +233,11 @@ cdef class HostCopy:
         datatype = argument.datatype if argument.facts.is_derived else argument.facts.datatype
         return argument.side.operand.count, datatype
 
+    def wait_for(self, stream: int) -> None:
+        """For a stream besides the array's."""
+        if self.copying.context != NULL:
+            wait_for_stream(<gc_stream><uintptr_t>stream, self.copying.context)
+
     def read_anew(self) -> None:
         """For a persistent request's start. It waits for the array's present stream."""
         self.parse()

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     Request = MPI.Request
     Prequest = MPI.Prequest
     Message = MPI.Message
+    Win = MPI.Win
+    File = MPI.File
 else:
     functions, Comm, Topocomm = map(_snapshot, (MPI, MPI.Comm, MPI.Topocomm))
     Request, Prequest, Message = map(_snapshot, (MPI.Request, MPI.Prequest, MPI.Message))
-    Intracomm = _subclass(MPI.Intracomm)
+    Intracomm, Win, File = map(_subclass, (MPI.Intracomm, MPI.Win, MPI.File))

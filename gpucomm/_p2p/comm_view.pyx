@@ -104,6 +104,11 @@ cdef class CommView:
         view.is_ordered = False
         return view
 
+    @property
+    def stream_handle(self) -> int:
+        """0 if it has no stream."""
+        return <uintptr_t>self.stream
+
     def on_stream(self, handle: int, owner: object) -> CommView:
         cdef CommView view = self.copy()
         view.stream, view.stream_owner = <gc_stream><uintptr_t>handle, owner

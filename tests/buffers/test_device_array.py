@@ -371,6 +371,9 @@ def test_a_pickle_or_a_copy_has_the_values_in_memory_of_its_own(dtype):
         copies = [pickle.loads(pickle.dumps(original, protocol)) for protocol in (2, 5)]
         for each in (*copies, copy.copy(original), copy.deepcopy(original)):
             assert type(each) is gpucomm.DeviceArray
-            assert (each.shape, each.element) == (original.shape, original.element)
+            assert (each.shape, repr(each)) == (
+                original.shape,
+                repr(gpucomm.empty(each.shape, dtype)),
+            )
             assert each.to_numpy().tobytes() == original.to_numpy().tobytes()
             assert each.size == 0 or each.address != original.address

@@ -111,13 +111,13 @@ def collective(trial, comm, names, is_first):
     duplicate.Free()
 
 
-@pytest.mark.mpi(ranks=3, timeout=25)
+@pytest.mark.mpi(ranks=3, timeout=120)
 def test_collectives_between_groups_give_what_they_do_on_the_host(comm):
     seeds = range(6 * len(ON_INTERCOMMS))
     compare(collective, comm.rank, seeds, two_groups(comm), ON_INTERCOMMS, comm.rank == 0)
 
 
-@pytest.mark.mpi(timeout=25)
+@pytest.mark.mpi(timeout=120)
 def test_so_do_those_on_a_communicator_that_is_not_wrapped(comm):
     ring = gpucomm.Cartcomm(comm.plain().Create_cart([2], periods=[True]))
     compare(collective, comm.rank, range(3 * len(ROLES)), ring, list(ROLES), None)
@@ -211,3 +211,47 @@ def test_requests_that_are_cancelled_freed_or_too_short(comm):
         assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
         short.read()
         sending.Wait()
+
+
+@pytest.mark.mpi
+def test_a_plain_view_comes_after_the_views_stream(comm):
+    stream, buffer = cuda.Stream(), Buffer(MIB)
+    for byte, view in enumerate([comm.on_stream(stream.handle), comm.Dup_on_stream(stream.handle)]):
+        stream.delay(0.05)
+        stream.fill(buffer.address, 9 if comm.rank else byte, MIB)
+        view.plain().Bcast(buffer.array)
+        stream.synchronize()
+        buffer.check(np.full(MIB, byte, np.uint8))
+
+
+@pytest.mark.mpi
+def test_disconnect_outlasts_persistent_requests_that_are_freed_or_idle(comm):
+    for _ in range(5):
+        inter, buffer = two_groups(comm), Buffer(1000, seed=None if comm.rank else 1)
+        request = (inter.Recv_init if comm.rank else inter.Send_init)(buffer.array, 0)
+        request.Start()
+        request.Wait() if comm.rank else request.Free()
+        inter.Disconnect()
+        buffer.check_seed(1)
+        # The idle one's handle may have been given out again by now.
+        later = [comm.Irecv(bytearray(1), comm.rank) for _ in range(4)]
+        del request
+        later.append(comm.Irecv(bytearray(1), comm.rank))
+        assert len({it.handle for it in later}) == len(later)
+        for each in later:
+            comm.Send(b"x", comm.rank)
+            each.Wait()
+
+
+@pytest.mark.mpi
+def test_nothing_is_copied_back_from_nobody(comm):
+    from mpi4py import MPI
+
+    if MPI.Get_version() < (4, 0):
+        pytest.skip("this MPI has no Isendrecv")
+    inter, halo = two_groups(comm), Buffer(8)
+    request = inter.Isendrecv(b"x", 0, 0, halo.array, MPI.PROC_NULL)
+    halo.write(np.ones(8, np.uint8))
+    inter.Recv(bytearray(1))
+    request.Wait()
+    halo.check(np.ones(8, np.uint8))

@@ -24,7 +24,7 @@ def pack_and_unpack(trial, comm, is_external):
         memory, _, datatype = trial.typed(items).spec
         return datatype, memory
 
-    packed = trial.bytes(position + items * trial.item_size + rng.choice([1, 9])).spec
+    packed = trial.bytes(position + items * trial.item_size + rng.choice([0, 9])).spec
     datatype, source = typed()
     trial.note(
         "Pack", getattr(datatype, f"Pack{suffix}")(*before, source, packed, position, *after)
@@ -97,3 +97,19 @@ def test_they_follow_the_stream_and_stay_on_the_device(comm):
         counts = cuda.counters()
         assert counts["cuLaunchKernel"] >= 1 and counts["bytes_d2h"] < 1000
         packed.check(np.full(MIB, result, np.uint8))
+
+
+def test_a_datatype_of_a_class_that_frees_its_handle(comm):
+    from mpi4py import MPI
+
+    class Freed(MPI.Datatype):
+        def __del__(self):
+            self.free()
+
+    odd, target = Freed(MPI.BYTE.Create_resized(0, 2).Commit()), Buffer(4, "host")
+    source = gpucomm.to_device(np.arange(8, dtype="u1"))
+    request = comm.Send_init([source, 4, odd], 0)
+    request.Start()
+    comm.Recv(target.array)
+    request.Wait()
+    target.check([0, 2, 4, 6])

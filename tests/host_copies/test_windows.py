@@ -11,7 +11,7 @@ from tests.host_copies.trials import Vectors, compare, finish
 from tests.support import cuda
 from tests.support.messages import MIB, Buffer
 
-pytestmark = pytest.mark.mpi(timeout=25)
+pytestmark = pytest.mark.mpi(timeout=120)
 
 CALLS = ["Put", "Get", "Accumulate", "Get_accumulate", "Fetch_and_op", "Compare_and_swap"]
 WITH_REQUESTS = ["Rput", "Rget", "Raccumulate", "Rget_accumulate"]

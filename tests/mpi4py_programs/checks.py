@@ -10,7 +10,7 @@ from tests.support.messages import SMALL_AND_LARGE, Buffer, routes_used
 KINDS = ("device", "host")
 
 
-def pass_round(comm, kind="device"):
+def pass_round(comm, kind="device", *, is_wrapped=True):
     """Each rank sends small and large buffers to the next."""
     following, previous = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     routes_used()
@@ -20,7 +20,7 @@ def pass_round(comm, kind="device"):
         received.check_seed(previous)
         sent.free()
         received.free()
-    assert kind == "host" or "inline" in routes_used()
+    assert kind == "host" or ("inline" in routes_used()) == is_wrapped
 
 
 def summary(status):

@@ -46,9 +46,7 @@ def test_mpi_that_gpucomm_did_not_start(jobs):
 
         def check_host_only(comm):
             pass_round(comm, "host")
-            gpucomm.reset_stats()
-            pass_round(comm)
-            assert not any(route["messages"] for route in gpucomm.stats()["routes"].values())
+            pass_round(comm, is_wrapped=False)
 
         session = None
         # On Intel MPI a session counts as Init. MPICH 4.3 crashes in Finalize after one.

@@ -114,7 +114,7 @@ def test_subclasses_copies_and_unbound_methods(comm):
     for comm in (ours, ours.Dup(), ours.Split()):
         pass_round(comm, "host")
         assert comm.sendrecv(comm.rank, peer) == peer
-        pass_round(comm)
+        pass_round(comm, is_wrapped=False)
     gpucomm.wrap(foreign)
     for comm in views:
         pass_round(comm)
@@ -190,7 +190,7 @@ def test_a_lower_thread_level_in_rc_goes_through_the_host(jobs):
         assert MPI.Query_thread() == MPI.THREAD_FUNNELED
         for comm in (MPI.COMM_WORLD, MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Create_cart([2])):
             pass_round(comm, "host")
-            pass_round(comm)
+            pass_round(comm, is_wrapped=False)
             request = comm.Irecv((received := Buffer(MIB)).array)
             comm.Isend(Buffer(MIB, seed=1).array, 1 - comm.rank).Wait()
             request.Wait()

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import tempfile
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -15,10 +16,10 @@ from gpucomm._cli.bench import driver_calls, host_work, raw
 from gpucomm._cli.bench.measure import Timing, noise_of
 from gpucomm._cli.bench.options import add_common, add_only_option, sizes
 from gpucomm._cli.bench.report import TIME_WIDTH, Report, as_json, time_cells, time_headings
-from gpucomm._cli.bench.targets import Target
+from gpucomm._cli.bench.targets import Target, gpu_excuse
 from gpucomm._cli.output import figure_text, size_text, time_text
 
-_PARTS = ("send", "objects", "torch", "requests", "allreduce", "calls", "growth")
+_PARTS = ("send", "objects", "torch", "requests", "allreduce", "put", "file", "calls", "growth")
 _TINY = 8
 _REQUEST_SIZE = 8 << 10
 _COUNTED_ROUND_TRIPS = 20
@@ -29,6 +30,7 @@ _LEGEND = (
     "  Send, Recv    one way; also through an object of mpi4py's class on the wrapped handle, and",
     "                on a communicator that was never wrapped",
     "  Isend, Irecv  one of each on both ranks",
+    "  Write_at      of a device array; for mpi4py the time includes a download",
     "  In flight     the time per request; the ratio is gpucomm's growth from a tenth as many",
     "                requests on each rank, over mpi4py's",
     "  Driver calls  per device message, both ranks and all threads together, without completion",
@@ -78,7 +80,8 @@ class _Table:
         self._waits = {"gpucomm": gpucomm.Request.Waitall, "mpi4py": originals.Request.Waitall}
         self._targets: list[Target] = []
         self._notes: list[str] = []
-        shares = {"send": len(options.sizes), "torch": 1, "requests": 1, "calls": 0, "growth": 4}
+        shares = {"send": len(options.sizes), "calls": 0, "growth": 4}
+        shares |= dict.fromkeys(("torch", "requests", "put", "file"), 1)
         self._seconds = options.time / max(sum(shares.get(part, 2) for part in options.only), 1)
 
     def fill(self) -> None:
@@ -119,6 +122,18 @@ class _Table:
         for size in self._ends:
             work = host_work.Allreduce(self._team, size)
             self._compare("Allreduce: NumPy", size, work, 1.05 if size >= 16 << 20 else 1.25)
+
+    def put(self) -> None:
+        work = host_work.Put(self._team, _TINY)
+        self._compare("Win.Put: NumPy", _TINY, work, 1.1)
+        work.window.Free()
+
+    def file(self) -> None:
+        size, excuse = 16 * self._options.sizes[-1], gpu_excuse(self._team.testbed)
+        with tempfile.NamedTemporaryFile() as target:
+            work = host_work.FileWrite(self._team, size, target.name)
+            self._compare("File.Write_at: device", size, work, 1.1, excuse=excuse)
+            work.file.Close()
 
     def calls(self) -> None:
         for size in self._ends:
@@ -161,13 +176,21 @@ class _Table:
         return timings
 
     def _compare(
-        self, name: str, size: int, work: host_work.Work, bound: float, ours: Any = None
+        self,
+        name: str,
+        size: int,
+        work: host_work.Work,
+        bound: float,
+        ours: Any = None,
+        excuse: str = "",
     ) -> None:
         ours = ours or self._team.comm
         runs = {"gpucomm": (work, ours), "mpi4py": (work, type(self._team.plain)(ours))}
         timings = self._time(f"{name}, {size_text(size)}", runs, self._seconds)
         ratio = timings["gpucomm"].median / timings["mpi4py"].median
-        self._add(name, size, timings, ratio, bound, noise=noise_of(*timings.values()))
+        self._add(
+            name, size, timings, ratio, bound, noise=noise_of(*timings.values()), excuse=excuse
+        )
 
     def _add(
         self,

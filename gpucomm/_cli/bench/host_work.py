@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import gpucomm
 from gpucomm._base.errors import TransferError
 from gpucomm._cli.job import RankGroup
+from gpucomm._cli.machine import load_mpi
 from gpucomm._cli.output import size_text
 
 if TYPE_CHECKING:
@@ -125,3 +127,48 @@ class Allreduce(Work):
 
     def expected(self) -> Any:
         return self.pattern(0) + self.pattern(1)
+
+
+class Put(Work):
+    """Into the other rank's window, with one synchronisation after the last."""
+
+    def __init__(self, group: RankGroup, size: int) -> None:
+        super().__init__(group, size)
+        self.window = load_mpi().Win.Allocate(size, comm=group.plain)
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        from gpucomm._mpi import originals  # it needs MPI
+
+        window = self.window if comm is self.group.comm else originals.Win(self.window)
+        put, source, peer = window.Put, self.source, self.peer
+        window.Fence()
+        for _ in range(repeats):
+            put(source, peer)
+        window.Fence()
+        self.target[:] = window.tomemory()
+
+
+class FileWrite(Work):
+    """Each rank writes a device array to a file of its own. For mpi4py it downloads it first."""
+
+    def __init__(self, group: RankGroup, size: int, path: str) -> None:
+        super().__init__(group, size)
+        self._array, mpi = gpucomm.to_device(self.source, device=group.device), load_mpi()
+        self.file = mpi.File.Open(mpi.COMM_SELF, path, mpi.MODE_RDWR)
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        from gpucomm._mpi import originals
+
+        for _ in range(repeats):
+            if comm is self.group.comm:
+                self.file.Write_at(0, self._array)
+            else:
+                originals.File(self.file).Write_at(0, self._array.to_numpy())
+
+    def check(self, comm: "MPI.Intracomm") -> None:
+        self._checks += 1
+        self._array[...] = expected = self.pattern(comm.rank)
+        self.run(comm, 1)
+        self.file.Read_at(0, self.target)
+        if not np.array_equal(self.target, expected):
+            raise TransferError(f"wrong data in rank {comm.rank}'s file")

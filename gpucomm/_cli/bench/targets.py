@@ -46,7 +46,7 @@ class Target:
         return dataclasses.asdict(self) | {"verdict": self.verdict}
 
 
-def _gpu_excuse(testbed: Testbed) -> str:
+def gpu_excuse(testbed: Testbed) -> str:
     return "the emulator is no GPU" if testbed["emulated"] else ""
 
 
@@ -88,7 +88,7 @@ def never_slower(
     work = f"{work}, at worst ({worst})" if len(cases) > 1 else f"{work}, {worst}"
     figure, noise = ratios[worst]
     measure = f"time over that of '{baseline}'"
-    return Target(work, measure, figure, "at most", bound, noise, aim, _gpu_excuse(testbed))
+    return Target(work, measure, figure, "at most", bound, noise, aim, gpu_excuse(testbed))
 
 
 def _never_slower_than_staging(work: str, by_size: TimingsBySize, testbed: Testbed) -> Target:
@@ -97,7 +97,7 @@ def _never_slower_than_staging(work: str, by_size: TimingsBySize, testbed: Testb
 
 
 def of_messages(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
-    excuse = _gpu_excuse(testbed) or ("the ranks are on two nodes" if testbed["nodes"] > 1 else "")
+    excuse = gpu_excuse(testbed) or ("the ranks are on two nodes" if testbed["nodes"] > 1 else "")
     targets = [
         _at_size("Same node", by_size, 1 << 30, ("copy",), 0.85, excuse, aim=0.95),
         _at_size("Same node", by_size, 1 << 30, ("staging",), 30, excuse),
@@ -111,7 +111,7 @@ def of_messages(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
 
 def of_staged_route(by_size: TimingsBySize, testbed: Testbed) -> list[Target]:
     legs = ("download", "MPI", "upload")
-    return [_at_size("Staged route", by_size, 256 << 20, legs, 0.9, _gpu_excuse(testbed))]
+    return [_at_size("Staged route", by_size, 256 << 20, legs, 0.9, gpu_excuse(testbed))]
 
 
 def _over_floor(by_size: TimingsBySize, testbed: Testbed, changes: float | None) -> Target:
@@ -122,7 +122,7 @@ def _over_floor(by_size: TimingsBySize, testbed: Testbed, changes: float | None)
         return Target(work, measure, None, "at most", 1.3, excuse=excuse)
     figure = timings["gpucomm"].median / (timings["floor"].median + changes)
     noise = noise_of(timings["gpucomm"], timings["floor"])
-    return Target(work, measure, figure, "at most", 1.3, noise, excuse=_gpu_excuse(testbed))
+    return Target(work, measure, figure, "at most", 1.3, noise, excuse=gpu_excuse(testbed))
 
 
 def _over_nccl(name: str, by_size: TimingsBySize, testbed: Testbed, why_no_nccl: str) -> Target:
@@ -154,5 +154,5 @@ def of_collective(
     ]
     if name != "Allreduce":
         return targets
-    over_staging = _at_size(name, by_size, 256 << 20, ("staging",), 50, _gpu_excuse(testbed))
+    over_staging = _at_size(name, by_size, 256 << 20, ("staging",), 50, gpu_excuse(testbed))
     return [_over_floor(by_size, testbed, changes), over_staging, *targets]

@@ -1,6 +1,7 @@
 """Makes one of mpi4py's calls on host copies, whether it blocks, starts a request or makes one."""
 
 import enum
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._host_copies.api import HostCopy, watch
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep
+from gpucomm._progress.api import Pending
 
 Method = Callable[..., Any]
 
@@ -30,12 +32,29 @@ class Role(NamedTuple):
     blocks: int = 1
 
 
+class _OwnedRequest(MPI.Prequest):
+    """MPI's persistent request on the copies. It is freed with its last reference."""
+
+    comm_handle: int
+    latest_start: Pending | None = None
+
+    def release(self) -> None:
+        if self and not MPI.Is_finalized():
+            originals.Request.Free(self)
+
+    __del__ = release
+
+
+_owned_requests = weakref.WeakValueDictionary[int, _OwnedRequest]()
+
+
 class Call:
     """One call of a method, with its arguments by name."""
 
     def __init__(self, original: Method, owner: Any, arguments: dict[str, Any]) -> None:
         self.original, self.owner, self.arguments = original, owner, arguments
         self.copies: dict[str, HostCopy] = {}
+        self.view_stream = 0
         self._to_download: list[HostCopy] = []
         self._is_receive = False
         self._is_persistent = original.__name__.endswith("_init")
@@ -59,8 +78,7 @@ class Call:
 
     def begin(self) -> Any:
         """Returns mpi4py's result. The caller must keep this call until MPI is done with it."""
-        for copy in self._to_download:
-            copy.download()
+        self._download()
         return self.original(self.owner, **self.arguments)
 
     def end(self) -> None:
@@ -73,6 +91,7 @@ class Call:
             return self.original(self.owner, **self.arguments)
         if self._is_persistent:
             own = _OwnedRequest(self.original(self.owner, **self.arguments))
+            own.comm_handle, _owned_requests[id(own)] = self.owner.handle, own
             return persistent_collective(lambda request: self._start(request, own), None)
         if self._is_receive and "status" in parameters_of(self.original):
             if (status := self.arguments.get("status")) is None:
@@ -86,27 +105,33 @@ class Call:
         self.end()
         return result
 
-    def _watch(self, request: MPI.Request, own: MPI.Request) -> object:
+    def _download(self) -> None:
+        if self.view_stream:
+            for copy in self.copies.values():
+                copy.wait_for(self.view_stream)
+        for copy in self._to_download:
+            copy.download()
+
+    def _watch(self, request: MPI.Request, own: MPI.Request) -> Pending:
         copies, is_of_file = list(self.copies.values()), isinstance(self.owner, MPI.File)
         return watch(request, own, copies, is_receive=self._is_receive, is_of_file=is_of_file)
 
-    def _start(self, request: MPI.Prequest, own: MPI.Prequest) -> object:
+    def _start(self, request: MPI.Prequest, own: _OwnedRequest) -> Pending:
         for copy in self.copies.values():
             copy.read_anew()
-        for copy in self._to_download:
-            copy.download()
+        self._download()
         originals.Prequest.Start(own)
-        return self._watch(request, own)
+        own.latest_start = pending = self._watch(request, own)
+        return pending
 
 
-class _OwnedRequest(MPI.Prequest):
-    """Freed with its last reference."""
-
-    __slots__ = ()
-
-    def __del__(self) -> None:
-        if not MPI.Is_finalized():
-            originals.Request.Free(self)
+def free_requests_on(comm: MPI.Comm) -> None:
+    """Before Disconnect, in which MPICH waits for a persistent request or frees it unasked."""
+    for own in list(_owned_requests.values()):
+        if own.comm_handle == comm.handle:
+            if own.latest_start is not None:
+                own.latest_start.wait()
+            own.release()
 
 
 def parameters_of(method: Method) -> tuple[str, ...]:
@@ -119,8 +144,9 @@ def on_copies(
     buffers: Iterable[str],
     handler: Callable[[Call], Any],
     open_work: dict[Any, Any] | None = None,
+    is_special: Callable[[Any], bool] = holds_device_memory,
 ) -> Method:
-    """What replaces a method. The handler gets a call in which one of `buffers` is on a device, and
+    """What replaces a method. The handler gets a call in which one of `buffers` `is_special`, and
     any call while `open_work` has entries."""
     parameters = parameters_of(original)
     buffers = [name for name in buffers if name in parameters]
@@ -130,7 +156,7 @@ def on_copies(
         named = dict(zip(parameters, arguments, strict=False)) | keywords
         # mpi4py refuses any other call before it looks at a buffer.
         is_whole = len(named) == len(arguments) + len(keywords) and required <= named.keys()
-        if is_whole and (open_work or any(holds_device_memory(named.get(it)) for it in buffers)):
+        if is_whole and (open_work or any(is_special(named.get(it)) for it in buffers)):
             return handler(Call(original, self, named))
         return original(self, *arguments, **keywords)
 

@@ -8,6 +8,8 @@ from mpi4py import MPI
 from gpucomm._collectives.api import ROLES
 from gpucomm._comm.collectives import neighbors_of
 from gpucomm._comm.copied.calls import Access, Call, Method, Role, on_copies, parameters_of
+from gpucomm._comm.handles import state_of
+from gpucomm._p2p.api import CommView
 
 _BUFFERS = ("buf", "sendbuf", "recvbuf")
 _COLLECTIVES = {form: name for name in ROLES for form in (name, f"I{name.lower()}", f"{name}_init")}
@@ -18,6 +20,8 @@ def _send_or_receive(call: Call) -> object:
     # MPICH gives Isendrecv no usable status.
     received = Access.UPDATED if name.startswith("isendrecv") else Access.RECEIVED
     only = Access.UPDATED if "replace" in name else received if "recv" in name else Access.READ
+    if name.startswith("isendrecv") and call.arguments.get("source") == MPI.PROC_NULL:
+        only, received = Access.READ, Access.IGNORED
     call.copy_buffers({"buf": Role(only), "sendbuf": Role(Access.READ), "recvbuf": Role(received)})
     return call.make()
 
@@ -58,6 +62,8 @@ def _collective(call: Call) -> object:
     sending, receiving = role(sent, Access.READ), role(received, Access.UPDATED)
     only = receiving if sending.access is Access.IGNORED else sending
     op = arguments.get("op", MPI.SUM) if "op" in parameters_of(call.original) else None
+    if isinstance(comm_view := state_of(comm), CommView):  # from `plain`
+        call.view_stream = comm_view.stream_handle
     call.copy_buffers({"buf": only, "sendbuf": sending, "recvbuf": receiving}, op)
     return call.make()
 

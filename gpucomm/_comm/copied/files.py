@@ -18,10 +18,11 @@ def _read_or_write(call: Call) -> object:
 
 
 def _end(call: Call) -> object:
-    if (begun := _begun.pop(call.owner.handle, None)) is None:
+    if (begun := _begun.get(call.owner.handle)) is None:
         return _read_or_write(call)
     call.arguments["buf"] = begun.arguments["buf"]
     result = call.begin()
+    del _begun[call.owner.handle]
     begun.end()
     return result
 

@@ -4,7 +4,7 @@ import operator
 
 from mpi4py import MPI
 
-from gpucomm._arrays.api import inspect_message
+from gpucomm._arrays.api import inspect_message, is_array
 from gpucomm._collectives.api import reduce_on_device
 from gpucomm._comm.copied.calls import Access, Call, Method, Role, on_copies
 from gpucomm._comm.guards import holds_device_memory
@@ -60,5 +60,7 @@ def _pack_or_unpack(call: Call) -> int:
 
 
 def method(original: Method) -> Method:
-    handler = _reduce if original.__name__ == "Reduce_local" else _pack_or_unpack
-    return on_copies(original, ["inbuf", "outbuf", "inoutbuf"], handler)
+    if original.__name__ == "Reduce_local":
+        return on_copies(original, ["inbuf", "inoutbuf"], _reduce)
+    # An empty device array too, since MPIs refuse its null address here.
+    return on_copies(original, ["inbuf", "outbuf"], _pack_or_unpack, is_special=is_array)

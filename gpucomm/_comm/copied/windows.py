@@ -1,9 +1,10 @@
 """One-sided calls with device origins and results, and the calls that complete them."""
 
 import collections
+import contextlib
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,10 @@ def _whole_target(target: Any, count: int, datatype: MPI.Datatype) -> list[Any]:
     return [*given, *(0, count, datatype)[len(given) :]]
 
 
+def _has_succeeded(work: Call | Pending) -> bool:
+    return isinstance(work, Pending) and work.is_finished and work.error() is None
+
+
 def _access(call: Call) -> object:
     arguments, name = call.arguments, call.original.__name__
     origin = Access.FETCHED if name in ("Get", "Rget") else Access.READ
@@ -61,7 +66,7 @@ def _access(call: Call) -> object:
         with _lock:
             operations = _open.setdefault(call.owner.handle, collections.deque())
             # A program that waits for its requests need never flush.
-            while operations and getattr(operations[0].work, "is_finished", False):
+            while operations and _has_succeeded(operations[0].work):
                 operations.popleft()
             operations.append(_Operation(rank, work))
     return request
@@ -72,17 +77,29 @@ def _complete(call: Call) -> object:
     with _lock:
         earlier = {id(it): it for it in _open.get(handle, ()) if rank in (None, it.target_rank)}
     result = call.begin()
-    with _lock:
+    # One failure must not keep the other results from their buffers.
+    with _lock, contextlib.ExitStack() as deliveries:
         operations = _open.get(handle, ())
-        try:
-            for each in operations:
-                if id(each) in earlier:
-                    each.work.end() if isinstance(each.work, Call) else each.work.wait()
-        finally:
-            _open[handle] = collections.deque(it for it in operations if id(it) not in earlier)
-            if not _open[handle]:
-                del _open[handle]
+        deliveries.callback(_forget, handle, earlier)
+        for each in reversed(operations):
+            if id(each) in earlier:
+                deliveries.callback(_deliver, each.work)
     return result
+
+
+def _deliver(work: Call | Pending) -> None:
+    if isinstance(work, Call):
+        work.end()
+        return
+    work.wait()
+    if (error := work.error()) is not None:
+        raise error
+
+
+def _forget(handle: int, completed: Container[int]) -> None:
+    _open[handle] = collections.deque(it for it in _open.get(handle, ()) if id(it) not in completed)
+    if not _open[handle]:
+        del _open[handle]
 
 
 def method(original: Method) -> Method:
