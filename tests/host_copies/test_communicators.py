@@ -21,6 +21,10 @@ def two_groups(comm):
     return comm.Split(is_first).Create_intercomm(0, comm, int(is_first))
 
 
+def has_isendrecv(MPI):
+    return MPI.Get_version() >= (4, 0) or MPI.get_vendor()[1][0] >= 5  # Open MPI's says 3.1
+
+
 def make(trial, comm, name, form, *arguments, status=None, **keywords):
     """In the blocking, nonblocking or persistent form."""
     if form == 0:
@@ -51,7 +55,7 @@ def messages(trial, inter, is_first):
     trial.note("Sendrecv", status.Get_elements(MPI.BYTE))
     inter.Sendrecv_replace(trial.message(items).spec, 0)
     make(trial, inter, "Recv", form, trial.message(items).spec, MPI.PROC_NULL)
-    if MPI.Get_version() >= (4, 0):
+    if has_isendrecv(MPI):
         plain = [trial.bytes(items + 1).spec for _ in range(3)]
         finish(trial, inter.Isendrecv(plain[0], 0, 0, plain[1], 0, 0))
         finish(trial, inter.Isendrecv_replace(plain[2], 0, 0, 0, 0))
@@ -247,9 +251,11 @@ def test_disconnect_outlasts_persistent_requests_that_are_freed_or_idle(comm):
 def test_nothing_is_copied_back_from_nobody(comm):
     from mpi4py import MPI
 
-    if MPI.Get_version() < (4, 0):
-        pytest.skip("this MPI has no Isendrecv")
     inter, halo = two_groups(comm), Buffer(8)
+    if not has_isendrecv(MPI):
+        with pytest.raises(NotImplementedError):
+            inter.Isendrecv(b"x", 0, 0, halo.array, MPI.PROC_NULL)
+        return
     request = inter.Isendrecv(b"x", 0, 0, halo.array, MPI.PROC_NULL)
     halo.write(np.ones(8, np.uint8))
     inter.Recv(bytearray(1))

@@ -1,5 +1,7 @@
 """A copy that fails is an error, wherever it is made."""
 
+import resource
+
 import pytest
 
 import gpucomm
@@ -28,7 +30,7 @@ def test_each_failed_driver_call_raises_or_does_no_harm(comm, tmp_path):
             window.Unlock(0)
 
     symbols = ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuLaunchKernel", "cuStreamSynchronize"]
-    for call in (lambda it: file.Read_at(0, it), lambda it: file.Iread_at(0, it).Wait(), get):
+    for call in (lambda it: file.Read_at(0, it), lambda it: file.Iread_at_all(0, it).Wait(), get):
         failures = 0
         for symbol in symbols:
             for nth in (1, 2, 3):
@@ -80,4 +82,16 @@ def test_a_split_read_survives_a_mistaken_end(comm, tmp_path):
         file.Read_at_all_end(buffer.array, "no status")
     file.Read_at_all_end(buffer.array)
     buffer.check_seed(0)
+    file.Close()
+
+
+@pytest.mark.mpi(ranks=1, fresh=True)
+def test_a_write_that_finds_no_room_raises(comm, tmp_path):
+    from mpi4py import MPI
+
+    file, buffer = open_file(comm, tmp_path / "file"), Buffer(64)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**30, 2**30))
+    for write in (file.Write_at, file.Write_at_all, file.Iwrite_at):
+        with pytest.raises(MPI.Exception):
+            write(2**30, buffer.array)
     file.Close()

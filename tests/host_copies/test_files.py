@@ -76,13 +76,13 @@ def test_a_short_read_leaves_the_rest_alone(comm, tmp_path):
 
     (tmp_path / "short").write_bytes(pattern(100).tobytes())
     file = open_file(comm, tmp_path / "short", "MODE_RDONLY")
-    names = ["Read_at", "Read_at_all", "Read_at_all_begin"]
-    if MPI.get_vendor()[0] != "Open MPI":  # where a short one never completes, on the host either
-        names.append("Iread_at")
+    names = ["Read_at", "Read_at_all", "Iread_at"]
+    if MPI.get_vendor()[0] != "Open MPI":  # where these never complete, on the host either
+        names += ["Iread_at_all", "Read_at_all_begin"]
     for name in names:
         for offset in (0, 60, 100):
             on_host, on_device = Buffer(4096, "host"), Buffer(4096)
-            for buffer in (on_host, on_device):
+            for buffer in (on_host, on_device) if "all" in name else [on_device]:
                 request = getattr(file, name)(offset, buffer.array)
                 if name.endswith("_begin"):
                     file.Read_at_all_end(buffer.array, MPI.Status())
@@ -124,7 +124,7 @@ def test_calls_come_after_the_arrays_stream(comm, tmp_path):
         write(0, buffer.array)
         stream.delay(0.05)
         stream.fill(buffer.address, 9, MIB)
-        file.Iread_at(0, buffer.array).Wait()
+        file.Iread_at_all(0, buffer.array).Wait()
         stream.synchronize()
         buffer.check(np.full(MIB, byte, np.uint8))
     file.Close()
@@ -139,7 +139,7 @@ def test_host_memory_is_the_datas_size_and_is_released(comm, tmp_path):
         file.Read_at_all_begin(0, column)
         file.Read_at_all_end(column)
 
-    calls = [lambda: file.Write_at(0, column), lambda: file.Iread_at(0, column).Wait(), split]
+    calls = [lambda: file.Write_at(0, column), lambda: file.Iread_at_all(0, column).Wait(), split]
     gc.disable()
     for call in calls:
         call()

@@ -1,15 +1,35 @@
 """Reads and writes of a file. Each is one call of MPI's, so it matches those of host ranks."""
 
+from mpi4py import MPI
+
 from gpucomm._comm.copied.calls import Access, Call, Method, Role, on_copies
+from gpucomm._mpi import originals
 
 # By the file's handle: a split collective that has begun on a copy.
 _begun: dict[int, Call] = {}
+
+
+def _make_at_once(call: Call) -> MPI.Request:
+    """By the blocking form, which needs no other rank. MPIs hang or crash in the nonblocking one
+    when a write fails or a read is short."""
+    call.original = getattr(originals.File, call.original.__name__[1:].capitalize())
+    status = call.arguments["status"] = MPI.Status()
+    call.make()
+
+    def query(asked: MPI.Status) -> None:
+        asked.Set_elements(MPI.BYTE, status.Get_elements(MPI.BYTE))
+
+    request = MPI.Grequest.Start(query)
+    request.Complete()
+    return MPI.Request(request)
 
 
 def _read_or_write(call: Call) -> object:
     name = call.original.__name__
     # After a short read, the status of a collective or a strided one may count the whole buffer.
     call.copy_buffers({"buf": Role(Access.UPDATED if "read" in name.lower() else Access.READ)})
+    if name.startswith("I") and not name.endswith("_all"):
+        return _make_at_once(call)
     if not name.endswith("_begin"):
         return call.make()
     call.begin()
