@@ -3,9 +3,11 @@
     python examples/frame_ring.py
     GPUCOMM_DRIVER=emulated python examples/frame_ring.py    # without a GPU
 
-The buffers are shared and opened once. After that only slot numbers cross the pipe, and two
-events for each slot order the GPU's work. A wait covers only the records issued before it, so
-each side records first and then tells the other, who waits only after hearing.
+The buffers are shared and opened once. After that only slot numbers cross the pipe, neither host
+waits for its GPU, and two events for each slot order the GPU's work. A wait covers only the records
+issued before it, so each side records first and then tells the other, who waits only after hearing.
+
+Delete either wait, and on the emulator with GPUCOMM_EMULATOR_DELAY_US=5000 the frames are wrong.
 """
 
 import multiprocessing
@@ -17,28 +19,22 @@ import gpucomm
 from gpucomm.cuda import Event, Stream
 
 SLOTS = 3
-FRAMES = 20
-SHAPE = (480, 640, 3)
-
-
-def render(number: int) -> np.ndarray:
-    return np.random.default_rng(number).integers(0, 256, SHAPE, np.uint8)
+FRAMES = 200
+SHAPE = (120, 160, 3)
 
 
 def produce(pipe: Connection) -> None:
     ring = gpucomm.empty((SLOTS, *SHAPE), np.uint8)
     filled = [Event(interprocess=True) for _ in range(SLOTS)]
     emptied = [Event(interprocess=True) for _ in range(SLOTS)]
-    # It takes turns with the legacy default stream, where DeviceArray works. With a framework,
-    # record on and wait in the stream that runs your kernels.
-    stream = Stream()
+    stream = Stream(non_blocking=True)  # with a framework, the stream that runs your kernels
 
     with gpucomm.share(ring) as export:
         pipe.send((export.handle, filled, emptied))
         for number in range(FRAMES):
             slot = number if number < SLOTS else pipe.recv()
-            stream.wait(emptied[slot])
-            ring[slot] = render(number)
+            emptied[slot].wait(stream)
+            ring[slot].fill(number, stream)  # stands for the kernel that renders a frame
             filled[slot].record(stream)
             pipe.send(slot)
         pipe.send(None)
@@ -51,17 +47,19 @@ def produce(pipe: Connection) -> None:
 def consume(pipe: Connection) -> None:
     handle, filled, emptied = pipe.recv()
     with handle.open() as ring:
-        stream = Stream(device=ring.device)
-        count = 0
-        for slot in iter(pipe.recv, None):
-            stream.wait(filled[slot])
-            if not np.array_equal(ring[slot].to_numpy(), render(count)):
-                raise SystemExit(f"frame {count} is wrong")
+        stream = Stream(device=ring.device, non_blocking=True)
+        film = gpucomm.empty((FRAMES, *SHAPE), np.uint8, device=ring.device)
+        for number, slot in enumerate(iter(pipe.recv, None)):
+            filled[slot].wait(stream)
+            film[number].copy_from(ring[slot], stream)  # stands for the kernel that uses it
             emptied[slot].record(stream)
             pipe.send(slot)
-            count += 1
+        stream.synchronize()
     pipe.send(None)
-    print(f"{count} frames arrived intact through {SLOTS} shared buffers")
+    wrong = sum((frame != number).any() for number, frame in enumerate(film.to_numpy()))
+    if wrong:
+        raise SystemExit(f"{wrong} of {FRAMES} frames are wrong")
+    print(f"{FRAMES} frames arrived intact through {SLOTS} shared buffers")
 
 
 def main() -> None:

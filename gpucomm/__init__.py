@@ -33,6 +33,7 @@ from gpucomm._base.errors import (
     UnsupportedError,
 )
 from gpucomm._base.resources import reset_stats, stats, trim
+from gpucomm._facade.import_hook import install
 from gpucomm._mpi.loading import import_mpi as _import_mpi
 
 _NEEDING_NUMPY = {
@@ -107,6 +108,7 @@ __all__ = [
     "bundle",
     "cuda",
     "empty",
+    "install",
     "pointer_info",
     "reset_stats",
     "share",

@@ -32,13 +32,10 @@ def test_an_error_shows_its_public_name(name):
 
 @pytest.mark.mpi(ranks=1)
 def test_a_private_error_shows_the_name_of_its_public_base(comm):
-    from gpucomm._comm.agreement import ThreadLevelError
-
     with pytest.raises(KeyError) as caught:
         comm.Send([gpucomm.empty(1, "u1"), "no such code"], 0)
     check_shown_as(caught.value, "BufferTypeError")
     check_shown_as(NoMpiError("why"), "GpucommError")
-    check_shown_as(ThreadLevelError("why"), "GpucommError")
 
 
 def test_a_programs_own_subclass_keeps_its_name():

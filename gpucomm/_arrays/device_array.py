@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
 
+from gpucomm._arrays import assignment
 from gpucomm._arrays.description import Described, Description, describe_memory
 from gpucomm._arrays.dlpack import export_capsule
-from gpucomm._arrays.indexing import select
-from gpucomm._arrays.protocols import describe
+from gpucomm._arrays.indexing import reshaped_strides, select
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
 from gpucomm._driver.streams import LEGACY_STREAM, stream_handle
 from gpucomm._memory.api import allocation
@@ -102,19 +102,12 @@ class DeviceArray(Described):
 
     def to_numpy(self) -> NDArray[Any]:
         """A copy on the host, made after the work queued on the legacy default stream."""
-        this = self._open
-        if this.c_contiguous or this.f_contiguous:
-            host = np.empty(this.shape, this.dtype, "C" if this.c_contiguous else "F")
-            allocation.download(host.ctypes.data, this.address, this.nbytes)
-            return host
-        span = np.empty(this.high - this.low, np.uint8)
-        allocation.download(span.ctypes.data, this.address + this.low, span.size)
-        return np.ndarray(this.shape, this.dtype, span.data, -this.low, this.strides).copy()
+        return assignment.download(self._open)
 
-    def __getitem__(self, key: object) -> DeviceArray:
-        """A view, by integers, slices, ``...`` and ``None``."""
+    def _view(
+        self, offset: int, shape: Sequence[int], strides: Sequence[int] | None
+    ) -> DeviceArray:
         this = self._open
-        offset, shape, strides = select(this.shape, this.strides, key)
         return DeviceArray._wrap(
             this.address + offset if this.nbytes else this.address,
             shape,
@@ -125,38 +118,48 @@ class DeviceArray(Described):
             this.owner,
         )
 
-    def __setitem__(self, key: object, values: ArrayLike) -> None:
-        """Copy host values into a contiguous part, and wait until they are there."""
-        target = self[key]._open
-        if target.readonly:
-            raise BufferAccessError("the array is read-only")
-        if not (target.c_contiguous or target.f_contiguous):
-            raise BufferAccessError(
-                f"cannot copy into a view that is not contiguous (shape {target.shape}, "
-                f"strides {target.strides})"
-            )
-        order: Literal["C", "F"] = "C" if target.c_contiguous else "F"
-        is_raw_bits = target.dtype.names == (target.element.name,)
-        if isinstance(values, list | tuple | range) and not is_raw_bits:
-            # Only with the type at hand does NumPy read a tuple as a record, and check ranges.
-            host = np.empty(target.shape, target.dtype, order)
-            host[...] = values
-        else:
-            host = _host_array(values)
-        source = describe(host)
-        same_type = source.element.name == target.element.name
-        same_order = source.c_contiguous if target.c_contiguous else source.f_contiguous
-        if not (same_type and same_order and source.shape == target.shape):
-            if not same_type and is_raw_bits:
-                raise BufferTypeError(
-                    f"cannot convert {host.dtype} to {target.element.name}; "
-                    "for a type that NumPy lacks, import ml_dtypes first"
-                )
-            dtype = host.dtype if same_type else target.dtype
-            converted = np.empty(target.shape, dtype, order)
-            converted[...] = values if np.isscalar(values) else host
-            source = describe(converted)
-        allocation.upload(target.address, source.address, target.nbytes)
+    def __getitem__(self, key: object) -> DeviceArray:
+        """A view, by integers, slices, ``...`` and ``None``."""
+        return self._view(*select(self.shape, self.strides, key))
+
+    @property
+    def T(self) -> DeviceArray:
+        """A view with the axes reversed."""
+        return self._view(0, self.shape[::-1], self.strides[::-1])
+
+    def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> DeviceArray:
+        """As in NumPy: a view where the strides allow one, and else a copy."""
+        # Its elements have no bytes, so that NumPy checks the shape at no cost.
+        lengths = np.empty(self.shape, []).reshape(*shape).shape  # type: ignore[arg-type]
+        if self._open.c_contiguous:
+            return self._view(0, lengths, None)
+        strides = reshaped_strides(self.shape, self.strides, lengths)
+        return (self.copy() if strides is None else self)._view(0, lengths, strides)
+
+    def copy(self) -> DeviceArray:
+        """A copy in C order on the same device, complete on return."""
+        array = empty_in_order(self.shape, self._open.element, False, self.device)
+        array.copy_from(self)
+        return array
+
+    def copy_from(self, source: object, stream: object = None) -> None:
+        """Copy host values, or any framework's device array of the same type, broadcasting them.
+
+        With a stream it returns once the copy is queued there, and else once it is complete.
+        """
+        assignment.assign(self._open, source, stream)
+
+    def fill(self, value: object, stream: object = None) -> None:
+        """Set every element. The stream is as for `copy_from`."""
+        assignment.assign(self._open, value, stream, is_one_value=True)
+
+    def __setitem__(self, key: object, values: object) -> None:
+        self[key].copy_from(values)
+
+    def __float__(self) -> float:
+        if self.size != 1:
+            raise TypeError(f"only an array of one element is a float, and this has {self.size}")
+        return float(self.to_numpy().reshape(()))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -186,7 +189,8 @@ class DeviceArray(Described):
         return _from_bytes, (content, this.shape, dtype, is_fortran)
 
     def __deepcopy__(self, memo: object = None) -> DeviceArray:
-        return _from_bytes(*DeviceArray.__reduce__(self)[1], device=self.device)
+        is_fortran = self._open.f_contiguous and not self._open.c_contiguous
+        return self.T.copy().T if is_fortran else self.copy()
 
     __copy__ = __deepcopy__
 
@@ -243,13 +247,6 @@ class DeviceArray(Described):
         return export_capsule(this, max_version is not None and max_version[0] >= 1)
 
 
-def _host_array(values: ArrayLike) -> NDArray[Any]:
-    host = np.asarray(values)
-    if describe(host, ordered=False).kind not in ("host", "pinned", "managed"):
-        raise BufferTypeError("expected a host array, but its address is device memory")
-    return host
-
-
 def empty(
     shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike, *, device: int | None = None
 ) -> DeviceArray:
@@ -273,34 +270,24 @@ def empty(
 
 def to_device(host_array: ArrayLike, *, device: int | None = None) -> DeviceArray:
     """A copy of a host array in C order, complete on return. The default device is as `empty`'s."""
-    host = _host_array(host_array)
+    host = assignment.host_array(host_array)
     array = empty(host.shape, host.dtype, device=device)
     array[...] = host
     return array
 
 
 def empty_in_order(
-    shape: Sequence[int], dtype: DTypeLike, is_fortran: bool, device: int | None = None
+    shape: Sequence[int], dtype: Any, is_fortran: bool, device: int | None = None
 ) -> DeviceArray:
     array = empty(shape[::-1] if is_fortran else shape, dtype, device=device)
-    if not is_fortran:
-        return array
-    this = array._open
-    return DeviceArray._wrap(
-        this.address, shape, this.strides[::-1], dtype, array.device, False, this.owner
-    )
+    return array.T if is_fortran else array
 
 
 def _from_bytes(
-    content: NDArray[np.uint8],
-    shape: Sequence[int],
-    dtype: DTypeLike,
-    is_fortran: bool,
-    *,
-    device: int | None = None,
+    content: NDArray[np.uint8], shape: Sequence[int], dtype: DTypeLike, is_fortran: bool
 ) -> DeviceArray:
     """Pickles name this function."""
-    array = empty_in_order(shape, dtype, is_fortran, device)
+    array = empty_in_order(shape, dtype, is_fortran)
     if content.nbytes != array.nbytes:
         raise BufferTypeError("the pickle of a DeviceArray has the wrong number of bytes")
     allocation.upload(array.address, content.ctypes.data, content.nbytes)

@@ -1,6 +1,7 @@
-"""NumPy's basic indexing, on a shape and strides alone."""
+"""NumPy's basic indexing, broadcasting and reshaping, on a shape and strides alone."""
 
 import operator
+from itertools import zip_longest
 from typing import Any
 
 
@@ -43,3 +44,34 @@ def _position(item: Any, length: int) -> int:
     if not -length <= index < length:
         raise IndexError(f"index {index} is out of bounds for an axis of length {length}")
     return index % length
+
+
+def broadcast_strides(
+    shape: tuple[int, ...], strides: tuple[int, ...], wanted: tuple[int, ...]
+) -> list[int]:
+    """With which the array is read as one of the wanted shape."""
+    pairs = list(zip_longest(shape[::-1], wanted[::-1], fillvalue=1))[::-1]
+    if any(length not in (1, goal) for length, goal in pairs):
+        raise ValueError(f"could not broadcast an array of shape {shape} into shape {wanted}")
+    padded = [0] * (len(pairs) - len(shape)) + list(strides)
+    steps = [step * (length != 1) for step, (length, _) in zip(padded, pairs, strict=True)]
+    return steps[len(steps) - len(wanted) :]
+
+
+def reshaped_strides(
+    shape: tuple[int, ...], strides: tuple[int, ...], wanted: tuple[int, ...]
+) -> list[int] | None:
+    """Of a view with the same elements in C order; None if there is none. It must not be empty."""
+    axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
+    left, step, steps = 1, 0, []
+    for length in reversed(wanted):
+        if left == 1 and axes:
+            left, step = axes.pop()
+        while left % length:
+            outer, outer_step = axes.pop()
+            if outer_step != left * step:
+                return None
+            left *= outer
+        steps.append(step)
+        left, step = left // length, step * length
+    return steps[::-1]

@@ -9,8 +9,9 @@ import mpi4py
 
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import launch, machine, output
+from gpucomm._cli import frameworks, launch, machine, output
 from gpucomm._driver import table
+from gpucomm._driver.devices import can_reach
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def run(options: argparse.Namespace) -> int:
         "python": platform.python_version(),
         "driver": _driver(),
         "mpi": _mpi(),
+        "frameworks": frameworks.installed(),
         "settings": {
             setting.name: {"value": setting.text, "default": setting.default, "help": setting.help}
             for setting in settings.TABLE
@@ -46,6 +48,9 @@ def _driver() -> dict[str, Any]:
     }
     try:
         facts["devices"] = machine.require_devices()
+        ordinals = range(len(facts["devices"]))
+        for own, device in enumerate(facts["devices"]):
+            device["reaches"] = [it for it in ordinals if it != own and can_reach(own, it)]
     except GpucommError as error:
         facts["problem"] = str(error)
     return facts
@@ -66,6 +71,10 @@ def _mpi() -> dict[str, Any]:
     return facts
 
 
+def _reach(ordinals: list[int]) -> str:
+    return f"; reaches {', '.join(map(str, ordinals)) or 'no other GPU'}"
+
+
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     driver, mpi = facts["driver"], facts["mpi"]
     yield f"gpucomm {facts['gpucomm']}, Python {facts['python']}"
@@ -75,6 +84,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     devices = {
         f"device {device['ordinal']}": (
             f"{device['name']}, {output.size_text(device['total_memory'])}, {device['uuid']}"
+            + (_reach(device["reaches"]) if len(driver["devices"]) > 1 else "")
         )
         for device in driver["devices"]
     }
@@ -82,6 +92,14 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield f"MPI: {mpi['name'] or 'none'}"
     yield from _details({key: mpi[key] for key in ("standard", "mpi4py", "launcher")}, mpi)
+    yield ""
+    yield "Frameworks, and the allocators that the environment gives them:"
+    for name, it in facts["frameworks"].items():
+        versions = ", ".join(map(" ".join, it["versions"].items()))
+        route = "ipc" if it["is_exportable"] else "bounce, since it cannot be exported"
+        yield f"  {name:<10}{versions}: {it['allocator']}, which takes {route}"
+    if not facts["frameworks"]:
+        yield "  none is installed"
     yield ""
     yield "Settings (* differs from the default):"
     width = max(map(len, facts["settings"]))

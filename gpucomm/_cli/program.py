@@ -9,16 +9,42 @@ import io
 import os
 import pkgutil
 import runpy
+import shutil
 import sys
-from importlib.machinery import SourceFileLoader
+import sysconfig
+from importlib.machinery import BuiltinImporter, SourceFileLoader
 from importlib.util import module_from_spec
 from types import CodeType, ModuleType
 
+from gpucomm._base.errors import GpucommError
 
-def run(program: str, is_module: bool) -> None:
+
+def find(program: str) -> str:
+    """A path as it is, or else an installed command: this Python's own before any on the PATH."""
+    if not os.path.lexists(program) and os.sep not in program:
+        command = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)
+        if command is not None:
+            with open(command, "rb") as file:
+                start = file.read(4096)
+            # Where Python's path is long, pip's scripts name it on their second line.
+            if not (start.startswith(b"#!") and b"python" in b"".join(start.splitlines()[:2])):
+                raise GpucommError(f"{command} is not a Python script")
+            return command
+    os.stat(program)
+    return program
+
+
+def run(program: str, flag: str | None) -> None:
+    """`flag` is Python's own "-m" or "-c"."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     path = os.path.join(os.getcwd(), program)
-    if is_module:
+    if flag == "-c":
+        _replace_first_path("")
+        sys.argv[0] = flag
+        vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+        exec(compile(program, "<string>", "exec", dont_inherit=True), vars(main))
+        return
+    if flag == "-m":
         _replace_first_path(os.getcwd())
         _, spec, code = runpy._get_module_details(program)  # type: ignore[attr-defined]
         sys.argv[0] = spec.origin

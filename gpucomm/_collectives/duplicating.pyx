@@ -26,7 +26,9 @@ from gpucomm._progress.api cimport (
 
 from mpi4py import MPI
 
+from gpucomm._driver import table as driver
 from gpucomm._mpi import workarounds
+from gpucomm._mpi.owned import Owned
 
 # From the first Idup on; with no progress thread, all is as in mpi4py.
 cdef bint idup_posts_later = False
@@ -52,11 +54,8 @@ cdef struct HeldBarrier:
     Handle request
 
 
-class _OwnedInfo(MPI.Info):
+class _OwnedInfo(Owned, MPI.Info):
     __slots__ = ()
-
-    def __del__(self):
-        self.free()
 
 
 cdef bint is_next_to_post(Operation *operation, int64_t sequence_number) noexcept nogil:
@@ -195,7 +194,9 @@ def attach_when_made(
     `mpi_comm` a handle.
     """
     global idup_posts_later
-    idup_posts_later = workarounds.IDUP_POSTS_LATER and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    idup_posts_later = workarounds.IDUP_POSTS_LATER and (
+        MPI.Query_thread() == MPI.THREAD_MULTIPLE or driver.library() is not None
+    )
     hints = _OwnedInfo(info.Dup()) if making is None and info else None
     cdef Pending pending = new_request_operation(
         request, parent.comm, "Idup", sizeof(Duplicating), await_comms

@@ -49,6 +49,8 @@ from gpucomm._progress.api cimport (
     submit_later, wake_progress_thread,
 )
 
+import weakref
+
 from mpi4py import MPI
 
 from gpucomm._base.errors import DriverError
@@ -403,6 +405,8 @@ cdef int borrow_scratch(Pending pending, CollectiveCall call) except -1:
     cdef int64_t size, extra, stand_in
     cdef int place
     measure_scratch(&call.plan, sizes)
+    if call.comm_view.state.scratch_in_use is None:
+        call.comm_view.state.scratch_in_use = weakref.WeakValueDictionary()
     # Waiting for an earlier collective is safe only if every rank has called that one first.
     earlier = call.comm_view.state.scratch_in_use if call.plan.must_agree else None
     scratch_in_use = {}

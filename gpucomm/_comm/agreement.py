@@ -3,7 +3,7 @@
 import array
 import os
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -11,7 +11,7 @@ from mpi4py import MPI
 from gpucomm._base import log, route_table, settings
 from gpucomm._base.errors import GpucommError
 from gpucomm._collectives.api import attach_when_made, await_earlier_collectives
-from gpucomm._comm import handles
+from gpucomm._comm import handles, low_thread_level
 from gpucomm._driver import table as driver
 from gpucomm._memory.api import identity_of_process
 from gpucomm._mpi import originals
@@ -20,17 +20,7 @@ from gpucomm._p2p.api import CommState, CommView
 
 # Goes up with every change to _progress/wire.pxd, to what its messages mean, or to a
 # collective's steps.
-WIRE_VERSION = 8
-
-THREAD_ADVICE = (
-    "device messages need MPI_THREAD_MULTIPLE, which this MPI was not started with: call "
-    "MPI.Init_thread() in place of MPI.Init(), and leave mpi4py.rc.threads and "
-    "mpi4py.rc.thread_level at their defaults"
-)
-
-
-class ThreadLevelError(GpucommError):
-    pass
+WIRE_VERSION = 9
 
 
 class _Rank(NamedTuple):
@@ -68,8 +58,6 @@ def _check(ranks: list[_Rank]) -> None:
         if rank.wire_version != ranks[0].wire_version:
             raise GpucommError(f"ranks 0 and {number} run incompatible versions of gpucomm")
     _require_equal("GPUCOMM_INLINE_LIMIT", [rank.inline_limit for rank in ranks])
-    if any(rank.has_driver for rank in ranks) and not all(rank.has_threads for rank in ranks):
-        raise ThreadLevelError(THREAD_ADVICE)
 
 
 def _gather_ranks(private: MPI.Intracomm) -> list[_Rank]:
@@ -142,15 +130,31 @@ def open_comm_view(comm: MPI.Comm, only: Collection[str] | None = None) -> CommV
         has_devices = any(rank.has_driver for rank in ranks)
         nodes, processes = _survey(private) if has_devices else ([0] * plain.size,) * 2
         routes = _routes_to_each_rank(plain.rank, nodes, only if has_devices else ())
-        state = CommState(plain.rank, has_devices, ranks[0].secret, routes, processes, nodes)
+        state = CommState(plain.rank, plain.size, has_devices, ranks[0].secret)
+        state.set_peers(routes, processes, nodes)
     except BaseException:
         private.Free()
         raise
     if not has_devices:
         private.Free()
         log.debug("no rank of this communicator has a driver, so all its traffic is plain MPI")
+    if has_devices and not all(rank.has_threads for rank in ranks):
+        state.lacks_threads = True
+        low_thread_level.intercept_files_and_windows()
     state.attach(plain, private)
     return _register(comm, state)
+
+
+def wrap_subset(parent: CommState, comm: MPI.Comm, copy: Callable[[MPI.Comm], MPI.Comm]) -> None:
+    """Collective, for a new communicator of the parent's ranks, who have agreed already. `copy`
+    makes the private one."""
+    private = MPI.COMM_NULL
+    if parent.has_devices:
+        private = copy(comm if type(comm) is MPI.Intracomm else MPI.Intracomm(comm))
+        private.Set_errhandler(MPI.ERRORS_RETURN)
+    state = parent.subset(comm.Get_rank(), comm.Get_size(), private)
+    state.attach(comm, private)
+    _register(comm, state)
 
 
 def wrap_duplicate(parent: CommView, comm: MPI.Comm) -> None:

@@ -26,6 +26,7 @@ from gpucomm._collectives.api import await_idups
 from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._mpi import originals
 from gpucomm._mpi.collectives import KINDS
+from gpucomm._mpi.owned import Owned
 
 cdef extern from "<limits.h>":
     int INT_MAX
@@ -56,7 +57,14 @@ cdef object gather_counts(CommView comm_view, recvbuf):
     """Reduce_scatter without counts blocks to learn them, as in mpi4py."""
     count = parse_blocks(recvbuf, FORM_EQUAL, 1, NULL, WITHOUT_DRIVER).side.operand.count
     counts = array.array("q", [count]) * comm_view.comm.size
-    run_planned(plan_call(comm_view, ALLGATHER, None, counts, None, 0, None, -1, True))
+    cdef bint blocks = not comm_view.state.lacks_threads
+    call = plan_call(comm_view, ALLGATHER, None, counts, None, 0, None, -1, blocks)
+    if blocks:
+        run_planned(call)
+    else:
+        request = new_request()
+        set_pending(request, start_planned(call, request))
+        request.Wait()
     return counts
 
 
@@ -78,15 +86,8 @@ cdef inline bint is_bundle(Argument argument) noexcept:
     return argument is not None and argument.is_bundle()
 
 
-class _Duplicate:
-    """Frees the communicator with its last reference."""
-
-    def __init__(self, comm):
-        self.comm = comm
-
-    def __del__(self):
-        if not MPI.Is_finalized():
-            self.comm.free()
+class _OwnedComm(Owned, MPI.Intracomm):
+    __slots__ = ()
 
 
 @cython.final
@@ -148,8 +149,8 @@ cdef class Method:
         extra = [index(count) for count in extra] if kind == REDUCE_SCATTER else extra
         if not comm_view.comm.has_devices:
             # There are no schedules, and MPI's nonblocking calls must start in one order.
-            own = _Duplicate(MPI.Comm.Dup(comm))
-            comm_view = comm_view_of(own.comm)
+            own = _OwnedComm(MPI.Comm.Dup(comm))
+            comm_view = comm_view_of(own)
 
         first = None
         # The ranks have agreed by now, so a failure here is left for the start to meet.
@@ -172,7 +173,7 @@ cdef class Method:
             planned.plan.may_be_direct &= any_on_device
             if not needs_original_method(&planned.plan):
                 return start_planned(planned, request)
-            made = self.nonblocking.call_plain(own.comm, (sendbuf, recvbuf, op, root, extra, None))
+            made = self.nonblocking.call_plain(own, (sendbuf, recvbuf, op, root, extra, None))
             copy_handle(request, made)
             return made
 

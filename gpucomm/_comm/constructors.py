@@ -28,7 +28,7 @@ from gpucomm._comm.handles import (
 )
 from gpucomm._comm.views import copy_as, without_view
 from gpucomm._mpi import originals, workarounds
-from gpucomm._mpi.internals import copy_handle, keep
+from gpucomm._mpi.internals import keep
 from gpucomm._p2p.api import CommView
 from gpucomm._progress.api import pause_progress_thread, resume_progress_thread
 
@@ -58,13 +58,11 @@ def wrap_handle(comm: MPI.Comm) -> None:
 
 
 def wrap_if_possible(comm: MPI.Comm) -> None:
-    """The same for a caller that never asked for `wrap`, and so must get its host traffic."""
-    try:
-        if comm and agreement.mpi_is_running():
-            return wrap_handle(comm)
-    except agreement.ThreadLevelError:
-        pass
-    leave_unwrapped(comm)
+    """The same for a caller that never asked for `wrap`, and may have no `Init` behind it."""
+    if comm and agreement.mpi_is_running():
+        wrap_handle(comm)
+    else:
+        leave_unwrapped(comm)
 
 
 def leave_unwrapped(comm: MPI.Comm) -> None:
@@ -99,8 +97,22 @@ def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -
     made: MPI.Comm = original(parent, *arguments, **keywords)
     if state is HostOnly.UNWRAPPED:
         leave_unwrapped(made)
+    elif made and isinstance(state, CommView) and not isinstance(parent, type):
+        agreement.wrap_subset(state.state, made, originals.Comm.Split)
     elif state is not None:
         wrap_if_possible(made)
+    return made
+
+
+def split(original: Method, parent: MPI.Comm, /, color: int = 0, key: int = 0) -> MPI.Comm:
+    """On a wrapped handle. Its result has no topology or hints, so the quicker Dup will do."""
+    comm_view = comm_view_of(parent)
+    if comm_view.state.is_opening:
+        raise MPI.Exception(MPI.ERR_COMM)
+    await_idups(comm_view)
+    made: MPI.Comm = original(parent, color, key)
+    if made:
+        agreement.wrap_subset(comm_view.state, made, originals.Comm.Dup)
     return made
 
 
@@ -164,17 +176,17 @@ def release(original: Method, comm: MPI.Comm, /) -> None:
         original(comm)
         forget(copy)
         return
-    comm_view.state.flush()
+    state = comm_view.state
+    state.flush()
     await_idups(comm_view)  # what one holds back is yet to be posted on this handle
-    if not comm_view.state.has_devices:
+    if not state.has_devices:
         await_earlier_collectives(comm_view)
     elif workarounds.FREE_BREAKS_POSTED_RECEIVES and original.__name__ == "Free":
-        comm_view.state.anchor_receives()
+        state.anchor_receives()
     original(comm)
-    comm_view.state.close()
-    for member in list(comm_view.state.members.values()):
-        copy_handle(member, MPI.COMM_NULL)
-    comm_view.state.raise_late_failure()
+    state.close()
+    state.make_members_null()
+    state.raise_late_failure()
 
 
 def start_barrier(original: Method, comm: MPI.Comm, /) -> MPI.Request:

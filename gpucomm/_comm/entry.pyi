@@ -19,6 +19,7 @@ def comm_entry(
     if_wrapped: Callable[..., Any],
     if_host_only: Callable[..., Any],
     if_plain: Callable[..., Any] | None,
+    if_threadless: Callable[..., Any] | None,
     raises_late_failures: bool,
     is_watched: bool,
 ) -> _Function: ...

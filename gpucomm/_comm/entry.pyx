@@ -49,7 +49,7 @@ cdef class Entry:
     cdef bint raises_late_failures
     cdef bytes watched_name  # None unless it can block where no operation shows it
     # Only for a communicator's method, whose `function` is for a wrapped handle.
-    cdef object owner, original, if_host_only, if_plain
+    cdef object owner, original, if_host_only, if_plain, if_threadless
     # Only for a method that is mpi4py's own unless it meets device memory.
     cdef unsigned buffer_places  # one bit for each
     cdef tuple buffer_names
@@ -157,6 +157,8 @@ cdef PyObject *call_with_state(
     function = self.if_host_only if comm_view is None else self.function
     if is_plain and self.if_plain is not None:
         function = self.if_plain
+    elif self.if_threadless is not None and comm_view is not None and not is_plain:
+        function = self.if_threadless if comm_view.state.lacks_threads else function
     return enter(self, function, comm_view, arguments, count, names)
 
 
@@ -218,14 +220,14 @@ def buffer_entry(function, original, buffers, dict open_work=None):
 
 
 def comm_entry(
-    owner: type, original, *, if_wrapped, if_host_only, if_plain, bint raises_late_failures,
-    bint is_watched,
+    owner: type, original, *, if_wrapped, if_host_only, if_plain, if_threadless,
+    bint raises_late_failures, bint is_watched,
 ):
     """What replaces a method of a communicator class. With `if_plain` None, a view from `plain`
-    goes by its handle too."""
+    goes by its handle too. `if_threadless`, or else `if_wrapped`, is for one that lacks threads."""
     cdef Entry made = new_entry(call_by_handle, if_wrapped, original, is_watched)
     made.owner, made.original = owner, original
-    made.if_host_only, made.if_plain = if_host_only, if_plain
+    made.if_host_only, made.if_plain, made.if_threadless = if_host_only, if_plain, if_threadless
     made.raises_late_failures = raises_late_failures
     return made
 

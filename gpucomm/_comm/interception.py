@@ -8,11 +8,20 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gpucomm._comm import buffered, constructors, matched, methods, persistent, request
+from gpucomm._comm import (
+    buffered,
+    constructors,
+    low_thread_level,
+    matched,
+    methods,
+    persistent,
+    request,
+)
 from gpucomm._comm.collectives import Collectives
 from gpucomm._comm.copied import communicators, files, local, windows
 from gpucomm._comm.entry import comm_entry, entry
 from gpucomm._comm.guards import guarded
+from gpucomm._comm.info import info_with_cuda
 from gpucomm._comm.methods import Policy
 from gpucomm._comm.object_collectives import ObjectCollectives
 from gpucomm._comm.objects import Objects
@@ -42,6 +51,7 @@ _ON_COPIES: dict[object, Callable[[Method], Method]] = {
     MPI.Datatype: local.method,
     MPI.Op: local.method,
 }
+_RAISING_NO_LATE_FAILURE = (Policy.FREES, Policy.HOST_ONLY, Policy.CONNECTS, Policy.NAMES_CUDA)
 # Where the calls on objects take a buffer for the pickle: its position and its keyword.
 _PICKLE_BUFFERS = {"recv": (1, "buf"), "irecv": (1, "buf"), "sendrecv": (4, "recvbuf")}
 
@@ -82,11 +92,15 @@ def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Met
     if_plain: Method | None = None
     if (constructor := _CONSTRUCTORS.get(name) or _CONSTRUCTORS.get(policy)) is not None:
         if_wrapped = if_host_only = partial(constructor, original)
+        if name == "Split":
+            if_wrapped = partial(constructors.split, original)
         if policy is not Policy.FREES:
             if_plain = partial(constructors.after_idups, original)
     elif policy is Policy.BARRIER:
         if_wrapped = partial(_BARRIERS[name], original) if name in _BARRIERS else original
         if_host_only = original
+    elif policy is Policy.NAMES_CUDA:
+        if_wrapped = if_host_only = partial(info_with_cuda, original)
     elif policy is Policy.HOST_ONLY:
         if_wrapped = if_host_only = guarded(original)
     else:
@@ -100,7 +114,8 @@ def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Met
         if_wrapped=if_wrapped,
         if_host_only=if_host_only,
         if_plain=if_plain,
-        raises_late_failures=policy not in (Policy.FREES, Policy.HOST_ONLY, Policy.CONNECTS),
+        if_threadless=low_thread_level.comm_method(name, if_wrapped),
+        raises_late_failures=policy not in _RAISING_NO_LATE_FAILURE,
         is_watched=name in methods.WAITING_INSIDE_MPI,
     )
 

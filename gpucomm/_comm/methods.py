@@ -20,6 +20,7 @@ class Policy(enum.Enum):
     FREES = "Releases gpucomm's resources too, and invalidates every view"
     COMPLETES = "Works on requests for device transfers"
     BARRIER = "MPI's own barrier, which matches one made from C"
+    NAMES_CUDA = "Its `mpi_memory_alloc_kinds` names `cuda`, where there is a driver"
     UNCHANGED = "mpi4py's own"
 
 
@@ -64,12 +65,13 @@ COMMUNICATOR = _table(
             Create_dist_graph_adjacent Sub Create_intercomm Merge Shrink
         """,
         Policy.CONNECTS: "Spawn Spawn_multiple Accept Connect Join Get_parent",
+        Policy.NAMES_CUDA: "Get_info",
         Policy.FREES: "Free free Disconnect",
         Policy.BARRIER: "Barrier Ibarrier Barrier_init barrier",
         Policy.UNCHANGED: f"""
             {_FROM_HANDLES} {_TO_HANDLES} Abort Compare Ishrink
             Get_group Get_size Get_rank Get_remote_group Get_remote_size Is_inter Is_intra
-            Get_info Set_info Get_name Set_name Get_attr Set_attr Delete_attr
+            Set_info Get_name Set_name Get_attr Set_attr Delete_attr
             Create_keyval Free_keyval Create_errhandler Get_errhandler Set_errhandler
             Call_errhandler Revoke Is_revoked Get_failed Ack_failed Agree
             Get_topology Cart_map Graph_map Get_dim Get_dims Get_topo Get_cart_rank Get_coords

@@ -13,9 +13,9 @@ from gpucomm._driver.worker cimport is_inside_pass
 from gpucomm._mpi.internals cimport is_null, kept_in, request_fields
 from gpucomm._p2p.api cimport ShortReceive, record_truncation, test_in_stream, wait_in_stream
 from gpucomm._progress.api cimport (
-    FROM_CALL, Awaited, Operation, Pending, active_operations, advance_now, attend, finish_release,
-    linked_pending, linked_type, poll, run_deferred_releases, set_pending, spin, take_over_release,
-    wait_for, wait_for_all, wait_for_one,
+    FROM_CALL, Awaited, Operation, Pending, active_operations, advance_now, attend, callers_tick,
+    finish_release, linked_pending, linked_type, poll, run_deferred_releases, set_pending, spin,
+    take_over_release, wait_for, wait_for_all, wait_for_one,
 )
 
 from mpi4py import MPI
@@ -64,7 +64,10 @@ cdef inline bint has_loans(state) noexcept:
 
 cdef int test_in_streams(tuple requests, list states, bint takes_one) except -1:
     """Completes, in their streams, those of a stream communicator whose work is all queued."""
-    cdef bint has_polled = False
+    cdef bint has_polled = callers_tick
+    if callers_tick:
+        with nogil:
+            poll(FROM_CALL)
     for request, state in zip(requests, states):
         if has_loans(state) and is_active(request):
             if not has_polled:
@@ -77,7 +80,7 @@ cdef int test_in_streams(tuple requests, list states, bint takes_one) except -1:
 
 
 cdef object wait_by_testing(tuple requests, list states, str name, test, arguments, keywords):
-    """Waitany or Waitsome, since MPI's own would wait for the data."""
+    """Waitany or Waitsome, since MPI's own would wait for the data, or make no progress."""
     cdef bint takes_one = name.endswith("any")
     cdef int idle_passes = 0
     while True:
@@ -230,20 +233,31 @@ cdef object test_one(request, state, status, original):
     return original(request, status)
 
 
+cdef object wait_in_turn(tuple requests, statuses, bint returns_objects):
+    """Waitall where neither MPI's own nor a loop of its Testall will do."""
+    wait = Request.wait if returns_objects else Request.Wait
+    if statuses is not None:
+        statuses += [MPI.Status() for _ in range(len(requests) - len(statuses))]
+    results = [wait(*pair) for pair in zip(requests, statuses or [None] * len(requests))]
+    return results if returns_objects else True
+
+
 cdef object wait_all(tuple requests, list states, statuses, original, busy, bint returns_objects):
     cdef int index, count = len(requests), code = 0
     cdef bint are_bare = statuses is None and not returns_objects, has_state = False
     for index in range(count):
         if has_loans(states[index]) and is_active(requests[index]):
             wait_in_stream(pending_of(states[index]))
+        if states[index] is None and type(requests[index]) is not Request:
+            busy = original  # MPICH's Testall fails on its own persistent collectives
+    if callers_tick and busy is original:
+        return wait_in_turn(requests, statuses, returns_objects)
     cdef Awaited *awaited = <Awaited *>PyMem_Malloc(count * sizeof(Awaited))
     if awaited == NULL:
         raise MemoryError
     for index in range(count):
         prepare_wait(requests[index], states[index], &awaited[index])
         are_bare &= is_bare(requests[index], states[index])
-        if states[index] is None and type(requests[index]) is not Request:
-            busy = original  # MPICH's Testall fails on its own persistent collectives
         has_state |= states[index] is not None
     are_bare &= has_state or atomic_load(&active_operations) != 0
     if are_bare:
@@ -315,7 +329,7 @@ def _completing_some(str name):
         for index in range(len(each) if completes else 0):
             claim(each[index], states[index])
         try:
-            if not any([has_loans(state) for state in states]):
+            if not callers_tick and not any([has_loans(state) for state in states]):
                 return original(each, *arguments, **keywords)
             if name.lower().startswith("wait"):
                 return wait_by_testing(each, states, name, test, arguments, keywords)

@@ -92,6 +92,32 @@ def device_facts(int ordinal) -> tuple[str, bytes, int, tuple[int, int]]:
     return name.decode(errors="replace"), uuid.bytes[:16], memory, (major, minor)
 
 
+def can_reach(int ordinal, int other) -> bool:
+    """Whether a device's kernels can use another's memory. Creates no context."""
+    cdef gc_device device = 0, peer = 0
+    cdef int answer = 0
+    require_driver()
+    check(cu.device_get(&device, ordinal), "cuDeviceGet")
+    check(cu.device_get(&peer, other), "cuDeviceGet")
+    check(cu.can_access_peer(&answer, device, peer), "cuDeviceCanAccessPeer")
+    return answer != 0
+
+
+def set_device(ordinal: int) -> None:
+    """Make the device's primary context current on this thread, as `cudaSetDevice` does."""
+    cdef Fault fault
+    cdef gc_context previous = NULL
+    cdef int device = choose_device(PyNumber_Index(ordinal))
+    cdef Context *context
+    with nogil:
+        context = primary_context(device, &fault)
+    if context == NULL:
+        raise driver_error(fault)
+    if current_context() != NULL:
+        check(cu.context_pop(&previous), "cuCtxPopCurrent")
+    check(cu.context_push(context.handle), "cuCtxPushCurrent")
+
+
 # Finding and entering contexts, and waiting for streams, for callers that can raise.
 
 cdef Context *context_of(const Memory *memory) except NULL:

@@ -3,7 +3,9 @@
 cimport cython
 from libc.string cimport memcpy
 
-from gpucomm._driver.context cimport Context, context_of_stream, enter, is_alive, leave
+from gpucomm._driver.context cimport (
+    Context, context_of_stream, enter, is_alive, leave, relax_capture, restore_capture,
+)
 from gpucomm._driver.devices cimport choose_context, choose_device, make_current, make_current_for
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_STREAM_LEGACY,
@@ -186,4 +188,7 @@ cdef class OwnedEvent:
     def synchronize(self) -> None:
         cdef int entered = enter_or_refuse(self.context)
         with nogil:
-            finish(entered, cu.event_synchronize(self.event), "cuEventSynchronize")
+            mode = relax_capture()
+            code = cu.event_synchronize(self.event)
+            restore_capture(mode)
+            finish(entered, code, "cuEventSynchronize")

@@ -100,6 +100,7 @@ cdef extern from "gpucomm/driver.h" nogil:
         gc_result (*device_total_memory)(size_t *, gc_device) noexcept nogil
         gc_result (*memory_info)(size_t *, size_t *) noexcept nogil
         gc_result (*device_attribute)(int *, int, gc_device) noexcept nogil
+        gc_result (*can_access_peer)(int *, gc_device, gc_device) noexcept nogil
         gc_result (*primary_retain)(gc_context *, gc_device) noexcept nogil
         gc_result (*primary_state)(gc_device, unsigned *, int *) noexcept nogil
         gc_result (*context_current)(gc_context *) noexcept nogil

@@ -46,7 +46,6 @@ typedef void (*host_function)(void *argument);
 
 /* In the form of GC_DRIVER_ENTRIES, without fields or capabilities. */
 #define EMULATOR_ENTRIES(X) \
-    X(, cuDeviceCanAccessPeer, , (int *can, gc_device device, gc_device peer)) \
     X(, cuDevicePrimaryCtxRelease_v2, , (gc_device device)) \
     X(, cuDevicePrimaryCtxReset_v2, , (gc_device device)) \
     X(, cuCtxCreate_v2, , (gc_context *context, unsigned flags, gc_device device)) \

@@ -8,6 +8,7 @@ from mpi4py import MPI
 from gpucomm._base.errors import BufferValueError
 from gpucomm._kernels.layout import Layout
 from gpucomm._message.flattening import runs_of
+from gpucomm._mpi.owned import Owned
 
 _MOST_RUNS_COMPARED = 1 << 22
 _MOST_RUNS_BUNDLED = 1 << 20
@@ -16,13 +17,8 @@ _LARGEST_COUNT = 1 << 30  # an MPI before version 4 counts in ints
 Shape = tuple[int, ...]
 
 
-class OwnedDatatype(MPI.Datatype):
-    """Freed with its last reference."""
-
+class OwnedDatatype(Owned, MPI.Datatype):
     __slots__ = ()
-
-    def __del__(self) -> None:
-        self.free()
 
 
 def view_layout(

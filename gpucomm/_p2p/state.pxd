@@ -11,11 +11,14 @@ from gpucomm._progress.api cimport Communicator, late_failures
 @cython.final
 cdef class CommState:
     cdef Communicator *comm
-    cdef readonly object members  # the objects that stand for it, so that `Free` can null them all
-    cdef readonly object sequence_numbers  # of the arrays inside objects
+    cdef public bint lacks_threads  # it has devices, and some rank is below THREAD_MULTIPLE
+    # Weak references to the objects that stand for it, so that `Free` can null them all.
+    cdef dict members
+    cdef Py_ssize_t next_pruning
+    cdef object numbers  # of the arrays inside objects; None at first
     cdef readonly dict collective_locks  # as in mpi4py, one for each collective on objects
-    # The scratch of its collectives in flight, from the least recently taken on.
-    cdef readonly object scratch_in_use
+    # The scratch of its collectives in flight, from the least recently taken on. None at first.
+    cdef object scratch_in_use
     cdef object edges  # of its topology, once a neighbour collective has needed them
     cdef object __weakref__
 

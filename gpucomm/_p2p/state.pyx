@@ -7,7 +7,7 @@ messages, since MPI's own could match a collective that a leaving rank has left 
 
 cimport cython
 from libc.stdio cimport fflush
-from libc.stdlib cimport calloc
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 from posix.unistd cimport _exit, getpid
 
@@ -16,6 +16,10 @@ from gpucomm._base.threads cimport (
     atomic_add, atomic_exchange, atomic_store, monotonic_seconds, usleep,
 )
 from gpucomm._driver.worker cimport is_inside_pass
+from gpucomm._mpi.collectives cimport (
+    ALLGATHER, CollectiveArguments, Operand, call_collective, in_place_address,
+)
+from gpucomm._mpi.internals cimport copy_handle
 from gpucomm._mpi.table cimport STANDARD, mpi, mpi_result, post_receive, post_send
 from gpucomm._p2p.housekeeping cimport (
     any_open_communicator, count_open_communicators, list_communicator, stop_housekeeping,
@@ -35,6 +39,7 @@ from gpucomm._routes.api cimport load_routes
 
 import atexit
 import hashlib
+import os
 import threading
 import weakref
 
@@ -55,19 +60,27 @@ cdef extern from "Python.h" nogil:
 cdef struct Closing:
     Operation operation
     int next_source
+    int64_t waits
     int64_t distance
     Handle requests[2]
     bint is_posted[2]
 
 
+cdef struct Member:
+    char secret[16]  # rank 0's is the communicator's
+    int parent_rank
+
+
 cdef extern from "<stdlib.h>" nogil:
     int on_exit(void (*handler)(int status, void *argument) noexcept nogil, void *argument)
 
+# Probes are most of a close's cost, and a peer is usually just about to close too.
+cdef int WAITS_BEFORE_TIDYING = 2
 cdef double SECONDS_TO_ATTACH = 5
 cdef double SECONDS_TO_REDUCE = 5
 
 cdef object start_lock = threading.Lock()
-cdef object by_identity = weakref.WeakValueDictionary()
+cdef dict by_identity = {}  # weak references, in a plain dict: each state removes its own
 cdef int starting_process = 0
 cdef int communicator_key, shutdown_key
 
@@ -90,8 +103,8 @@ cdef Progress await_own_traffic(Operation *operation) noexcept nogil:
     # Open MPI calls its hook from the middle of other calls: no place to change communicators.
     if current_caller == FROM_INSIDE_MPI:
         return WAITING
-    tidy_up(<Closing *>operation)
     if atomic_load(&comm.operations) > 1:
+        tidy_up(<Closing *>operation)
         # At exit, what is unmatched never will be. But a copy that a call inside a stream left
         # queued still needs its sender alive.
         if not atomic_load(&is_finalising) or comm.open_rendezvous:
@@ -122,10 +135,12 @@ cdef Progress await_peers(Operation *operation) noexcept nogil:
     cdef Communicator *comm = operation.comm
     cdef Closing *closing = <Closing *>operation
     cdef int index
-    tidy_up(closing)
     for index in range(2):
         if closing.is_posted[index]:
             if not request_is_over(operation, &closing.requests[index], &operation.status):
+                closing.waits += 1
+                if closing.waits > WAITS_BEFORE_TIDYING:
+                    tidy_up(closing)
                 return WAITING
             closing.is_posted[index] = False
     if closing.distance < comm.size:
@@ -140,7 +155,7 @@ cdef Progress free_private_comm(Operation *operation) noexcept nogil:
     cdef Communicator *comm = operation.comm
     if current_caller == FROM_INSIDE_MPI:
         return WAITING
-    read_controls(comm)  # stale ones, which must not meet the next user of this context id
+    tidy_up(<Closing *>operation)  # what is stale must not meet the next user of this context id
     if atomic_load(&comm.operations) > 1:
         # At exit, requests that the program left open may still be using the communicator.
         return FINISHED if atomic_load(&is_finalising) else WAITING
@@ -292,6 +307,8 @@ cdef class LastExitHandler:
 cdef int start_p2p() except -1:
     global starting_process
     cdef int code
+    if starting_process:
+        return 0
     with start_lock:
         if starting_process:
             return 0
@@ -305,26 +322,41 @@ cdef int start_p2p() except -1:
         if code != 0:
             raise MPI.Exception(code)
         start_engine(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
+        mpi.set_attribute(MPI.COMM_SELF.handle, shutdown_key, NULL)
         starting_process = getpid()
         atexit.register(LastExitHandler())
-        mpi.set_attribute(MPI.COMM_SELF.handle, shutdown_key, NULL)
     return 0
 
 
-cdef int *arrange(Nodes *nodes, list labels, int *space) except NULL:
-    """Takes 3 * len(labels) + 1 ints from `space`, and returns what is left of it."""
-    cdef int size = len(labels), placed = 0, rank
-    groups = {}
+cdef void arrange(Nodes *nodes, int size, int *numbers) noexcept:
+    """`node_of` holds a label for each rank, and all else is zero, as is `numbers` for each label."""
+    cdef int rank, node
     for rank in range(size):
-        groups.setdefault(labels[rank], []).append(rank)
-    nodes[0] = Nodes(0, space, space + size, space + 2 * size)
-    for group in groups.values():
-        for rank in group:
-            nodes.node_of[rank], nodes.members[placed] = nodes.count, rank
-            placed += 1
-        nodes.count += 1
-        nodes.starts[nodes.count] = placed
-    return space + 3 * size + 1
+        if numbers[nodes.node_of[rank]] == 0:
+            nodes.count += 1
+            numbers[nodes.node_of[rank]] = nodes.count
+        nodes.node_of[rank] = numbers[nodes.node_of[rank]] - 1
+        nodes.starts[nodes.node_of[rank]] += 1
+    for node in range(nodes.count):  # each node's end, from which its members are filled backwards
+        nodes.starts[node + 1] += nodes.starts[node]
+    for rank in reversed(range(size)):
+        nodes.starts[nodes.node_of[rank]] -= 1
+        nodes.members[nodes.starts[nodes.node_of[rank]]] = rank
+
+
+cdef int arrange_nodes(Communicator *comm, int label_count) except -1:
+    cdef CollectiveState *collectives = &comm.collectives
+    cdef int rank
+    cdef int *numbers = <int *>calloc(label_count + 1, sizeof(int))
+    if numbers == NULL:
+        raise MemoryError
+    arrange(&collectives.nodes, comm.size, numbers)
+    arrange(&collectives.one_node, comm.size, numbers + label_count)
+    free(numbers)
+    collectives.nodes_keep_order = True
+    for rank in range(comm.size):
+        collectives.nodes_keep_order &= collectives.nodes.members[rank] == rank
+    return 0
 
 
 cdef int attach_communicator(
@@ -357,12 +389,8 @@ cdef class Hold:
 cdef class CommState:
     """All that gpucomm keeps for one communicator. Its views share it."""
 
-    def __cinit__(
-        self, int rank, bint has_devices, bytes secret, list routes, list processes, list nodes,
-    ):
-        """Still to be attached. For each rank: a mask of routes, its process identity, and a label
-        that is equal among the ranks of a node."""
-        cdef int size = len(routes), index
+    def __cinit__(self, int rank, int size, bint has_devices, bytes secret):
+        """Still to be given its peers, and attached."""
         start_p2p()
         cdef Communicator *comm = <Communicator *>calloc(1, sizeof(Communicator))
         if comm == NULL:
@@ -370,25 +398,16 @@ cdef class CommState:
         self.comm, comm.references = comm, 1
         comm.closed = -1  # unusable until it is attached, but not closed for good
         comm.peers = <Peer *>calloc(size, sizeof(Peer))
-        cdef CollectiveState *collectives = &comm.collectives
-        collectives.nodes.node_of = <int *>calloc(2 * (3 * size + 1), sizeof(int))
-        if comm.peers == NULL or collectives.nodes.node_of == NULL:
+        cdef int *space = <int *>calloc(2 * (3 * size + 1), sizeof(int))
+        comm.collectives.nodes = Nodes(0, space, space + size, space + 2 * size)
+        if comm.peers == NULL or space == NULL:
             raise MemoryError
+        space += 3 * size + 1
+        comm.collectives.one_node = Nodes(0, space, space + size, space + 2 * size)
         comm.rank, comm.size, comm.has_devices = rank, size, has_devices
         memcpy(comm.secret, <char *>secret, sizeof(comm.secret))
-        arrange(
-            &collectives.one_node, [0] * size,
-            arrange(&collectives.nodes, nodes, collectives.nodes.node_of),
-        )
-        collectives.nodes_keep_order = True
-        for index in range(size):
-            comm.peers[index].routes, comm.peers[index].process = routes[index], processes[index]
-            collectives.nodes_keep_order &= collectives.nodes.members[index] == index
-        self.members, self.scratch_in_use = weakref.WeakValueDictionary(
-
-        ), weakref.WeakValueDictionary()
-        self.sequence_numbers, self.collective_locks = SequenceNumbers(), {}
-        by_identity[secret] = self
+        self.members, self.collective_locks = {}, {}
+        by_identity[secret] = weakref.ref(self)
         # Closed communicators give their context ids back. A poll would pass whenever the progress
         # thread has the lock, and one that has lost its core would let them pile up.
         if atomic_load(&unclosed) and not is_inside_pass():
@@ -397,7 +416,16 @@ cdef class CommState:
 
     def __dealloc__(self):
         if self.comm != NULL:
+            if by_identity is not None:
+                by_identity.pop(self.comm.secret[:sizeof(self.comm.secret)], None)
             release_communicator(self.comm)
+
+    @property
+    def sequence_numbers(self) -> SequenceNumbers:
+        if self.numbers is None:
+            made = SequenceNumbers()
+            self.numbers = made if self.numbers is None else self.numbers  # another thread's
+        return self.numbers
 
     @property
     def identity(self) -> bytes:
@@ -430,17 +458,46 @@ cdef class CommState:
         """False once it is freed with no `hold`: what has not been fetched is then dropped."""
         return not atomic_load(&self.comm.closed) or atomic_load(&self.comm.holds) > 0
 
+    def set_peers(self, list routes, list processes, list nodes) -> None:
+        """For each rank: a mask of routes, its process identity, and the first rank on its node."""
+        cdef Communicator *comm = self.comm
+        cdef int rank
+        for rank in range(comm.size):
+            comm.peers[rank].routes, comm.peers[rank].process = routes[rank], processes[rank]
+            comm.collectives.nodes.node_of[rank] = nodes[rank]
+        arrange_nodes(comm, comm.size)
+
     def duplicate(self) -> CommState:
         """Ranks duplicate a communicator in the same order, so they need not talk to agree."""
         cdef Communicator *comm = self.comm
-        number = atomic_add(&comm.duplicates, 1)
-        return CommState(
-            comm.rank, comm.has_devices,
-            hashlib.sha256(b"%b%d" % (self.identity, number)).digest()[:sizeof(comm.secret)],
-            [atomic_load(&comm.peers[rank].routes) for rank in range(comm.size)],
-            [comm.peers[rank].process for rank in range(comm.size)],
-            [comm.collectives.nodes.node_of[rank] for rank in range(comm.size)],
+        secret = hashlib.sha256(b"%b%d" % (self.identity, atomic_add(&comm.duplicates, 1))).digest()
+        return inherit(self, comm.rank, comm.size, secret[:sizeof(comm.secret)], NULL)
+
+    def subset(self, int rank, int size, private_comm: MPI.Comm) -> CommState:
+        """For a communicator of some of its ranks. With devices, collective on that one's private
+        communicator, and else local."""
+        cdef Member *members = <Member *>calloc(size, sizeof(Member))
+        cdef Handle handle = private_comm.handle
+        cdef CollectiveArguments arguments = CollectiveArguments(
+            Operand(in_place_address, 0, 0, mpi.byte),
+            Operand(<size_t>members, sizeof(Member), 0, mpi.byte), 0, 0,
         )
+        cdef int code = 0
+        if members == NULL:
+            raise MemoryError
+        try:
+            if rank == 0 or not self.comm.has_devices:
+                secret = os.urandom(sizeof(members.secret))
+                memcpy(members[0].secret, <char *>secret, sizeof(members.secret))
+            members[rank].parent_rank = self.comm.rank
+            if self.comm.has_devices:
+                with nogil:
+                    code = call_collective(ALLGATHER, &arguments, handle, NULL)
+            if code != 0:
+                raise MPI.Exception(code)
+            return inherit(self, rank, size, members[0].secret[:sizeof(members.secret)], members)
+        finally:
+            free(members)
 
     def attach(self, mpi_comm: MPI.Comm, private_comm: MPI.Comm) -> None:
         cdef Fault fault
@@ -448,7 +505,17 @@ cdef class CommState:
             raise MPI.Exception(fault.code)
 
     def add_member(self, member: MPI.Comm) -> None:
-        self.members[id(member)] = member
+        if len(self.members) >= self.next_pruning:
+            for key, reference in list(self.members.items()):
+                if reference() is None and self.members.get(key) is reference:
+                    del self.members[key]
+            self.next_pruning = 2 * len(self.members) + 16
+        self.members[id(member)] = weakref.ref(member)
+
+    def make_members_null(self) -> None:
+        for reference in list(self.members.values()):
+            if (member := reference()) is not None:
+                copy_handle(member, MPI.COMM_NULL)
 
     def raise_late_failure(self) -> None:
         raise_late_failure(self.comm)
@@ -490,13 +557,29 @@ cdef class CommState:
             discard_later(self.comm, source, number)
 
 
+cdef CommState inherit(CommState parent, int rank, int size, bytes secret, const Member *members):
+    """Without `members`, it has the parent's ranks."""
+    cdef CommState made = CommState.__new__(CommState, rank, size, parent.comm.has_devices, secret)
+    cdef const Nodes *nodes = &parent.comm.collectives.nodes
+    cdef int each, former
+    for each in range(size):
+        former = each if members == NULL else members[each].parent_rank
+        made.comm.peers[each].routes = atomic_load(&parent.comm.peers[former].routes)
+        made.comm.peers[each].process = parent.comm.peers[former].process
+        made.comm.collectives.nodes.node_of[each] = nodes.node_of[former]
+    arrange_nodes(made.comm, nodes.count)
+    made.lacks_threads = parent.lacks_threads
+    return made
+
+
 def state_by_identity(identity: bytes) -> CommState | None:
-    return by_identity.get(identity)
+    reference = by_identity.get(identity)
+    return None if reference is None else reference()
 
 
 def open_states() -> list[CommState]:
     """Whether or not the program still has an object for each."""
-    states = [reference() for reference in by_identity.valuerefs()]
+    states = [reference() for reference in list(by_identity.values())]
     return [state for state in states if state is not None and not state.is_closed]
 
 

@@ -23,6 +23,9 @@ cdef Caller current_caller  # under the lock
 # Atomic. Set by an operation that cannot move inside an MPI callback, to get the progress thread's
 # turn.
 cdef int64_t thread_is_wanted
+# With devices but no progress thread, `poll` runs that thread's callbacks. It then counts as an
+# active operation, so that no wait blocks in MPI and leaves a peer without an answer.
+cdef bint callers_tick
 
 # Without `may_use_threads` there is no progress thread, and only waiting makes progress.
 cdef int start_engine(bint may_use_threads) except -1

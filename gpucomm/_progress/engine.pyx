@@ -2,7 +2,7 @@
 
 MPI's poll hook makes passes inside MPI's own waits. A progress thread covers the time that the
 program spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins, and parks when
-idle.
+idle. Below THREAD_MULTIPLE there is no such thread, and waiting calls do its work.
 """
 
 from gpucomm._base.log cimport LOG_ERROR, log
@@ -16,7 +16,7 @@ from gpucomm._driver.context cimport (
     enter, leave, never_restore_capture, relax_capture, restore_capture,
 )
 from gpucomm._driver.table cimport Fault
-from gpucomm._driver.worker cimport await_workers, thread_in_pass
+from gpucomm._driver.worker cimport await_workers, is_inside_pass, thread_in_pass
 from gpucomm._mpi.table cimport mpi
 from gpucomm._progress.communicator cimport release_communicator
 from gpucomm._progress.operation cimport (
@@ -78,6 +78,8 @@ cdef unsigned tick_microseconds = 1000
 cdef bint cancel_may_call_mpi = False
 # About any buffer, which on a thread with no context may make one on GPU 0.
 cdef bint mpi_asks_cuda = False
+cdef bint has_thread = False
+cdef double next_tick = 0, next_housekeeping = 0
 
 
 cdef void register_operation(Operation *operation) noexcept nogil:
@@ -287,7 +289,24 @@ cdef inline bint try_pass(Caller caller, Operation *only, double search_rate) no
     return moved
 
 
+cdef void tick_if_due() noexcept nogil:
+    """In the progress thread's place. The thread level keeps other callers out."""
+    global next_tick, next_housekeeping
+    cdef double now = monotonic_seconds()
+    if now < next_tick or is_inside_pass():
+        return
+    next_tick = now + 1e-6 * tick_microseconds
+    cdef int capture_mode = relax_capture()
+    run_tick_callback()
+    if now >= next_housekeeping:
+        next_housekeeping = now + SECONDS_BETWEEN_HOUSEKEEPING
+        run_housekeeping()
+    restore_capture(capture_mode)
+
+
 cdef bint poll(Caller caller) noexcept nogil:
+    if callers_tick and caller != FROM_INSIDE_MPI:
+        tick_if_due()
     return try_pass(caller, NULL, WAITER_SEARCH_RATE)
 
 
@@ -363,10 +382,11 @@ cdef void keep_ticking() noexcept nogil:
 
 
 cdef void start_housekeeping(void (*callback)() noexcept nogil) noexcept nogil:
-    global housekeeping_callback
+    global housekeeping_callback, callers_tick
     pthread_mutex_lock(&side_lock)
     if housekeeping_callback == NULL:
-        housekeeping_callback = callback
+        housekeeping_callback, callers_tick = callback, not has_thread
+        atomic_add(&active_operations, callers_tick)
         pthread_cond_signal(&wake_up)
     pthread_mutex_unlock(&side_lock)
 
@@ -473,7 +493,8 @@ cdef int start_progress_thread() except -1:
 
 
 cdef int start_engine(bint may_use_threads) except -1:
-    global cancel_may_call_mpi, mpi_asks_cuda
+    global cancel_may_call_mpi, mpi_asks_cuda, has_thread
+    has_thread = may_use_threads
     mpi_asks_cuda = supports_cuda()
     cancel_may_call_mpi = not (may_use_threads and workarounds.CANCEL_CALLBACK_MAY_NOT_CALL_MPI)
     if may_use_threads:
@@ -500,7 +521,9 @@ cdef Progress ask_to_cancel(Operation *operation) noexcept nogil:
 
 
 cdef void stop_engine() noexcept nogil:
-    global stopped
+    global stopped, callers_tick
+    atomic_add(&active_operations, -callers_tick)
+    callers_tick = False
     cdef double deadline = monotonic_seconds() + SECONDS_TO_WIND_DOWN
     acquire(&progress_lock)
     visit_all(ask_to_cancel)

@@ -118,6 +118,8 @@ enum { GC_DRIVER_CONSTANTS(GC_DECLARE_CONSTANT) };
     X(device_total_memory, cuDeviceTotalMem_v2, GC_REQUIRED, (size_t *size, gc_device device)) \
     X(device_attribute, cuDeviceGetAttribute, GC_REQUIRED, \
       (int *value, int attribute, gc_device device)) \
+    X(can_access_peer, cuDeviceCanAccessPeer, GC_REQUIRED, \
+      (int *can, gc_device device, gc_device peer)) \
     X(primary_retain, cuDevicePrimaryCtxRetain, GC_REQUIRED, \
       (gc_context *context, gc_device device)) \
     X(primary_state, cuDevicePrimaryCtxGetState, GC_REQUIRED, \

@@ -4,6 +4,7 @@ import pickle
 import random
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -105,11 +106,10 @@ def test_assignment_changes_only_its_part():
         ((1, 2), [5, 4, 3, 2, 1]),
         (2, HOST[0, ::-1] * 1.0),
         ((1, 0, 1), -1),
+        ((slice(None), 1), 3),
     ]:
         array[key] = expected[key] = values
     np.testing.assert_array_equal(array.to_numpy(), expected)
-    with pytest.raises(gpucomm.BufferAccessError, match="not contiguous"):
-        array[:, 0] = 0
     with pytest.raises(ValueError, match="broadcast"):
         array[0] = np.zeros(3)
 
@@ -377,3 +377,19 @@ def test_a_pickle_or_a_copy_has_the_values_in_memory_of_its_own(dtype):
             )
             assert each.to_numpy().tobytes() == original.to_numpy().tobytes()
             assert each.size == 0 or each.address != original.address
+
+
+@pytest.mark.emulator
+@pytest.mark.mpi(ranks=1, env={"GPUCOMM_EMULATOR_DEVICES": "2"})
+def test_set_device_picks_the_default_device_of_one_thread():
+    for ordinal in (1, 0, 1):
+        gpucomm.cuda.set_device(ordinal)
+        assert gpucomm.empty(1, "u1").device == gpucomm.cuda.Stream().device == ordinal
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(gpucomm.empty, 1, "u1").result().device == 0
+    with pytest.raises(gpucomm.DriverError, match="no device 2; this process sees 2"):
+        gpucomm.cuda.set_device(2)
+    with pytest.raises(TypeError):
+        gpucomm.cuda.set_device(None)
+    cuda.get("cuCtxPopCurrent_v2")
+    assert not cuda.current_context()

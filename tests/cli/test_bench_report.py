@@ -3,7 +3,7 @@
 import pytest
 
 from gpucomm._cli.bench import plot, targets
-from gpucomm._cli.bench.measure import Timing
+from gpucomm._cli.bench.measure import Ratio, Timing
 from gpucomm._cli.bench.report import as_json
 from gpucomm._cli.bench.targets import Target
 from tests.cli.command import assert_one_line_error, gpucomm
@@ -65,6 +65,23 @@ def test_a_plot_names_the_hardware_and_every_contender(tmp_path):
     picture = (tmp_path / "plot.svg").read_text()
     assert all(word in picture for word in ("some GPU", "ours", "theirs", "1 MiB", "u[1]"))
     assert "untimed" not in picture
+
+
+def test_a_plot_of_sizes_has_a_panel_of_rates_with_the_routes(tmp_path):
+    pytest.importorskip("matplotlib")
+    seconds = as_json(timings(ours=1e-6))
+    routes = {8: "inline", 64: "inline", 1 << 20: "ipc"}
+    rows = [{"size": size, "route": route, "seconds": seconds} for size, route in routes.items()]
+    plot.draw(tmp_path / "plot.svg", {"heading": [], "rows": rows})
+    picture = (tmp_path / "plot.svg").read_text()
+    assert [picture.count(word) for word in ("GB/s", " inline -->", " ipc -->")] == [1, 1, 1]
+
+
+def test_a_noisy_ratio_is_marked():
+    steady, noisy = Timing(2, 1.98, 2.02, 25, 1), Timing(1, 0.7, 1.3, 5, 1)
+    assert "?" not in str(Ratio(steady, steady))
+    assert Ratio(steady, noisy) == 2 and str(Ratio(steady, noisy)).endswith("?")
+    assert "?" in Target("work", "time", 1.0, "at most", 2, noise=0.2).line()
 
 
 def test_a_plot_that_cannot_be_drawn_is_refused_before_the_run(tmp_path):

@@ -63,6 +63,9 @@ def test_a_healthy_machine_passes_on_every_pair(tmp_path):
     result = gpucomm("doctor", "-n3", "--json", tmp_path / "d.json", **QUICK, **allocator)
     visit = Visit(result.returncode, result.stdout, tmp_path / "d.json")
     assert visit.status == 0, result.stderr
+    for trial in ("collective", "sharing"):
+        assert [attempt["outcome"] for attempt in visit.results[trial]] == ["works"] * 3
+        assert f"  {trial:<14}works: 3" in visit.text
     assert list(visit.links) == [(source, dest) for source in range(3) for dest in range(3)]
     for (source, dest), link in visit.links.items():
         direct = ["local"] if source == dest else ["ipc", "bounce", "ipc from VMM"]
@@ -262,6 +265,8 @@ def test_the_cure_for_refused_ipc_follows_the_surroundings():
     assert cures.cure_for(obstacle, one, far).startswith("none is needed")
     assert [finding.kind for finding in cures.of_ranks([one, two])] == ["binding"]
     assert cures.of_ranks([one, dataclasses.replace(two, cores=[1])]) == []
+    (finding,) = cures.of_ranks([one, dataclasses.replace(one, rank=1, cores=[1])])
+    assert finding.text == "ranks share a GPU while another stands idle"
 
 
 def test_a_large_job_gets_ranges_in_place_of_a_grid():
@@ -271,3 +276,18 @@ def test_a_large_job_gets_ranges_in_place_of_a_grid():
     links = [Link(source, dest, route(source, dest)) for source in range(16) for dest in range(16)]
     lines = list(summary.route_lines(links, 16))
     assert "  from 2  ipc to 0-1,3-7; local to 2; staged to 8-15" in lines
+
+
+@pytest.mark.emulator
+@pytest.mark.needs("one node")
+@launches
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("corrupt-peer-loads", "collective took a fallback"),
+        ("cuIpcGetMemHandle=801", "sharing was"),
+    ],
+)
+def test_collectives_and_sharing_have_findings_of_their_own(doctor, fault, words):
+    visit = doctor(GPUCOMM_EMULATOR_FAULTS=fault)
+    assert visit.status == 0 and any(words in each["text"] for each in visit.results["findings"])

@@ -80,3 +80,20 @@ def test_other_programs_keep_their_tracebacks(tmp_path):
 @pytest.mark.parametrize("arguments", [(), ("bench",), ("nonsense",)])
 def test_a_missing_command_lists_the_choices(arguments):
     assert_one_line_error(gpucomm(*arguments), "p2p" if "bench" in arguments else "demo")
+
+
+@pytest.mark.emulator
+def test_info_shows_peers_frameworks_and_allocators(tmp_path):
+    for name in ("cupy_cuda12x-13.4.1", "torch-2.5.0"):
+        (folder := tmp_path / f"{name}.dist-info").mkdir()
+        package, version = name.replace("_", "-").rsplit("-", 1)
+        (folder / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    text = gpucomm(
+        "info",
+        python_path=tmp_path,
+        GPUCOMM_EMULATOR_DEVICES="3",
+        PYTORCH_ALLOC_CONF="backend:cudaMallocAsync",
+    ).stdout
+    assert re.findall("reaches (.*)", text) == ["1, 2", "0, 2", "0, 1"]
+    assert "cupy-cuda12x 13.4.1: a pool on cudaMalloc, which takes ipc" in text
+    assert "torch 2.5.0: cudaMallocAsync, which takes bounce" in text

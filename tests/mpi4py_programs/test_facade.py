@@ -178,7 +178,7 @@ def test_a_manual_start_leaves_comm_world_ready(jobs, start):
 
 
 @pytest.mark.mpi(launches_itself=True)
-def test_a_lower_thread_level_in_rc_goes_through_the_host(jobs):
+def test_a_lower_thread_level_in_rc_is_kept(jobs):
     jobs.check(
         """
         import mpi4py
@@ -190,7 +190,7 @@ def test_a_lower_thread_level_in_rc_goes_through_the_host(jobs):
         assert MPI.Query_thread() == MPI.THREAD_FUNNELED
         for comm in (MPI.COMM_WORLD, MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Create_cart([2])):
             pass_round(comm, "host")
-            pass_round(comm, is_wrapped=False)
+            pass_round(comm)
             request = comm.Irecv((received := Buffer(MIB)).array)
             comm.Isend(Buffer(MIB, seed=1).array, 1 - comm.rank).Wait()
             request.Wait()
@@ -223,3 +223,49 @@ def test_the_module_is_an_attribute_of_the_package(jobs, runner):
         """,
         runner=runner,
     )
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_install_does_what_run_does(jobs):
+    jobs.check(
+        """
+        import gpucomm, sys
+        gpucomm.install()
+        gpucomm.install()
+        assert "mpi4py.MPI" not in sys.modules
+        from mpi4py import MPI
+        from tests.mpi4py_programs.checks import pass_round
+
+        pass_round(MPI.COMM_WORLD.Dup())
+        gpucomm.install()  # as when a notebook's cell runs again
+        """,
+        runner="mpi4py",
+    )
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_install_names_an_import_that_came_too_early(jobs):
+    jobs.check(
+        """
+        from mpi4py import MPI
+        import gpucomm, pytest
+        from tests.mpi4py_programs.checks import pass_round
+
+        with pytest.raises(gpucomm.GpucommError, match="mpi4py.MPI was imported before"):
+            gpucomm.install()
+        from gpucomm import MPI as same
+        pass_round(MPI.COMM_WORLD)
+        """,
+        runner="mpi4py",
+    )
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("env", [{}, {"GPUCOMM_DRIVER": "none"}], ids=["driver", "no driver"])
+def test_the_info_key_names_cuda(comm, env):
+    from mpi4py import MPI
+
+    for each in (MPI.COMM_WORLD, comm.Split(), comm.plain(), comm.Dup(comm.Get_info())):
+        each.Set_info(each.Get_info())
+        kinds = each.Get_info().get("mpi_memory_alloc_kinds", "system").split(",")
+        assert "system" in kinds and kinds.count("cuda") == (not env)

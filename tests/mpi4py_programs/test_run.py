@@ -267,3 +267,63 @@ def test_a_program_under_mpi4py_futures_may_import_gpucomms_mpi(jobs):
     )
     outcome = jobs.launch("-m", "mpi4py.futures", script, ranks=3)
     assert (outcome.status, outcome.output) == (0, "30\n"), outcome.errors
+
+
+def test_code_runs_as_under_python(jobs):
+    code = "import sys; print(sys.argv, sys.path[0], __name__, __loader__, '__file__' in dir())"
+    words = ["-c", code, "-c", "--", "two words"]
+    assert gpucomm("run", *words).stdout == subprocess.check_output(
+        [sys.executable, *words], text=True
+    )
+    failed = gpucomm("run", "-c", "1 / 0")
+    assert failed.returncode == 1
+    assert failed.stderr.count("File ") == 1 and "ZeroDivisionError" in failed.stderr
+
+
+def test_an_installed_command_runs_with_device_buffers(jobs):
+    jobs.write(
+        "test_it.py",
+        """
+        from mpi4py import MPI
+        from tests.mpi4py_programs.checks import pass_round
+
+        def test_it():
+            pass_round(MPI.COMM_WORLD)
+        """,
+    )
+    outcome = jobs.launch("-m", "gpucomm", "run", "pytest", "-qp", "no:cacheprovider", "test_it.py")
+    assert (outcome.status, outcome.output.count("1 passed")) == (0, 2), outcome
+    assert_one_line_error(gpucomm("run", "ls"), "is not a Python script")
+
+
+@pytest.mark.emulator
+@pytest.mark.needs("one node")
+def test_bind_gpu_gives_each_rank_its_own_and_keeps_ipc(jobs):
+    code = """if True:
+        import gpucomm, os
+        from mpi4py import MPI
+        from tests.mpi4py_programs.checks import Buffer, routes_used
+
+        comm, (gpu,) = MPI.COMM_WORLD, gpucomm.cuda.devices()
+        assert len(set(comm.allgather(gpu.uuid))) == 2
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "20"[comm.rank]
+        sent, received = Buffer(1 << 20, seed=comm.rank), Buffer(1 << 20)
+        comm.Sendrecv(sent.array, 1 - comm.rank, 0, received.array)
+        received.check_seed(1 - comm.rank)
+        assert set(routes_used()) == {"ipc"}
+    """
+    machine = {"GPUCOMM_EMULATOR_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "2,0"}
+    outcome = jobs.launch("-m", "gpucomm", "run", "--bind-gpu", "-c", code, **machine)
+    assert outcome.status == 0, outcome.errors
+
+
+@pytest.mark.emulator
+def test_bind_gpu_goes_by_the_launchers_variable():
+    words = ["run", "--bind-gpu", "-c", "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"]
+    for gpu, variables in [
+        (0, {}),
+        (2, {"SLURM_LOCALID": "5"}),
+        (1, {"SLURM_LOCALID": "0", "MPI_LOCALRANKID": "1"}),
+    ]:
+        assert gpucomm(*words, GPUCOMM_EMULATOR_DEVICES="3", **variables).stdout == f"{gpu}\n"
+    assert_one_line_error(gpucomm(*words, GPUCOMM_DRIVER="none"), "finds no GPU: no CUDA driver")

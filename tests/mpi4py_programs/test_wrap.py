@@ -29,12 +29,13 @@ def test_wrong_objects():
 
 
 @pytest.mark.mpi(launches_itself=True)
-def test_mpi_must_be_running_with_threads(jobs):
+def test_mpi_must_be_running(jobs):
     jobs.check(
         """
         import mpi4py, gpucomm, pytest
         mpi4py.rc.initialize = False
         from mpi4py import MPI
+        from tests.mpi4py_programs.checks import pass_round
 
         def check_refused(text):
             with pytest.raises(gpucomm.GpucommError, match=text):
@@ -42,7 +43,7 @@ def test_mpi_must_be_running_with_threads(jobs):
 
         check_refused("call MPI.Init_thread")
         MPI.Init()
-        check_refused("THREAD_MULTIPLE.*call MPI.Init_thread")
+        pass_round(gpucomm.wrap(MPI.COMM_WORLD))
         assert MPI.COMM_WORLD.allreduce(1) == 2
         MPI.Finalize()
         check_refused("finalised")

@@ -1,5 +1,7 @@
 """What a consumer sees: the same memory, layout and type, after the exporter's queued work."""
 
+import os
+import re
 import subprocess
 import sys
 
@@ -215,10 +217,23 @@ def test_a_failed_mapping_is_explained_and_holds_nothing(consumer):
 
 @pytest.mark.parametrize(
     ("example", "verdict"),
-    [("frame_ring", "20 frames arrived intact"), ("weight_handoff", "5 versions of the weights")],
+    [("frame_ring", "200 frames arrived intact"), ("weight_handoff", "5 versions of the weights")],
 )
 def test_the_examples(example, verdict):
     command = [sys.executable, str(ROOT / "examples" / f"{example}.py")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert verdict in done.stdout
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("deleted", ["filled", "emptied", "filled|emptied", "nothing"])
+def test_the_emulator_shows_a_wait_that_the_ring_lacks(tmp_path, deleted):
+    source = (ROOT / "examples" / "frame_ring.py").read_text()
+    source, count = re.subn(rf"({deleted})\[slot\]\.wait\(stream\)", "pass", source)
+    (tmp_path / "ring.py").write_text(source)
+    environment = os.environ | {"GPUCOMM_EMULATOR_DELAY_US": "5000"}
+    environment["PYTHONPATH"] = f"{ROOT}:{environment.get('PYTHONPATH', '')}"
+    command = [sys.executable, tmp_path / "ring.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+    assert (done.returncode, "frames are wrong" in done.stderr) == (count > 0, count > 0), done

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import gpucomm
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays, driver_calls, raw
@@ -38,7 +39,7 @@ class Memory:
         self.source, self.target = (
             arrays.allocate_as(kind, (count,), "float32", group.device) for _ in range(2)
         )
-        raw.use_device(group.device)
+        gpucomm.cuda.set_device(group.device)
         self.outgoing, self.incoming = (
             np.frombuffer(raw.pinned(count * _ITEM), np.float32) for _ in range(2)
         )

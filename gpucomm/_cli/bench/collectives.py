@@ -6,7 +6,7 @@ from functools import partial
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, floor, nccl, targets
 from gpucomm._cli.bench.collective_work import COSTS, OPERATIONS, Collective, Memory
-from gpucomm._cli.bench.measure import Timing
+from gpucomm._cli.bench.measure import Ratio, Timing
 from gpucomm._cli.bench.options import (
     add_common,
     add_mpi_device_option,
@@ -98,17 +98,18 @@ def _add_row(
     for name in runs:
         if name != "floor":
             work.check(name)
+    route = job.routes_taken()
     ours, cost = timings["gpucomm"].median, work.cost()
-    ratios = {f"vs {name}": timings[name].median / ours for name in list(runs)[1:]}
+    ratios = {f"vs {name}": Ratio(timings[name], timings["gpucomm"]) for name in list(runs)[1:]}
     bandwidth = work.bus_bytes() / ours
     times = "".join(
         time_cells([timings[name]]) if name in runs else " " * TIME_WIDTH for name in contenders
     )
-    figures = [figure_text(ratios[f"vs {name}"]) if name in runs else "" for name in contenders[1:]]
+    figures = [str(ratios[f"vs {name}"]) if name in runs else "" for name in contenders[1:]]
     figures.append(figure_text(bandwidth / 1e9))
     row = {"work": work.name, "size": size, "seconds": as_json(timings), "ratios": ratios}
     report.add_row(
-        row | {"bus_bandwidth": bandwidth, "cost": cost},
+        row | {"bus_bandwidth": bandwidth, "cost": cost, "route": route},
         _line(work.name, size_text(size), times, figures, "/".join(map(str, cost.values()))),
     )
     return timings

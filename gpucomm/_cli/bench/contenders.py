@@ -10,6 +10,7 @@ from time import perf_counter
 
 import numpy as np
 
+import gpucomm
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays, raw
@@ -32,7 +33,7 @@ class Buffers:
         self._source = arrays.allocate(kind, largest, pair.device) if pair.leads else self._target
         self.source_address = arrays.address(self._source)
         self.target_address = arrays.address(self._target)
-        raw.use_device(pair.device)
+        gpucomm.cuda.set_device(pair.device)
         self._pinned = np.asarray(raw.pinned(largest))
         self.pinned_address = self._pinned.ctypes.data
         words = np.arange(1, (largest + _SHIFTS) // 8 + 2, dtype=np.uint64)

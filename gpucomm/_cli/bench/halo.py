@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+import gpucomm
 from gpucomm._base.errors import DriverError, GpucommError, TransferError
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, raw
+from gpucomm._cli.bench.measure import Ratio
 from gpucomm._cli.bench.options import add_run_options
 from gpucomm._cli.bench.report import Report, as_json, time_cells, time_headings
 from gpucomm._cli.bench.targets import never_slower
-from gpucomm._cli.output import figure_text, size_text
+from gpucomm._cli.output import size_text
 
 _ITEM = 4
 _FACES = ("u[1]", "u[:, 1]", "u[:, :, 1]")
@@ -55,7 +57,7 @@ class _Halo:
         self.pair, self.kind, self.side = pair, kind, side
         self.cube = arrays.allocate_as(kind, (side, side, side), "int32", pair.device)
         self.packed = arrays.allocate_as(kind, (side, side), "int32", pair.device)
-        raw.use_device(pair.device)
+        gpucomm.cuda.set_device(pair.device)
         self._checks = 0
 
     def _copies(self, face: Any, axis: int) -> tuple[Callable[[], None], Callable[[], None]]:
@@ -130,9 +132,9 @@ def _compare(options: argparse.Namespace, pair: job.RankGroup) -> None:
         )
         for name in _MEANINGS:
             halo.check(axis, name)
-        ratio, route = timings["by hand"].median / timings["view"].median, job.routes_taken()
+        ratio, route = Ratio(timings["by hand"], timings["view"]), job.routes_taken()
         row = {"face": face, "route": route, "seconds": as_json(timings)}
-        text = _line(face, route, time_cells(timings.values()), figure_text(ratio))
+        text = _line(face, route, time_cells(timings.values()), str(ratio))
         report.add_row({**row, "ratios": {"vs by hand": ratio}}, text)
 
     legend = [

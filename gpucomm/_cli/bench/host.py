@@ -12,14 +12,25 @@ import numpy as np
 import gpucomm
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import job, machine
-from gpucomm._cli.bench import driver_calls, host_work, raw
-from gpucomm._cli.bench.measure import Timing, noise_of
+from gpucomm._cli.bench import driver_calls, host_work
+from gpucomm._cli.bench.measure import Timing, noise_of, ratio_text
 from gpucomm._cli.bench.options import add_common, add_only_option, sizes
 from gpucomm._cli.bench.report import TIME_WIDTH, Report, as_json, time_cells, time_headings
 from gpucomm._cli.bench.targets import Target, gpu_excuse
 from gpucomm._cli.output import figure_text, size_text, time_text
 
-_PARTS = ("send", "objects", "torch", "requests", "allreduce", "put", "file", "calls", "growth")
+_PARTS = (
+    "send",
+    "objects",
+    "torch",
+    "requests",
+    "allreduce",
+    "put",
+    "file",
+    "split",
+    "calls",
+    "growth",
+)
 _TINY = 8
 _REQUEST_SIZE = 8 << 10
 _COUNTED_ROUND_TRIPS = 20
@@ -81,7 +92,7 @@ class _Table:
         self._targets: list[Target] = []
         self._notes: list[str] = []
         shares = {"send": len(options.sizes), "calls": 0, "growth": 4}
-        shares |= dict.fromkeys(("torch", "requests", "put", "file"), 1)
+        shares |= dict.fromkeys(("torch", "requests", "put", "file", "split"), 1)
         self._seconds = options.time / max(sum(shares.get(part, 2) for part in options.only), 1)
 
     def fill(self) -> None:
@@ -134,6 +145,9 @@ class _Table:
             work = host_work.FileWrite(self._team, size, target.name)
             self._compare("File.Write_at: device", size, work, 1.1, excuse=excuse)
             work.file.Close()
+
+    def split(self) -> None:
+        self._compare("Split, Free", _TINY, host_work.Split(self._team, _TINY), 3)
 
     def calls(self) -> None:
         for size in self._ends:
@@ -207,7 +221,7 @@ class _Table:
         work = f"{name}, {size_text(size)}"
         target = Target(work, measure, figure, "at most", bound, noise, excuse=excuse)
         self._targets.append(target)
-        shown = "" if figure is None else figure_text(figure)
+        shown = "" if figure is None else ratio_text(figure, noise)
         times = time_cells(timings.values())
         self._report.add_row(
             {"work": name, "size": size, "seconds": as_json(timings), "figure": figure, **more},
@@ -221,7 +235,7 @@ def _count_calls(group: job.RankGroup, size: int) -> tuple[dict[str, float], flo
     source = gpucomm.to_device(patterns[group.plain.rank], device=group.device)
     warming, target = (gpucomm.to_device(0 * patterns[0], device=group.device) for _ in range(2))
     # As in any program that runs kernels, the device's context is current.
-    raw.use_device(group.device)
+    gpucomm.cuda.set_device(group.device)
     host_work.ping_pong(group.comm, 3, source, warming)  # first use sets up pools and mappings
     group.plain.Barrier()
     gpucomm.reset_stats()

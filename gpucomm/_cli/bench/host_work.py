@@ -129,6 +129,21 @@ class Allreduce(Work):
         return self.pattern(0) + self.pattern(1)
 
 
+class Split(Work):
+    """The check also sends a message on a new communicator."""
+
+    def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
+        split, rank = comm.Split, comm.rank
+        free = type(comm).Free
+        for _ in range(repeats):
+            free(split(0, rank))
+
+    def check(self, comm: "MPI.Intracomm") -> None:
+        made: Any = comm.Split(0, comm.rank)
+        PingPong(self.group, self.source.nbytes).check(made)
+        made.Free()
+
+
 class Put(Work):
     """Into the other rank's window, with one synchronisation after the last."""
 

@@ -7,8 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from gpucomm._cli.output import figure_text
+
 _FEWEST_SAMPLES = 5
 _SAMPLES_AIMED_AT = 25
+MOST_NOISE = 0.1  # of a ratio that is to be trusted
 
 # Does its work the given number of times, and returns the seconds that one time took.
 TimedRun = Callable[[int], float]
@@ -38,6 +41,24 @@ class Timing:
 def noise_of(*timings: Timing) -> float:
     """The same for a product or a quotient of their medians."""
     return math.hypot(*(timing.noise for timing in timings))
+
+
+def ratio_text(figure: float, noise: float) -> str:
+    return figure_text(figure) + "?" * (noise > MOST_NOISE)
+
+
+class Ratio(float):
+    """Of two medians. As text, it is marked if it is too noisy to trust."""
+
+    noise: float
+
+    def __new__(cls, above: Timing, below: Timing) -> "Ratio":
+        ratio = super().__new__(cls, above.median / below.median)
+        ratio.noise = noise_of(above, below)
+        return ratio
+
+    def __str__(self) -> str:
+        return ratio_text(self, self.noise)
 
 
 def measure(

@@ -20,6 +20,7 @@ from gpucomm._cli.bench.contenders import (
     Buffers,
     Contender,
 )
+from gpucomm._cli.bench.measure import Ratio
 from gpucomm._cli.bench.options import (
     add_common,
     add_mpi_device_option,
@@ -92,11 +93,11 @@ def _compare(comparison: _Comparison, options: argparse.Namespace, pair: job.Ran
             buffers.check(contender)
         ours, route = timings[GPUCOMM.name].median, job.routes_taken()
         ratios = {
-            heading: max(timings[baseline.name].median for baseline in baselines) / ours
+            heading: max(Ratio(timings[it.name], timings[GPUCOMM.name]) for it in baselines)
             for heading, baselines in comparison.ratios.items()
         }
         row = {"size": size, "route": route, "bytes_per_second": size / ours}
-        cells = time_cells(timings.values()) + ratio_cells(map(figure_text, ratios.values()))
+        cells = time_cells(timings.values()) + ratio_cells(map(str, ratios.values()))
         report.add_row(
             row | {"seconds": as_json(timings), "ratios": ratios},
             _line(size_text(size), route, figure_text(size / ours / 1e9), cells),

@@ -1,6 +1,6 @@
 """Bare driver calls for the baselines, which must not be slowed by ctypes or by gpucomm's checks.
 
-All work goes on the default stream of the device given to `use_device`, and is waited for
+All work goes on the default stream of the current device, and is waited for
 unless the function's name says `queue`.
 """
 
@@ -8,24 +8,15 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from gpucomm._driver.context cimport Context, enter, primary_context
+from gpucomm._driver.context cimport Context
 from gpucomm._driver.devices cimport context_at
 from gpucomm._driver.table cimport (
     GC_MEMORY_TYPE_DEVICE, GC_NOT_SUPPORTED, GC_STREAM_LEGACY, Fault, check, cu, driver_error,
-    gc_address, gc_copy_2d, require_driver,
+    gc_address, gc_copy_2d,
 )
 from gpucomm._kernels.reduce cimport (
     GC_FLOAT32, GC_MAX_LISTED, GC_SUM, Copy, Sources, Targets, queue_copies, queue_reduce,
 )
-
-
-def use_device(int device):
-    """Make the device's primary context current on this thread, for good."""
-    cdef Fault fault
-    require_driver()
-    cdef Context *context = primary_context(device, &fault)
-    if context == NULL or enter(context, &fault) < 0:
-        raise driver_error(fault)
 
 
 cdef class _Pinned:

@@ -11,11 +11,15 @@ import gpucomm
 from gpucomm._base import settings
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays, plot
-from gpucomm._cli.bench.measure import TimedRun, Timing, measure
+from gpucomm._cli.bench.measure import MOST_NOISE, TimedRun, Timing, measure
 from gpucomm._cli.bench.targets import Target
 from gpucomm._cli.output import time_text, write_json
 
 TIME_WIDTH = 15
+_NOISE_LEGEND = (
+    f"A ratio with '?' is too noisy to trust: it may be off by more than {MOST_NOISE:.0%}. "
+    "Raise --time, or quieten the machine."
+)
 
 
 def time_cells(timings: Iterable[Timing]) -> str:
@@ -52,6 +56,7 @@ class Report:
         self._leads = group is None or group.leads
         self._has_terminal = job.has_terminal()
         self._fallbacks: Counter[str] = Counter()
+        self._has_marks = False
         self._rows: list[dict[str, Any]] = []
         self._results: dict[str, Any] = {"benchmark": name}
         title = f"gpucomm bench {name}"
@@ -88,7 +93,9 @@ class Report:
         """The statistics start afresh, so that `job.routes_taken` describes one row."""
         self._fallbacks.update(gpucomm.stats()["fallbacks"])
         gpucomm.reset_stats()
-        self._rows.append(row)
+        noise = {name: ratio.noise for name, ratio in row.get("ratios", {}).items()}
+        self._rows.append(row | {"noise": noise} if noise else row)
+        self._has_marks |= "?" in text
         self.say(text)
 
     def finish(
@@ -103,6 +110,8 @@ class Report:
         fallbacks = self._fallbacks
         if self._team is not None:
             fallbacks = self._team.plain.allreduce(fallbacks)
+        if self._has_marks or any(target.noise > MOST_NOISE for target in targets):
+            legend = [*legend, _NOISE_LEGEND]
         self.say("", *legend, *(f"Fallback: {reason}" for reason in fallbacks))
         if targets and lists_targets:
             self.say("", "Targets:", *(target.line() for target in targets))

@@ -22,11 +22,11 @@ from gpucomm._arrays.protocols import describe
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import machine
 from gpucomm._cli.bench import arrays
-from gpucomm._cli.bench.measure import Timing
+from gpucomm._cli.bench.measure import Ratio, Timing
 from gpucomm._cli.bench.options import add_common, sizes
 from gpucomm._cli.bench.report import Report, as_json, time_cells, time_headings
 from gpucomm._cli.bench.targets import never_slower
-from gpucomm._cli.output import figure_text, size_text
+from gpucomm._cli.output import size_text
 from gpucomm._memory import allocation
 
 STEPS = {
@@ -120,8 +120,8 @@ def _run(options: argparse.Namespace) -> int:
 def _add_row(report: Report, size: int, step: str, timings: dict[str, Timing]) -> None:
     ratios = {}
     if "torch" in timings:
-        ratios["vs torch"] = timings["torch"].median / timings["gpucomm"].median
-    ratio = "".join(map(figure_text, ratios.values()))
+        ratios["vs torch"] = Ratio(timings["torch"], timings["gpucomm"])
+    ratio = "".join(map(str, ratios.values()))
     report.add_row(
         {"size": size, "step": step, "seconds": as_json(timings), "ratios": ratios},
         _line(size_text(size), step, time_cells(timings.values()), ratio),

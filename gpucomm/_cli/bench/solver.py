@@ -12,9 +12,10 @@ import gpucomm
 from gpucomm._base.errors import TransferError
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import nccl, raw, targets
+from gpucomm._cli.bench.measure import Ratio
 from gpucomm._cli.bench.options import add_common, setting_up_buffers, sizes
 from gpucomm._cli.bench.report import Report, as_json, ratio_cells, time_cells, time_headings
-from gpucomm._cli.output import figure_text, size_text
+from gpucomm._cli.output import size_text
 
 _ITEM = 4
 _SUMMED = 2  # items
@@ -54,7 +55,7 @@ class Solver:
             for _ in range(3)
         )
         self._total = gpucomm.empty(_SUMMED, "float32", device=group.device)
-        raw.use_device(group.device)
+        gpucomm.cuda.set_device(group.device)
         self._pinned = [
             np.frombuffer(raw.pinned(count * _ITEM), np.float32)
             for count in (self._items, self._items, _SUMMED)
@@ -161,9 +162,8 @@ def _compare(options: argparse.Namespace, group: job.RankGroup) -> None:
         )
         for name, way in ways.items():
             solver.check(name, way)
-        ours = timings["stream"].median
-        ratios = {f"vs {name}": timings[name].median / ours for name in names[1:]}
-        figures = [figure_text(ratio) for ratio in ratios.values()]
+        ratios = {f"vs {name}": Ratio(timings[name], timings["stream"]) for name in names[1:]}
+        figures = [str(ratio) for ratio in ratios.values()]
         report.add_row(
             {"size": size, "seconds": as_json(timings), "ratios": ratios},
             _line(size_text(size), time_cells(timings.values()), figures),

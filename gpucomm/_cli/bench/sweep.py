@@ -18,11 +18,11 @@ from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
 from gpucomm._cli import failure, job, launch, launched, machine
 from gpucomm._cli.bench import arrays, sweep_trial
-from gpucomm._cli.bench.measure import Timing, noise_of
+from gpucomm._cli.bench.measure import Timing, noise_of, ratio_text
 from gpucomm._cli.bench.options import add_common, add_only_option, sizes
 from gpucomm._cli.bench.report import Report, as_json
 from gpucomm._cli.bench.sweep_trial import THRESHOLDS, Threshold
-from gpucomm._cli.output import figure_text, size_text, time_text
+from gpucomm._cli.output import size_text, time_text
 
 # Two jobs can agree by chance, so no difference below this counts.
 _LEAST_NOISE = 0.02
@@ -189,7 +189,7 @@ class _Sweep:
         for trial in trials:
             row = {"work": name, "value": trial.value, "seconds": as_json(trial.timings)}
             time = f"{time_text(trial.seconds):>10} " + f"±{trial.noise:.0%}".ljust(5)
-            text = f"  {trial.value:<24}{time}{figure_text(trial.seconds / best):>14}"
+            text = f"  {trial.value:<24}{time}{ratio_text(trial.seconds / best, trial.noise):>14}"
             self._report.add_row({**row, "geometric_mean": trial.seconds}, text)
 
     def _run_job(self, values: dict[str, str], timed: list[str]) -> dict[str, dict[str, Any]]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gpucomm._cli.bench.measure import Timing, noise_of
-from gpucomm._cli.output import figure_text, size_text
+from gpucomm._cli.bench.measure import Timing, noise_of, ratio_text
+from gpucomm._cli.output import size_text
 
 Testbed = Mapping[str, Any]
 TimingsBySize = Mapping[int, Mapping[str, Timing]]
@@ -39,7 +39,7 @@ class Target:
         return f"{self.relation} {self.bound:g}" + (f", aim {self.aim:g}" if self.aim else "")
 
     def line(self) -> str:
-        figure = "" if self.figure is None else f" {figure_text(self.figure)}"
+        figure = "" if self.figure is None else f" {ratio_text(self.figure, self.noise)}"
         return f"  {self.work}: {self.measure}{figure} (target: {self.goal}): {self.verdict}"
 
     def as_json(self) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from gpucomm._arrays.protocols import describe
 from gpucomm._base.errors import GpucommError, TransferError
 from gpucomm._cli import job, machine
 from gpucomm._cli.bench import arrays
+from gpucomm._cli.bench.measure import Ratio
 from gpucomm._cli.bench.options import add_common, setting_up_buffers, sizes
 from gpucomm._cli.bench.report import Report, as_json, ratio_cells, time_cells, time_headings
 from gpucomm._cli.bench.targets import never_slower
-from gpucomm._cli.output import figure_text, size_text
+from gpucomm._cli.output import size_text
 from gpucomm._memory import allocation
 
 SOURCES = {
@@ -99,11 +100,11 @@ def _compare(options: argparse.Namespace, pair: job.RankGroup) -> None:
         )
         for seed, array in enumerate(both.values()):
             _check(pair, array, size, seed)
-        route, ratio = job.routes_taken(), timings["cudaMalloc"].median / timings["VMM"].median
+        route, ratio = job.routes_taken(), Ratio(timings["cudaMalloc"], timings["VMM"])
         row = {"size": size, "route": route, "seconds": as_json(timings)}
         report.add_row(
             row | {"ratios": {"vs cudaMalloc": ratio}},
-            _line(size_text(size), route, time_cells(timings.values()), figure_text(ratio)),
+            _line(size_text(size), route, time_cells(timings.values()), str(ratio)),
         )
     legend = [
         "One-way times: the median, ± half the interquartile range. The data was checked.",

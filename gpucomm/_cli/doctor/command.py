@@ -14,17 +14,17 @@ from gpucomm._cli import failure, job, launch, launched, machine, output
 from gpucomm._cli.bench import arrays
 from gpucomm._cli.bench.options import seconds_above_zero
 from gpucomm._cli.doctor import cures, launcher, summary, surroundings
-from gpucomm._cli.doctor.findings import FAILED, Finding, Link, Rank
+from gpucomm._cli.doctor.findings import FAILED, Attempt, Finding, Link, Rank
 from gpucomm._cli.doctor.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
 # Those of a job besides its rounds, and one for the launcher.
-_OTHER_STEPS = 6
+_OTHER_STEPS = 8
 _WRAP_CURE = (
     "give every rank the same gpucomm and the same settings (srun --export=ALL; Open MPI's "
-    "mpiexec -x NAME), and an MPI that grants MPI_THREAD_MULTIPLE"
+    "mpiexec -x NAME)"
 )
 _HANG_CURE = (
     "if the machine is only slow, raise --timeout; else check that the ranks can reach each other "
@@ -54,6 +54,7 @@ class _Examination:
         self._software: dict[str, Any] = {}
         self._ranks: list[Rank] = []
         self._links: list[Link] = []
+        self._services: dict[str, list[Attempt]] = {}
 
     def run(self) -> int:
         try:
@@ -92,6 +93,7 @@ class _Examination:
             obstacle = launcher.mismatch(world.size) or self._meet(world)
             if obstacle is None:
                 self._try_every_pair(world)
+                self._try_services(world)
             status = self._conclude(obstacle)
         self._dog.begin("ending MPI")
         mpi.Finalize()
@@ -138,12 +140,30 @@ class _Examination:
         if self._leads:
             self._say(*summary.route_lines(self._links, world.size), "")
 
+    def _try_services(self, world: "MPI.Intracomm") -> None:
+        from gpucomm._cli.doctor import services  # it needs MPI
+
+        # They would fail for the same cause, and bury it.
+        if world.bcast(any(finding.is_problem for finding in self._findings())):
+            return
+        trials = {"collective": services.try_collective, "sharing": services.try_sharing}
+        for name, trial in trials.items():
+            self._dog.begin(f"the trial of {name}")
+            self._services[name] = world.allgather(trial(world, self._ranks))
+        self._say(*summary.service_lines(self._services), "")
+
+    def _findings(self) -> list[Finding]:
+        return [
+            *cures.of_ranks(self._ranks),
+            *cures.of_links(self._links, self._ranks),
+            *cures.of_services(self._services, self._ranks),
+        ]
+
     def _conclude(self, interruption: Finding | None) -> int:
         """Reports what is known so far, and returns the exit status, which rank 0 gives."""
         if not self._leads:
             return 0  # a launcher may end the job at the first failure, before rank 0 has spoken
-        findings = cures.of_ranks(self._ranks) + cures.of_links(self._links, self._ranks)
-        findings += [interruption] if interruption else []
+        findings = self._findings() + ([interruption] if interruption else [])
         for finding in sorted(findings, key=lambda finding: finding.is_problem):
             self._say(*summary.finding_lines(finding), "")
         self._say(summary.verdict(findings))
@@ -170,6 +190,7 @@ class _Examination:
             "settings": {setting.name: setting.text for setting in settings.TABLE},
             "ranks": list(map(dataclasses.asdict, self._ranks)),
             "links": list(map(dataclasses.asdict, self._links)),
+            **{name: list(map(dataclasses.asdict, it)) for name, it in self._services.items()},
             "findings": [dataclasses.asdict(f) | {"is_problem": f.is_problem} for f in findings],
         }
         output.write_json(self._options.json, results)

@@ -5,29 +5,23 @@ import re
 from collections.abc import Iterator
 
 from gpucomm._base.route_table import NAMES, ROUTES, Trait
+from gpucomm._cli import frameworks
 from gpucomm._cli.doctor.findings import (
     DIFFERENT_NODES,
     FAILED,
     NO_ROUTE_LEFT,
+    NO_SHARING,
     NOT_ALLOWED,
     REFUSED,
     VMM_FAILED,
     WORKS,
     WRONG,
+    Attempt,
     Cause,
     Finding,
     Link,
     Rank,
 )
-
-_TORCH = r"backend\s*:\s*cudaMallocAsync"
-# The variables that can make a framework allocate what cannot be exported.
-ALLOCATORS = {
-    "PYTORCH_ALLOC_CONF": ("PyTorch", _TORCH),
-    "PYTORCH_CUDA_ALLOC_CONF": ("PyTorch", _TORCH),
-    "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": ("PyTorch", r"^0$"),
-    "XLA_PYTHON_CLIENT_ALLOCATOR": ("JAX", r"cuda_async"),
-}
 
 _CONTAINER = (
     "run the ranks of a node in one container, or start each container with --pid=host "
@@ -46,6 +40,10 @@ _CORRUPTION = (
     "copies between these GPUs lose data, most often because of the IOMMU or PCIe access control "
     "services: ask for iommu=pt or for ACS to be switched off, and until then set "
     "GPUCOMM_ROUTES=inline,staged"
+)
+_SHARING = (
+    "only gpucomm.share needs this: run its processes as one user, in one network namespace, "
+    "where CUDA IPC works"
 )
 _REPORT = "check the GPU with nvidia-smi; if it is well, report this with the output of --json"
 
@@ -125,6 +123,26 @@ def _troubles(link: Link, source: Rank, dest: Rank) -> Iterator[tuple[str, str, 
         yield "fallback", fallback.reason, cure_for(fallback, source, dest)
 
 
+def of_services(services: dict[str, list[Attempt]], ranks: list[Rank]) -> list[Finding]:
+    """Each has an attempt for every rank."""
+    findings: dict[str, Finding] = {}
+    for name, attempts in services.items():
+        for rank, attempt in zip(ranks, attempts, strict=True):
+            if attempt.outcome == WORKS:
+                continue
+            kind, cure = attempt.outcome, cure_for(attempt, rank, rank)
+            verb = {WRONG: "gave wrong data", FAILED: "failed", REFUSED: "took a fallback"}[kind]
+            if (name, kind) == ("sharing", REFUSED):
+                kind, verb, cure = NO_SHARING, "was refused", _SHARING
+            elif kind == WRONG:
+                cure = _CORRUPTION
+            elif kind == REFUSED and cure == _REPORT:
+                cure = "the result is the same; mend what stops ipc and the kernels to speed it up"
+            text = f"{name} {verb}: {attempt.reason}"
+            findings.setdefault(text, Finding(kind, text, cure)).pairs.append((rank.rank,) * 2)
+    return list(findings.values())
+
+
 def of_ranks(ranks: list[Rank]) -> list[Finding]:
     findings: dict[str, Finding] = {}
     for rank in ranks:
@@ -140,14 +158,23 @@ def _of_rank(rank: Rank, node: list[Rank]) -> Iterator[Finding]:
             "check CUDA_VISIBLE_DEVICES and nvidia-smi"
         )
         yield Finding("no GPU", f"only host messages were tried: {rank.why_no_gpu}", cure)
-    for variable, value in rank.allocator_settings.items():
-        framework, unexportable = ALLOCATORS[variable]
-        if found := re.search(unexportable, value, re.IGNORECASE):
+    for framework, variable, pattern, _, is_exportable in frameworks.CHOICES:
+        value = rank.allocator_settings.get(variable, "")
+        if not is_exportable and (found := re.search(pattern, value, re.IGNORECASE)):
             text = f"with {variable}={value}, {framework}'s arrays get bounce in place of ipc"
             cure = (
                 f"unset {variable}" if found[0] == value else f"remove {found[0]} from {variable}"
             )
             yield Finding("allocator", text, cure)
+    used = [other.gpu["uuid"] for other in node if other.gpu is not None]
+    idle = {uuid for other in node for uuid in other.visible_gpus} - set(used)
+    if idle and rank.gpu is not None and used.count(rank.gpu["uuid"]) > 1:
+        yield Finding(
+            "binding",
+            "ranks share a GPU while another stands idle",
+            "give every rank the same CUDA_VISIBLE_DEVICES, with all of the node's GPUs, and start "
+            "the program with gpucomm run --bind-gpu",
+        )
     if sum(set(other.cores) <= set(rank.cores) for other in node) > len(rank.cores):
         yield Finding(
             "binding",

@@ -7,7 +7,8 @@ WORKS, REFUSED, FAILED, WRONG = "works", "refused", "failed", "wrong data"
 # Codes for a cause. The others are those of `counters.fallback_causes`.
 DIFFERENT_NODES, NOT_ALLOWED, NO_ROUTE_LEFT = "different nodes", "not allowed", "no route left"
 VMM_FAILED = "vmm failed"
-# A finding of any other kind costs only speed.
+NO_SHARING = "no sharing"  # a kind of finding
+# A finding of any other kind leaves messages right.
 _PROBLEMS = (FAILED, WRONG, "launcher", "no GPU", "hang")
 
 

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from gpucomm._cli.doctor.findings import Finding, Link, Rank
+from gpucomm._cli.doctor.findings import NO_SHARING, Attempt, Finding, Link, Rank
 
 _MOST_IN_A_GRID = 12
 _MOST_PAIRS_NAMED = 8
@@ -51,11 +51,22 @@ def route_lines(links: list[Link], size: int) -> Iterator[str]:
         for name, attempt in link.attempts.items():
             outcomes.setdefault(name, Counter())[attempt.outcome] += 1
     for name, tally in sorted(outcomes.items()):
-        yield f"  {name:<14}{', '.join(f'{outcome}: {n}' for outcome, n in tally.items())}"
+        yield _tally_line(name, tally)
+
+
+def service_lines(services: dict[str, list[Attempt]]) -> Iterator[str]:
+    yield "A large Allreduce and a shared array, by ranks:"
+    for name, attempts in services.items():
+        yield _tally_line(name, Counter(attempt.outcome for attempt in attempts))
+
+
+def _tally_line(name: str, tally: Counter[str]) -> str:
+    return f"  {name:<14}{', '.join(f'{outcome}: {n}' for outcome, n in tally.items())}"
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
-    yield f"{'Problem' if finding.is_problem else 'Slower'}: {finding.text}"
+    label = "Missing" if finding.kind == NO_SHARING else "Slower"
+    yield f"{'Problem' if finding.is_problem else label}: {finding.text}"
     if finding.pairs and all(source == dest for source, dest in finding.pairs):
         yield f"  Ranks: {_numbers([source for source, _ in finding.pairs])}"
     elif finding.pairs:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpucomm._base import settings
 from gpucomm._base.errors import GpucommError
-from gpucomm._cli import machine
-from gpucomm._cli.doctor.cures import ALLOCATORS
+from gpucomm._cli import frameworks, machine
 from gpucomm._cli.doctor.findings import Rank
 
 if TYPE_CHECKING:
@@ -41,5 +40,5 @@ def describe(world: "MPI.Intracomm") -> Rank:
         why_no_gpu=why_no_gpu,
         visible_gpus=[device["uuid"] for device in devices],
         allowed_routes=list(settings.ROUTES),
-        allocator_settings={name: os.environ[name] for name in ALLOCATORS if name in os.environ},
+        allocator_settings=frameworks.allocator_settings(),
     )

@@ -13,6 +13,7 @@ from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._host_copies.api import HostCopy, watch
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import keep
+from gpucomm._mpi.owned import Owned
 from gpucomm._progress.api import Pending
 
 Method = Callable[..., Any]
@@ -32,8 +33,8 @@ class Role(NamedTuple):
     blocks: int = 1
 
 
-class _OwnedRequest(MPI.Prequest):
-    """MPI's persistent request on the copies. It is freed with its last reference."""
+class _OwnedRequest(Owned, MPI.Prequest):
+    """MPI's persistent request on the copies."""
 
     comm_handle: int
     latest_start: Pending | None = None
@@ -41,8 +42,6 @@ class _OwnedRequest(MPI.Prequest):
     def release(self) -> None:
         if self and not MPI.Is_finalized():
             originals.Request.Free(self)
-
-    __del__ = release
 
 
 _owned_requests = weakref.WeakValueDictionary[int, _OwnedRequest]()

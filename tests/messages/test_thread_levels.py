@@ -1,0 +1,177 @@
+"""Below THREAD_MULTIPLE, where no thread of gpucomm's may call MPI."""
+
+import ctypes
+import os
+import re
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpucomm
+from gpucomm._cli.launch import run_ranks
+from tests.messages.test_tracing import build_library
+from tests.support.messages import EACH_ROUTE, MIB, Buffer, route_of, routes_used
+
+FUNNELED = {"MPI4PY_RC_THREAD_LEVEL": "funneled"}
+
+
+def blocking_calls(comm, has_files=True):
+    """Each waits for the other rank. They are made in order."""
+    from mpi4py import MPI
+
+    peer, host, made = 1 - comm.rank, np.zeros(2), {}
+    ring, path = (
+        comm.Create_cart([2], [True]),
+        comm.bcast(f"{tempfile.gettempdir()}/gpucomm-{os.getpid()}"),
+    )
+    comm.Barrier()
+
+    def exchange():
+        return [comm.Irecv(host[:1], peer, 5), comm.Isend(host[1:], peer, 5)]
+
+    def persistent(wait):
+        requests = [comm.Recv_init(host[:1], peer, 6), comm.Allreduce_init(None, np.zeros(1))]
+        yield
+        MPI.Prequest.Startall(requests)
+        comm.Send(host[1:], peer, 6)
+        wait(requests)
+        yield
+
+    def poll(test):
+        requests = exchange()
+        while not test(requests):
+            pass
+        MPI.Request.Waitall(requests)
+
+    def wait_any(wait):
+        requests = exchange()
+        while any(requests):
+            wait(requests)
+
+    yield from (comm.Barrier, comm.barrier, lambda: comm.allgather(1), lambda: comm.allreduce(1))
+    yield lambda: comm.Allreduce(MPI.IN_PLACE, host)
+    yield lambda: comm.Allgatherv(MPI.IN_PLACE, host)
+    yield lambda: comm.Reduce_scatter(host, np.zeros(1))
+    yield lambda: comm.Allreduce(MPI.IN_PLACE, Buffer(MIB, seed=0).array, MPI.BOR)
+    yield lambda: ring.Neighbor_allgather(np.zeros(1), host)
+    yield lambda: comm.Allreduce_init(MPI.IN_PLACE, host).Free()
+    yield lambda: comm.Dup().Free()
+    yield lambda: comm.Split().Disconnect()
+    yield lambda: comm.Idup()[1].Wait()
+    yield lambda: comm.sendrecv(1, peer, 4, None, peer, 4)
+    yield lambda: (comm.Ssend, comm.Recv)[comm.rank](host, peer, 4)
+    yield lambda: wait_any(MPI.Request.Waitany)
+    yield lambda: wait_any(MPI.Request.Waitsome)
+    yield lambda: poll(MPI.Request.Testall)
+    yield lambda: poll(lambda requests: requests[0].Get_status())
+    steps = persistent(lambda requests: MPI.Request.Waitall(requests, []))
+    yield from [steps.__next__] * 2
+    mode = MPI.MODE_CREATE | MPI.MODE_RDWR | MPI.MODE_DELETE_ON_CLOSE
+    if not has_files:
+        return
+    yield lambda: made.update(file=MPI.File.Open(comm, path, mode))
+    yield lambda: made["file"].Set_view(0)
+    yield lambda: made["file"].Write_at_all(0, host)
+    yield lambda: made["file"].Close()
+    yield lambda: made.update(window=MPI.Win.Allocate(8, comm=comm))
+    yield lambda: made["window"].Fence()
+    yield lambda: made["window"].Free()
+
+
+@pytest.mark.mpi(env=FUNNELED | {"GPUCOMM_ROUTES": "inline,staged"})
+@pytest.mark.parametrize("open_end", ["send", "receive"])
+def test_a_transfer_moves_on_while_its_rank_is_in_any_blocking_call(comm, open_end):
+    for number, call in enumerate(blocking_calls(comm)):
+        is_sender = (comm.rank == 0) == (open_end == "send")
+        buffer = Buffer(MIB, seed=number) if is_sender else Buffer(MIB)
+        if comm.rank == 0:
+            request = (comm.Isend if is_sender else comm.Irecv)(buffer.array, 1, 9)
+            call()
+            request.Wait()
+        else:
+            (comm.Send if is_sender else comm.Recv)(buffer.array, 0, 9)
+            call()
+        buffer.check_seed(number)
+
+
+@pytest.mark.mpi(env=FUNNELED)
+@pytest.mark.parametrize("env", EACH_ROUTE)
+def test_every_route_is_taken(comm, env):
+    sent, received = Buffer(MIB, seed=comm.rank), Buffer(MIB)
+    comm.Sendrecv(sent.array, 1 - comm.rank, 0, received.array)
+    received.check_seed(1 - comm.rank)
+    assert set(routes_used()) == {route_of(env)}
+
+
+def use_everything(comm):
+    from mpi4py import MPI
+
+    peer, stream = 1 - comm.rank, gpucomm.cuda.Stream(non_blocking=True)
+    grid = gpucomm.to_device(np.ones((512, 1024), "f4"))
+    comm.Allreduce(MPI.IN_PLACE, grid)
+    assert comm.sendrecv({"grid": grid}, peer)["grid"].shape == grid.shape
+    queued = comm.Dup_on_stream(stream)
+    queued.Allreduce(MPI.IN_PLACE, grid[:, ::2])
+    stream.synchronize()
+    queued.Free()
+    assert grid[0, :2].to_numpy().tolist() == [4, 2]
+
+    received, host = gpucomm.empty((512, 1024), "f4"), np.ones((50, 7, 3))
+    requests = [comm.Irecv(received, peer), comm.Isend(grid, peer)]
+    time.sleep(0.6)  # in which a progress thread would tick, and do its housekeeping
+    MPI.Request.Waitall(requests)
+    garbage = [comm.Send_init([host, 1, MPI.DOUBLE.Create_vector(2, 1, 2).Commit()], peer)]
+    garbage += [comm.Recv_init([grid, 1, MPI.FLOAT.Create_vector(2, 1, 2).Commit()], peer)]
+    others = threading.Thread(target=lambda: (garbage.clear(), gpucomm.trim(), gpucomm.stats()))
+    others.start()
+    others.join()
+
+
+def run_under_the_checker(library, start):
+    from mpi4py import MPI
+
+    checker, mpi = ctypes.CDLL(library), ctypes.CDLL(MPI.__file__)
+    source = Path(__file__).with_name("thread_checker.c").read_text()
+    for name in re.findall(r"X\(([A-Z]\w+)\)", source):
+        function = ctypes.cast(getattr(mpi, f"PMPI_{name}"), ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(checker, f"next_{name}").value = function.value
+    exec(start)
+    use_everything(gpucomm.wrap(MPI.COMM_WORLD))
+    level = MPI.Query_thread()
+    MPI.Finalize()
+    assert ctypes.c_long.in_dll(checker, "on_main_thread").value > 0
+    others = ctypes.c_long.in_dll(checker, "on_other_threads").value
+    assert (others > 0) == (level == MPI.THREAD_MULTIPLE) == ("MULTIPLE" in start), others
+
+
+@pytest.mark.mpi(launches_itself=True)
+@pytest.mark.parametrize("level", [None, "FUNNELED", "SERIALIZED", "MULTIPLE"])
+def test_only_the_programs_thread_calls_mpi(tmp_path, level):
+    library = build_library("thread_checker", tmp_path)
+    start = f"MPI.Init_thread(MPI.THREAD_{level})" if level else "MPI.Init()"
+    code = f"import {__name__} as it; it.run_under_the_checker({library!r}, {start!r})"
+    environment = {
+        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}",
+        "MPI4PY_RC_INITIALIZE": "0",
+        "PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}",
+    }
+    assert run_ranks(2, ["-m", "mpi4py", "-c", code], environment=environment, timeout=60) == 0
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_ranks_may_have_different_levels():
+    code = """if True:
+        import mpi4py, os
+        rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
+        mpi4py.rc.thread_level = ["single", "multiple"][int(rank)]
+        from gpucomm import MPI
+        from tests.messages.test_thread_levels import blocking_calls
+        for call in blocking_calls(MPI.COMM_WORLD, has_files=False):  # MPICH itself would hang
+            call()
+    """
+    path = {"PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}"}
+    assert run_ranks(2, ["-m", "mpi4py", "-c", code], environment=path, timeout=60) == 0
