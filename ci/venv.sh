@@ -43,7 +43,8 @@ enter_copy() {
     # File times are kept, and so is the copy's build/, which makes the next build incremental.
     (cd "$copy" && rm -rf "${folders[@]}")
     tar -c --format=posix --exclude='*.so' --exclude=__pycache__ --ignore-failed-read \
-        "${folders[@]}" build/cython setup.py pyproject.toml README.md LICENSE | tar -x -C "$copy"
+        "${folders[@]}" build/cython setup.py pyproject.toml README.md CHANGELOG.md LICENSE |
+        tar -x -C "$copy"
     cd "$copy"
     export PYTHONPATH=$copy
 }

@@ -1,4 +1,4 @@
-"""Runs every Python block of the README and docs/ on two ranks; docs/testing.md has the rules."""
+"""Checks the manual's links, and runs its Python blocks by the rules in its page on testing."""
 
 import functools
 import importlib.util
@@ -15,13 +15,14 @@ import gpucomm
 from tests.support import cuda
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(
     r"(?:^ *<!-- test(?P<note>(?:(?!-->).)*)-->\s*)?^ *```python\n(?P<code>.*?)^ *```", re.M | re.S
 )
 
 
 def blocks():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in PAGES:
         text = page.read_text()
         for block in BLOCK.finditer(text):
             header, _, setup = (block["note"] or "").partition("\n")
@@ -77,6 +78,20 @@ def test_the_code_runs(comm, page, setup, code):
 
 
 def test_no_block_is_missed():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    fences = sum(len(re.findall(r"^[ >]*``` *py", page.read_text(), re.M)) for page in pages)
+    fences = sum(len(re.findall(r"^[ >]*``` *py", page.read_text(), re.M)) for page in PAGES)
     assert len(list(blocks())) == fences > 0
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+    broken = []
+    for page in [*PAGES, *ROOT.glob("CHANGELOG.md")]:
+        for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text()):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken, "\n".join(broken)

@@ -1,4 +1,4 @@
-"""Imports and cimports point down the table in docs/architecture.md."""
+"""Imports and cimports point down the table in docs/contributing/architecture.md."""
 
 import graphlib
 import re
@@ -10,7 +10,8 @@ from gpucomm._base.route_table import ROUTES
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "gpucomm"
-TOP_DOWN = re.findall(r"^\| `(_\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+PAGE = (ROOT / "docs/contributing/architecture.md").read_text()
+TOP_DOWN = re.findall(r"^\| `(_\w+)/` \|", PAGE, re.M)
 
 SOURCES = {}
 for _path in PACKAGE.rglob("*"):

@@ -17,7 +17,7 @@ from typing import IO
 from gpu_check import process, wheels
 
 _SOURCES = ("gpucomm", "include", "tests", "examples", "docs")
-_TOP_FILES = ("setup.py", "pyproject.toml", "README.md", "LICENSE")
+_TOP_FILES = ("setup.py", "pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE")
 
 
 class Workspace:

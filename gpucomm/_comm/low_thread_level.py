@@ -14,7 +14,7 @@ from mpi4py import MPI
 from gpucomm._collectives.api import ROLES
 from gpucomm._comm import methods
 from gpucomm._comm.collectives import Collectives
-from gpucomm._comm.handles import state_of
+from gpucomm._comm.handles import comm_view_of, state_of
 from gpucomm._comm.views import is_plain
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import replace
@@ -49,6 +49,12 @@ def _barrier(comm: MPI.Comm) -> None:
     MPI.Request.Wait(MPI.Comm.Ibarrier(comm))
 
 
+def barrier_if_needed(comm: MPI.Comm) -> None:
+    """Before a further blocking step, inside a call on a wrapped communicator."""
+    if comm_view_of(comm).state.lacks_threads:
+        _barrier(comm)
+
+
 def comm_method(name: str, if_wrapped: Method) -> Method | None:
     """None if the usual method makes progress as it waits."""
 
@@ -57,6 +63,8 @@ def comm_method(name: str, if_wrapped: Method) -> Method | None:
         MPI.Request.Wait(start(comm, *arguments, **keywords))
 
     def after_barrier(comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
+        if comm_view_of(comm).state.is_opening:
+            raise MPI.Exception(MPI.ERR_COMM)
         _barrier(comm)
         return if_wrapped(comm, *arguments, **keywords)
 

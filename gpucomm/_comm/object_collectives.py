@@ -13,6 +13,7 @@ from mpi4py import MPI
 from gpucomm._collectives.api import await_idups
 from gpucomm._comm.collectives import neighbors_of
 from gpucomm._comm.handles import comm_view_of
+from gpucomm._comm.low_thread_level import barrier_if_needed
 from gpucomm._mpi import originals
 from gpucomm._objects.api import (
     Combiner,
@@ -73,6 +74,7 @@ def _scan(
     if _FAST_REDUCE:
         return reductions.scan(collective, *MPI._commctx_intra(comm), obj, op, is_inclusive)
     totals = running_totals(collective, op, _gather(collective, comm, obj, 0))
+    barrier_if_needed(comm)
     return _scatter(collective, comm, totals if is_inclusive else [None, *totals[:-1]], 0)
 
 
@@ -140,6 +142,7 @@ class ObjectCollectives:
                 return fold(collective, op, _allgather(collective, self, sendobj))
             duplicate, tag = MPI._commctx_intra(self)
             total = reductions.reduce(collective, duplicate, tag, sendobj, op, 0)
+            barrier_if_needed(self)
             return _bcast(collective, duplicate, total, 0)
 
     def scan(self: Any, sendobj: Any, op: Combiner = MPI.SUM) -> Any:

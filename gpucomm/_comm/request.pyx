@@ -250,7 +250,7 @@ cdef object wait_all(tuple requests, list states, statuses, original, busy, bint
             wait_in_stream(pending_of(states[index]))
         if states[index] is None and type(requests[index]) is not Request:
             busy = original  # MPICH's Testall fails on its own persistent collectives
-    if callers_tick and busy is original:
+    if callers_tick and busy is original and all([isinstance(it, Request) for it in requests]):
         return wait_in_turn(requests, statuses, returns_objects)
     cdef Awaited *awaited = <Awaited *>PyMem_Malloc(count * sizeof(Awaited))
     if awaited == NULL:

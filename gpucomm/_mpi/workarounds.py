@@ -1,4 +1,7 @@
-"""Calls that crash, hang or give wrong data, in some MPIs. docs/outside-facts.md describes each."""
+"""Calls that crash, hang or give wrong data, in some MPIs.
+
+docs/contributing/outside-facts.md describes each.
+"""
 
 import math
 

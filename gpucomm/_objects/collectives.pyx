@@ -8,6 +8,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from gpucomm._p2p.api cimport CommView
+from gpucomm._progress.api cimport callers_tick
 
 import pickle
 import threading
@@ -117,7 +118,7 @@ cdef class ObjectCollective:
             except Exception as error:
                 self.keep_error(error)
                 pending = send_out_of_band(self.state, scrap(0), 0, dest, number)
-            if prepared.must_wait:
+            if prepared.must_wait or self.comm_view.state.lacks_threads:
                 self.sending.append(pending)
         return message
 
@@ -298,22 +299,41 @@ def neighbor_alltoall(comm, list pickles, count: int) -> list[MPI.buffer]:
 
 # The steps of reductions, on a plain communicator.
 
+cdef int send_step(comm, spec, dest, tag) except -1:
+    """With no progress thread, only a request's wait lets a peer fetch an earlier operand."""
+    comm.Isend(spec, dest, tag).Wait() if callers_tick else comm.Send(spec, dest, tag)
+    return 0
+
+
+cdef int receive_step(comm, spec, source, tag) except -1:
+    comm.Irecv(spec, source, tag).Wait() if callers_tick else comm.Recv(spec, source, tag)
+    return 0
+
+
+cdef int swap_step(comm, sent, received, peer, tag) except -1:
+    if callers_tick:
+        MPI.Request.Waitall([comm.Irecv(received, peer, tag), comm.Isend(sent, peer, tag)])
+    else:
+        comm.Sendrecv(sent, peer, tag, received, peer, tag)
+    return 0
+
+
 def send(comm, data: bytes, dest: int, tag: int) -> None:
-    comm.Send(sizes_of([data]).spec, dest, tag)
-    comm.Send((data, BYTE), dest, tag)
+    send_step(comm, sizes_of([data]).spec, dest, tag)
+    send_step(comm, (data, BYTE), dest, tag)
 
 
 def receive(comm, source: int, tag: int) -> MPI.buffer:
     cdef Sizes size = new_sizes(1)
-    comm.Recv(size.spec, source, tag)
+    receive_step(comm, size.spec, source, tag)
     room = allocate(size.values[0])
-    comm.Recv((room, BYTE), source, tag)
+    receive_step(comm, (room, BYTE), source, tag)
     return room
 
 
 def swap(comm, data: bytes, peer: int, tag: int) -> MPI.buffer:
     cdef Sizes size = new_sizes(1)
-    comm.Sendrecv(sizes_of([data]).spec, peer, tag, size.spec, peer, tag)
+    swap_step(comm, sizes_of([data]).spec, size.spec, peer, tag)
     room = allocate(size.values[0])
-    comm.Sendrecv((data, BYTE), peer, tag, (room, BYTE), peer, tag)
+    swap_step(comm, (data, BYTE), (room, BYTE), peer, tag)
     return room

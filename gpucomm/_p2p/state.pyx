@@ -329,7 +329,7 @@ cdef int start_p2p() except -1:
 
 
 cdef void arrange(Nodes *nodes, int size, int *numbers) noexcept:
-    """`node_of` holds a label for each rank, and all else is zero, as is `numbers` for each label."""
+    """`node_of` holds each rank's label. All else is zero, as is `numbers` for each label."""
     cdef int rank, node
     for rank in range(size):
         if numbers[nodes.node_of[rank]] == 0:

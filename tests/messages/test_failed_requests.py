@@ -79,9 +79,8 @@ def test_misused_objects(comm):
     with pytest.raises(MPI.Exception) as caught:
         gpucomm.Intracomm().Send(room, peer)
     assert caught.value.Get_error_class() == MPI.ERR_COMM
-    plain = comm.plain().Split()
     with pytest.raises(gpucomm.GpucommError, match="not wrapped"):
-        gpucomm.Intracomm(plain).Send(room, peer)
+        gpucomm.Intracomm(comm.plain().Split()).nosync()
 
     sending = plain.Isend(own := np.full(4, comm.rank, "i4"), peer)
     message = gpucomm.Message(plain.Mprobe(peer))

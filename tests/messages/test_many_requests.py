@@ -37,6 +37,7 @@ def cancel_all(requests):
 
 
 @pytest.mark.mpi
+@pytest.mark.needs("a progress thread")
 def test_a_request_in_the_middle_of_many_completes(comm):
     from mpi4py import MPI
 
@@ -68,6 +69,7 @@ def test_a_request_in_the_middle_of_many_completes(comm):
 
 
 @pytest.mark.mpi
+@pytest.mark.needs("a progress thread")
 def test_a_receive_is_answered_while_many_behind_it_keep_changing(comm):
     from mpi4py import MPI
 

@@ -332,6 +332,7 @@ def test_more_unmatched_sends_than_slots(comm, env):
 @pytest.mark.compact
 @pytest.mark.mpi
 @pytest.mark.parametrize("env", EACH_ROUTE)
+@pytest.mark.needs("a progress thread")
 def test_transfers_progress_while_a_rank_is_elsewhere(comm, env):
 
     peer = 1 - comm.rank

@@ -107,6 +107,18 @@ def test_every_route_is_taken(comm, env):
     assert set(routes_used()) == {route_of(env)}
 
 
+@pytest.mark.mpi(ranks=3, env=FUNNELED | {"GPUCOMM_ROUTES": "inline,staged"})
+@pytest.mark.parametrize("env", [{}, {"MPI4PY_RC_FAST_REDUCE": "0"}], ids=["tree", "gather"])
+def test_a_collective_on_objects_leaves_nothing_to_do(comm, env):
+    from gpucomm._mpi import originals
+
+    array = gpucomm.to_device(np.ones(100_000, "i4"))
+    for name, total in {"allreduce": 3, "scan": comm.rank + 1, "reduce": 3, "bcast": 1}.items():
+        result = getattr(comm, name)(array)
+        originals.Comm.Barrier(comm)  # as from C
+        assert (result.to_numpy() == total).all() if result is not None else comm.rank > 0
+
+
 def use_everything(comm):
     from mpi4py import MPI
 

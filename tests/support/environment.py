@@ -31,10 +31,12 @@ RANKS_ARE_APART = os.environ.get("MPIR_CVAR_NOLOCAL") == "1"
 
 _OVER_OFI_MTL = os.environ.get("OMPI_MCA_mtl") == "ofi"  # noqa: SIM112
 _OVER_UCX = os.environ.get("OMPI_MCA_pml") == "ucx"  # noqa: SIM112
+LACKS_THREADS = os.environ.get("MPI4PY_RC_THREAD_LEVEL") == "funneled"
 _ON_INTEL = "I_MPI_ROOT" in os.environ
 # What a test may need, and whether the MPI or transport in use lacks it, even without gpucomm.
 _LACKS = {
     "one node": RANKS_ARE_APART,
+    "a progress thread": LACKS_THREADS,
     "eager sends": "UCX_RNDV_THRESH" in os.environ,
     "no overruns": "tcp" in os.environ.get("OMPI_MCA_btl", ""),  # noqa: SIM112
     "spawn": _OVER_UCX or _ON_INTEL,

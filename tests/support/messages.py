@@ -1,6 +1,7 @@
 """Buffers and checks for the multi-rank tests."""
 
 import contextlib
+import sys
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import gpucomm
 from tests.support import cuda
+from tests.support.environment import LACKS_THREADS
 from tests.support.exporters import export
 
 KIB, MIB = 1024, 1024 * 1024
@@ -130,6 +132,8 @@ def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
+        if LACKS_THREADS and "mpi4py.MPI" in sys.modules:
+            sys.modules["mpi4py.MPI"].Request().Test()  # which makes progress
         time.sleep(0.002)
 
 

@@ -33,11 +33,14 @@ def share_one_node():
 
 def run(world, module_name, function_name, arguments):
     import gpucomm
+    from tests.support.environment import LACKS_THREADS
 
     function = getattr(importlib.import_module(module_name), function_name)
     if "comm" in arguments:
         arguments["comm"] = gpucomm.wrap(world)
     function(**arguments)
+    if LACKS_THREADS and "comm" in arguments and not sys.modules["mpi4py.MPI"].Is_finalized():
+        world.Barrier()  # a peer may need this rank's progress still
     sys.stdout.flush()
 
 
