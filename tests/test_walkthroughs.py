@@ -24,7 +24,7 @@ def follow(page, folder):
         elif language == "sh":
             script.append(f"{{\n{text}}} >output || {{ cat output; exit 1; }}")
         else:
-            script.append(f"grep -F '{text.strip()}' output || {{ cat output; exit 1; }}")
+            script.append(f"grep -m1 -F '{text.strip()}' output || {{ cat output; exit 1; }}")
     environment = {name: it for name, it in os.environ.items() if not name.startswith("GPUCOMM")}
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     command = ["timeout", "170", "bash", "-c", "\n".join(script)]

@@ -4,7 +4,7 @@ broadcasting."""
 from __future__ import annotations
 
 import contextlib
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,6 +19,9 @@ from gpucomm._memory.api import allocation
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+
+_keeper = ThreadPoolExecutor(1, "gpucomm-copy")  # its thread starts at first use
 
 
 def host_array(values: ArrayLike) -> NDArray[Any]:
@@ -110,7 +113,10 @@ def _from_device(target: Description, values: object, stream: int, waits: bool) 
         wait_for(target, stream)
     elif is_foreign:
         (event := OwnedEvent(target.claimed_device, False)).record(stream)
-        threading.Thread(target=_keep_until, args=(event, source), name="gpucomm-copy").start()
+        try:
+            _keeper.submit(_keep_until, event, source)
+        except RuntimeError:  # there is no thread to be had, as at exit
+            event.synchronize()
 
 
 def _is_on_device(values: object) -> bool:

@@ -104,37 +104,26 @@ class DeviceArray(Described):
         """A copy on the host, made after the work queued on the legacy default stream."""
         return assignment.download(self._open)
 
-    def _view(
-        self, offset: int, shape: Sequence[int], strides: Sequence[int] | None
-    ) -> DeviceArray:
-        this = self._open
-        return DeviceArray._wrap(
-            this.address + offset if this.nbytes else this.address,
-            shape,
-            strides,
-            this.element,
-            this.claimed_device,
-            this.readonly,
-            this.owner,
-        )
-
     def __getitem__(self, key: object) -> DeviceArray:
         """A view, by integers, slices, ``...`` and ``None``."""
-        return self._view(*select(self.shape, self.strides, key))
+        this = self._open  # once, since a finalizer or another thread may close it meanwhile
+        return _view(this, *select(this.shape, this.strides, key))
 
     @property
     def T(self) -> DeviceArray:
         """A view with the axes reversed."""
-        return self._view(0, self.shape[::-1], self.strides[::-1])
+        this = self._open
+        return _view(this, 0, this.shape[::-1], this.strides[::-1])
 
     def reshape(self, *shape: SupportsIndex | Sequence[SupportsIndex]) -> DeviceArray:
         """As in NumPy: a view where the strides allow one, and else a copy."""
+        this = self._open
         # Its elements have no bytes, so that NumPy checks the shape at no cost.
-        lengths = np.empty(self.shape, []).reshape(*shape).shape  # type: ignore[arg-type]
-        if self._open.c_contiguous:
-            return self._view(0, lengths, None)
-        strides = reshaped_strides(self.shape, self.strides, lengths)
-        return (self.copy() if strides is None else self)._view(0, lengths, strides)
+        lengths = np.empty(this.shape, []).reshape(*shape).shape  # type: ignore[arg-type]
+        if this.c_contiguous:
+            return _view(this, 0, lengths, None)
+        strides = reshaped_strides(this.shape, this.strides, lengths)
+        return _view(self.copy()._open if strides is None else this, 0, lengths, strides)
 
     def copy(self) -> DeviceArray:
         """A copy in C order on the same device, complete on return."""
@@ -245,6 +234,20 @@ class DeviceArray(Described):
             if handle != LEGACY_STREAM and this.nbytes:
                 allocation.make_stream_wait(this.address, handle)
         return export_capsule(this, max_version is not None and max_version[0] >= 1)
+
+
+def _view(
+    array: Description, offset: int, shape: Sequence[int], strides: Sequence[int] | None
+) -> DeviceArray:
+    return DeviceArray._wrap(
+        array.address + offset if array.nbytes else array.address,
+        shape,
+        strides,
+        array.element,
+        array.claimed_device,
+        array.readonly,
+        array.owner,
+    )
 
 
 def empty(

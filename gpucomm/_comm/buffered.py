@@ -4,6 +4,7 @@ A buffered send that waits for its stream has not reached MPI yet. So whatever d
 a buffer first waits until those sends have.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,11 @@ def _for_mpi(buf: Any) -> Any:
     return on_host
 
 
+def _lacks_progress_thread() -> bool:
+    """A receiver may then need this rank's engine before it can take the buffered messages."""
+    return any(state.lacks_threads for state in open_states())
+
+
 def around(original: Callable[..., Any]) -> Callable[..., Any]:
     """For mpi4py's Attach_buffer, Detach_buffer, Flush_buffer or Iflush_buffer, in any form."""
     owners = original.__qualname__.count(".")
@@ -45,6 +51,10 @@ def around(original: Callable[..., Any]) -> Callable[..., Any]:
                 state.flush()
         elif isinstance(comm_view := state_of(owner[0]), CommView):
             comm_view.state.flush()
+        if original.__name__ != "Iflush_buffer" and _lacks_progress_thread():
+            # Before MPI 4.1 there is no such call. If no buffer is attached, the original says so.
+            with contextlib.suppress(NotImplementedError, MPI.Exception):
+                (owner[0] if owner else MPI).Iflush_buffer().Wait()
         result = original(*owner)
         return result.device_array if isinstance(result, _HostCopy) else result
 

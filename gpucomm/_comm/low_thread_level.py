@@ -79,7 +79,9 @@ def _constructor(kind: type, method: Method, place: int) -> Method:
         comm = arguments[place] if len(arguments) > place else keywords.get("comm")
         state = state_of(comm) if isinstance(comm, MPI.Comm) and not is_plain(comm) else None
         if not isinstance(state, CommView) or not state.state.lacks_threads:
-            return method(cls, *arguments, **keywords)
+            made = method(cls, *arguments, **keywords)
+            _duplicates.pop((kind, made.handle), None)  # C code has freed that one
+            return made
         assert comm is not None
         _barrier(comm)
         made = method(cls, *arguments, **keywords)

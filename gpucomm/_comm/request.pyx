@@ -238,7 +238,15 @@ cdef object wait_in_turn(tuple requests, statuses, bint returns_objects):
     wait = Request.wait if returns_objects else Request.Wait
     if statuses is not None:
         statuses += [MPI.Status() for _ in range(len(requests) - len(statuses))]
-    results = [wait(*pair) for pair in zip(requests, statuses or [None] * len(requests))]
+    results, has_failed = [], False
+    for request, status in zip(requests, statuses or [MPI.Status()] * len(requests)):
+        try:
+            results.append(wait(request, status))
+            status.error = MPI.SUCCESS
+        except MPIException as error:
+            status.error, has_failed = error.Get_error_code(), True
+    if has_failed:
+        raise MPIException(MPI.ERR_IN_STATUS)
     return results if returns_objects else True
 
 

@@ -20,7 +20,7 @@ def test_every_row_has_its_figure_its_target_and_a_verdict(tmp_path):
     assert result.returncode == 0, result.stderr
     figures = json.loads((tmp_path / "host.json").read_text())
     rows, targets = figures["rows"], figures["targets"]
-    bounds = [1.05, 1.05, 1.0, 1.05, 0.25, 1.25, 1.25, 1.25, 1.1, 1.1, 16, 16, 1, 1]
+    bounds = [1.05, 1.05, 1.0, 1.05, 0.25, 1.25, 1.25, 1.25, 1.1, 1.1, 3, 16, 16, 1, 1]
     assert [target["bound"] for target in targets] == bounds
     assert targets[4]["verdict"] == "not measured: PyTorch is not installed"
     assert [row["route"] for row in rows if "calls" in row] == ["inline", "ipc"]

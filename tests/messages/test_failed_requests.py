@@ -79,15 +79,14 @@ def test_misused_objects(comm):
     with pytest.raises(MPI.Exception) as caught:
         gpucomm.Intracomm().Send(room, peer)
     assert caught.value.Get_error_class() == MPI.ERR_COMM
+    plain = comm.plain().Split()
     with pytest.raises(gpucomm.GpucommError, match="not wrapped"):
-        gpucomm.Intracomm(comm.plain().Split()).nosync()
+        gpucomm.Intracomm(plain).nosync()
 
     sending = plain.Isend(own := np.full(4, comm.rank, "i4"), peer)
     message = gpucomm.Message(plain.Mprobe(peer))
-    with pytest.raises(gpucomm.UnsupportedError, match=r"Message\.Irecv"):
-        message.Irecv(room)
-    message.Irecv(received := np.empty_like(own)).Wait()
-    assert (received == peer).all()
+    message.Irecv(received := gpucomm.empty(4, "i4")).Wait()
+    assert (received.to_numpy() == peer).all()
     sending.Wait()
     plain.Free()
 

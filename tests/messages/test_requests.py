@@ -269,6 +269,7 @@ def test_a_wait_that_raises_does_not_leak_a_collective(comm):
 
 @pytest.mark.needs("safe truncation")
 @pytest.mark.mpi
+@pytest.mark.needs("a progress thread")
 def test_a_failure_after_an_unsuccessful_test_is_logged(comm):
     from mpi4py import MPI
 

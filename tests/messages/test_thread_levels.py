@@ -23,7 +23,7 @@ def blocking_calls(comm, has_files=True):
     """Each waits for the other rank. They are made in order."""
     from mpi4py import MPI
 
-    peer, host, made = 1 - comm.rank, np.zeros(2), {}
+    peer, host, large, made = 1 - comm.rank, np.zeros(2), np.zeros(MIB, "u1"), {}
     ring, path = (
         comm.Create_cart([2], [True]),
         comm.bcast(f"{tempfile.gettempdir()}/gpucomm-{os.getpid()}"),
@@ -47,6 +47,10 @@ def blocking_calls(comm, has_files=True):
             pass
         MPI.Request.Waitall(requests)
 
+    def detach():
+        comm.Bsend(large, 1, 7)
+        MPI.Detach_buffer()
+
     def wait_any(wait):
         requests = exchange()
         while any(requests):
@@ -64,6 +68,9 @@ def blocking_calls(comm, has_files=True):
     yield lambda: comm.Idup()[1].Wait()
     yield lambda: comm.sendrecv(1, peer, 4, None, peer, 4)
     yield lambda: (comm.Ssend, comm.Recv)[comm.rank](host, peer, 4)
+    if MPI.Get_version() >= (4, 1):
+        yield lambda: MPI.Attach_buffer(np.empty(2 * MIB, "u1"))
+        yield lambda: detach() if comm.rank == 0 else (comm.Recv(large, 0, 7), MPI.Detach_buffer())
     yield lambda: wait_any(MPI.Request.Waitany)
     yield lambda: wait_any(MPI.Request.Waitsome)
     yield lambda: poll(MPI.Request.Testall)
@@ -117,6 +124,22 @@ def test_a_collective_on_objects_leaves_nothing_to_do(comm, env):
         result = getattr(comm, name)(array)
         originals.Comm.Barrier(comm)  # as from C
         assert (result.to_numpy() == total).all() if result is not None else comm.rank > 0
+
+
+@pytest.mark.mpi(env=FUNNELED)
+@pytest.mark.needs("safe truncation")
+def test_waitall_gives_each_requests_error(comm):
+    from mpi4py import MPI
+
+    peer, room, statuses = 1 - comm.rank, np.zeros(8), []
+    requests = [comm.Irecv(room[:1], peer, 1), comm.Recv_init(room[4:], peer, 2)]
+    requests[1].Start()
+    for tag in (1, 2):
+        comm.Send(np.ones(2), peer, tag)
+    with pytest.raises(MPI.Exception) as caught:
+        MPI.Request.Waitall(requests, statuses)
+    assert caught.value.Get_error_class() == MPI.ERR_IN_STATUS
+    assert [MPI.Get_error_class(it.error) for it in statuses] == [MPI.ERR_TRUNCATE, MPI.SUCCESS]
 
 
 def use_everything(comm):

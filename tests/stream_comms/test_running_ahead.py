@@ -331,6 +331,7 @@ def test_work_between_a_start_and_its_wait_does_not_hold_the_transfer_up(comm, s
 
 
 @pytest.mark.mpi(ranks=3)
+@pytest.mark.needs("a progress thread")
 def test_one_peers_held_stream_holds_up_nothing_else(comm):
     with Queue(comm) as queue, Queue(comm) as other:
         late, prompt, total = (queue.array(MIB) for _ in range(3))
