@@ -220,6 +220,7 @@ def test_blocks_of_two_sizes_in_one_call_are_refused(comm):
 
 
 @pytest.mark.mpi(launches_itself=True)
+@pytest.mark.needs("a progress thread")
 def test_counts_on_both_sides_of_the_limit_end_the_job(capfd):
     program = """
 from gpucomm import MPI, empty
@@ -300,6 +301,7 @@ def test_other_calls_while_an_idup_is_open(comm, env):
 
 
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none"})
+@pytest.mark.needs("a progress thread")
 def test_a_barrier_does_not_overtake_the_calls_that_an_idup_has_held_back(comm):
     import time
 
@@ -328,6 +330,7 @@ def test_two_open_idups_need_no_progress_thread(comm):
 
 @pytest.mark.mpi(fresh=True)
 @pytest.mark.parametrize("is_flawed", [False, True])
+@pytest.mark.needs("a progress thread")
 def test_the_program_may_call_mpi_while_the_progress_thread_runs_its_operation(comm, is_flawed):
     import threading
     import time

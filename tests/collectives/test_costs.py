@@ -57,6 +57,7 @@ def test_large_collectives_on_a_node_move_no_host_bytes_and_allocate_nothing(com
 
 
 @pytest.mark.mpi
+@pytest.mark.needs("a progress thread")
 def test_a_small_allreduce_is_one_copy_down_and_one_up(comm):
     sent, received = ones(4), ones(4)
     counters, _ = counted(comm, lambda: comm.Allreduce(sent, received))
@@ -102,6 +103,7 @@ def check_counted_targets(comm, size):
 
 @pytest.mark.parametrize("size", [MIB, pytest.param(256 * MIB, marks=pytest.mark.slow)])
 @pytest.mark.mpi(ranks=8, env=jobs.A_GPU_EACH, timeout=900)
+@pytest.mark.needs("a progress thread")
 def test_a_warm_call_on_eight_gpus_is_one_kernel(comm, size):
     from mpi4py import MPI
 

@@ -241,6 +241,7 @@ def starts(comm, sent, received):
 
 
 @pytest.mark.mpi
+@pytest.mark.needs("a progress thread")
 def test_no_kernel_touches_a_buffer_before_its_stream_is_ready(comm):
     own, other = cuda.Stream(), cuda.Stream()
     sent, received = Buffer(MIB, stream=own), Buffer(MIB, stream=other)

@@ -132,6 +132,7 @@ def never_drained(stream):
 
 
 @pytest.mark.mpi(env=SMALL_GPU)
+@pytest.mark.needs("a progress thread")
 def test_a_busy_context_delays_only_its_own_closes_and_for_a_full_gpu_not_for_long(comm):
     buffers = []
     for device in (1, 0):

@@ -40,6 +40,7 @@ def sweep(comm, names, codes, first_use):
 
 
 @pytest.mark.mpi(env=scenarios.ENVIRONMENT, timeout=240)
+@pytest.mark.needs("a progress thread")
 def test_the_main_paths(comm):
     sweep(comm, "InlineBehindWork StridedFromStream", [ILLEGAL_ADDRESS], first_use=False)
     sweep(comm, "Bounce Vmm SmallAllreduce AllreduceInPlace Sharing", [UNKNOWN], first_use=False)

@@ -40,6 +40,7 @@ def driver_calls(comm, stream, call):
 @pytest.mark.mpi
 @pytest.mark.parametrize("is_on_stream", [False, True])
 @pytest.mark.parametrize("framework", ["cupy", "own"])
+@pytest.mark.needs("a progress thread")
 def test_a_start_asks_the_driver_nothing_about_its_buffers(comm, framework, is_on_stream):
     from mpi4py import MPI
 

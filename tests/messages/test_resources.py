@@ -178,6 +178,7 @@ def context_switches():
 
 @pytest.mark.emulator
 @pytest.mark.mpi
+@pytest.mark.needs("a progress thread")
 def test_an_idle_process_does_not_tick(comm):
     def is_quiet():
         before = context_switches()

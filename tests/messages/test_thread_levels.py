@@ -132,10 +132,9 @@ def test_waitall_gives_each_requests_error(comm):
     from mpi4py import MPI
 
     peer, room, statuses = 1 - comm.rank, np.zeros(8), []
-    requests = [comm.Irecv(room[:1], peer, 1), comm.Recv_init(room[4:], peer, 2)]
-    requests[1].Start()
-    for tag in (1, 2):
-        comm.Send(np.ones(2), peer, tag)
+    requests = [comm.Irecv(room[:1], peer, 1), MPI.Grequest.Start()]
+    requests[1].Complete()
+    comm.Send(np.ones(2), peer, 1)
     with pytest.raises(MPI.Exception) as caught:
         MPI.Request.Waitall(requests, statuses)
     assert caught.value.Get_error_class() == MPI.ERR_IN_STATUS

@@ -147,6 +147,7 @@ def run_under_an_mpi_profiler(library, is_cuda_aware):
 
 @pytest.mark.mpi(launches_itself=True)
 @pytest.mark.parametrize("is_cuda_aware", [False, True])
+@pytest.mark.needs("a progress thread")
 def test_a_preloaded_profiler_sees_gpucomms_calls(tmp_path, is_cuda_aware):
     library = build_library("mpi_recorder", tmp_path)
     environment = {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
@@ -286,6 +287,7 @@ def wait_in_mpis_own_calls(comm, log):
 
 
 @pytest.mark.mpi(launches_itself=True)
+@pytest.mark.needs("a progress thread")
 def test_a_stuck_constructor_is_reported_with_its_rank_host_and_communicator(tmp_path):
     log = tmp_path / "log"
     log.touch()

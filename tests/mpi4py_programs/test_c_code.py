@@ -60,6 +60,7 @@ RECEIVES = {
 @pytest.mark.compact
 @pytest.mark.mpi(launches_itself=True)
 @pytest.mark.parametrize("receive", RECEIVES)
+@pytest.mark.needs("a progress thread")
 def test_a_receive_that_takes_an_announcement_ends_the_job(jobs, receive):
     """No setting shortens the wait: GPUCOMM_ANSWER_TIMEOUT is longer than the test."""
     script = jobs.write(

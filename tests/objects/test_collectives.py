@@ -93,6 +93,7 @@ def test_every_collective_on_one_to_five_ranks(comm):
 
 
 @pytest.mark.mpi(ranks=4, timeout=120)
+@pytest.mark.needs("a progress thread")
 def test_any_one_rank_may_reduce_on_the_plain_communicator(comm):
 
     def make(seed):

@@ -37,6 +37,7 @@ def neighbours(queue, array):
 @pytest.mark.mpi(ranks=3, fresh=True)
 @pytest.mark.parametrize("size", SIZES[::2])
 @pytest.mark.parametrize("calls", [relay, allreduce, neighbours])
+@pytest.mark.needs("a progress thread")
 def test_the_call_after_a_synchronisation_raises_once(comm, calls, size):
     from mpi4py import MPI
 
@@ -67,6 +68,7 @@ def test_the_call_after_a_synchronisation_raises_once(comm, calls, size):
 
 @pytest.mark.mpi(fresh=True)
 @pytest.mark.parametrize("size", SIZES[::2])
+@pytest.mark.needs("a progress thread")
 def test_what_was_sent_before_a_failure_cannot_be_received_after_it(comm, size):
     from mpi4py import MPI
 

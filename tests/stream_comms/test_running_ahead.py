@@ -213,6 +213,7 @@ def test_a_hundred_solver_steps_queue_up(comm, size):
 @pytest.mark.mpi(env=NO_DELAY, timeout=120)
 @pytest.mark.emulator  # a real driver holds the host back once its own queue is full
 @pytest.mark.parametrize("size", [8, 70_000])
+@pytest.mark.needs("a progress thread")
 def test_more_messages_at_once_than_there_are_interprocess_events(comm, size):
     from mpi4py import MPI
 
