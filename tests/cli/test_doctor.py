@@ -291,3 +291,11 @@ def test_a_large_job_gets_ranges_in_place_of_a_grid():
 def test_collectives_and_sharing_have_findings_of_their_own(doctor, fault, words):
     visit = doctor(GPUCOMM_EMULATOR_FAULTS=fault)
     assert visit.status == 0 and any(words in each["text"] for each in visit.results["findings"])
+
+
+@pytest.mark.emulator
+@pytest.mark.needs("one node")
+@launches
+def test_at_the_default_sizes_its_own_buffers_cause_no_finding():
+    result = gpucomm("doctor")
+    assert "collective    works: 2" in result.stdout and "fallback" not in result.stdout

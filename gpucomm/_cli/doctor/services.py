@@ -26,6 +26,7 @@ def try_collective(world: MPI.Intracomm, ranks: list[Rank]) -> Attempt:
     count = min(max(settings.COLLECTIVE_LIMIT, 1 << 20), 64 << 20) // 4 + 1027
     own, outcome = _pattern(world.rank, count), Attempt()
     expected = np.empty_like(own)
+    gpucomm.trim()  # or a mapping of the probes' freed buffers would be in the way
     world.Allreduce(own, expected)
     try:
         values = gpucomm.to_device(own, device=gpu["ordinal"])
