@@ -6,6 +6,7 @@ other in a way that makes progress, after which none needs another's engine.
 
 import functools
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ _COLLECTIVE_OBJECTS = {
 }
 # By class and handle: a duplicate of the communicator, which the program may free first.
 _duplicates: dict[tuple[type, int], MPI.Comm] = {}
+_first_call = threading.Lock()  # never released
 
 
 def _barrier(comm: MPI.Comm) -> None:
@@ -104,9 +106,10 @@ def _collective(kind: type, method: Method, frees: bool) -> Method:
     return call
 
 
-@functools.cache
 def intercept_files_and_windows() -> None:
     """Only once such a communicator exists, so that other programs pay nothing."""
+    if not _first_call.acquire(blocking=False):
+        return
     for kind, (constructors, collectives, freeing) in _COLLECTIVE_OBJECTS.items():
         for name, place in constructors.items():
             replace(kind, name, classmethod(_constructor(kind, vars(kind)[name].__func__, place)))
