@@ -43,7 +43,7 @@ def try_collective(world: MPI.Intracomm, ranks: list[Rank]) -> Attempt:
     if wrong:
         return Attempt.ending(WRONG, Cause(f"{wrong} of {count} sums are wrong"))
     for route, text, code, result in counters.fallback_causes():
-        if route is None:
+        if route is None and code != "pinning failed":  # which the messages have reported
             return Attempt.ending(REFUSED, Cause(text, code, result))
     return outcome
 
