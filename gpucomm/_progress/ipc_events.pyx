@@ -3,7 +3,8 @@
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from gpucomm._base.threads cimport assert_held, atomic_store
+from gpucomm._base.counters cimport NO_IPC_EVENTS, count_fallback
+from gpucomm._base.threads cimport assert_held, atomic_load, atomic_store
 from gpucomm._driver.context cimport IPC_EVENTS, enter, leave
 from gpucomm._driver.table cimport (
     GC_EVENT_DISABLE_TIMING, GC_EVENT_INTERPROCESS, GC_NOT_READY, GC_NOT_SUPPORTED,
@@ -270,8 +271,9 @@ cdef Progress answer_once_passed(Operation *operation) noexcept nogil:
 cdef void take_query(Communicator *comm, int rank, const Control *control) noexcept nogil:
     cdef IpcEvent *event = own_event(control.number)
     cdef Operation *operation = NULL
-    if control.extra:
+    if control.extra and not atomic_load(&comm.lacks_ipc_events):
         atomic_store(&comm.lacks_ipc_events, 1)
+        count_fallback(NO_IPC_EVENTS, "a peer cannot open interprocess events, so the host waits")
     if event != NULL:
         operation = new_operation(sizeof(Answer), answer_once_passed, comm)
     if operation == NULL:

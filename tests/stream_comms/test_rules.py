@@ -183,7 +183,6 @@ def run_everything(comm):
     "symbol",
     ["cuIpcGetEventHandle", "cuIpcOpenEventHandle", "cuIpcOpenMemHandle", "cuModuleLoadData"],
 )
-@pytest.mark.needs("a progress thread")
 def test_a_refusal_costs_only_the_running_ahead(comm, symbol, ranks):
     if comm.rank in ranks:
         cuda.inject_fault(symbol, NOT_SUPPORTED)
