@@ -17,7 +17,7 @@ NOT_SUPPORTED, INVALID_VALUE = 801, 1
 
 
 @pytest.mark.compact
-@pytest.mark.mpi
+@pytest.mark.mpi(env={"FI_TCP_MAX_SAVED": "4096"})  # libfabric's tcp stalls at 64 unexpected ones
 def test_host_and_device_messages_of_any_size_keep_their_order(comm):
     from mpi4py import MPI
 
