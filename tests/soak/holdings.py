@@ -1,5 +1,6 @@
 """What a process holds, and whether that has stopped growing."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -37,6 +38,15 @@ def heap_bytes():
     return figures[4] + figures[7]  # in mappings of their own, and in arenas
 
 
+def count_threads():
+    """Not the emulator's, which linger after a stream's last work. Streams are counted apart."""
+    count = 0
+    for name in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            count += (name / "comm").read_text() != "emulated stream\n"
+    return count
+
+
 def at_rest(world):
     """Without `trim`, which would hide a cache that has no bound."""
     gc.collect()
@@ -54,7 +64,7 @@ def at_rest(world):
         "heap KiB": heap_bytes() >> 10,
         "Python blocks": sys.getallocatedblocks(),
         "files": len(os.listdir("/proc/self/fd")),
-        "threads": len(os.listdir("/proc/self/task")),
+        "threads": count_threads(),
         "memory maps": Path("/proc/self/maps").read_text().count("\n"),
         "events": counters["events"],
         "streams": counters["streams"],
