@@ -51,7 +51,7 @@ def build(space: Workspace, options: argparse.Namespace, deadline: float, result
     arguments = ["setup.py", "-q", "build_ext", "--inplace"]
     if options.reuse_build:
         result.note = f"{space.copy_build()} files from the checkout"
-        arguments = ["-c", "import Cython.Build, setuptools, gpucomm"]
+        arguments = ["-c", "import Cython.Build, setuptools"]
     result.conclude(space.python(arguments, deadline))
     for module, distribution in wheels.TEST_TOOLS.items():
         if importlib.util.find_spec(module) is None:
@@ -242,6 +242,7 @@ PARTS = {
         Stage("host-copies", 180, tests("tests/host_copies", parallel=True)),
         Stage("objects", 90, tests("tests/objects", parallel=True)),
         Stage("programs", 180, tests("tests/mpi4py_programs", parallel=True)),
+        Stage("tools", 180, tests("tests/test_docs.py", "tests/cli", parallel=True)),
     ),
     "core": (
         Stage("bench-sweep", 150, command("bench sweep --time 12")),
