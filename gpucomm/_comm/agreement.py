@@ -3,7 +3,7 @@
 import array
 import os
 import struct
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -108,14 +108,6 @@ def _routes_to_each_rank(rank: int, nodes: list[int], only: Collection[str] | No
     return [masks[needed] | route_table.MAPS_VMM for needed in reaches]
 
 
-def _register(comm: MPI.Comm, state: CommState) -> CommView:
-    """From here on, every object with this handle has that state."""
-    comm_view = CommView(state)
-    state.add_member(comm)
-    handles.register(comm, comm_view)
-    return comm_view
-
-
 def open_comm_view(comm: MPI.Comm, only: Collection[str] | None = None) -> CommView:
     """Collective. `only` narrows the routes that the settings allow."""
     plain = MPI.Intracomm(comm)
@@ -142,19 +134,7 @@ def open_comm_view(comm: MPI.Comm, only: Collection[str] | None = None) -> CommV
         state.lacks_threads = True
         low_thread_level.intercept_files_and_windows()
     state.attach(plain, private)
-    return _register(comm, state)
-
-
-def wrap_subset(parent: CommState, comm: MPI.Comm, copy: Callable[[MPI.Comm], MPI.Comm]) -> None:
-    """Collective, for a new communicator of the parent's ranks, who have agreed already. `copy`
-    makes the private one."""
-    private = MPI.COMM_NULL
-    if parent.has_devices:
-        private = copy(comm if type(comm) is MPI.Intracomm else MPI.Intracomm(comm))
-        private.Set_errhandler(MPI.ERRORS_RETURN)
-    state = parent.subset(comm.Get_rank(), comm.Get_size(), private)
-    state.attach(comm, private)
-    _register(comm, state)
+    return handles.register(comm, state)
 
 
 def wrap_duplicate(parent: CommView, comm: MPI.Comm) -> None:
@@ -165,7 +145,7 @@ def wrap_duplicate(parent: CommView, comm: MPI.Comm) -> None:
     if state.has_devices:
         private = MPI.Comm.fromhandle(parent.state.private_handle).Dup()
     state.attach(comm, private)
-    _register(comm, state)
+    handles.register(comm, state)
 
 
 def start_wrapping_duplicate(
@@ -174,5 +154,5 @@ def start_wrapping_duplicate(
     """The same without blocking. `making` is making `comm`; with None the Idup is held back."""
     state, request = parent.state.duplicate(), MPI.Request()
     keep(request, attach_when_made(request, parent, state, comm, making, info))
-    _register(comm, state)
+    handles.register(comm, state)
     return request

@@ -1,4 +1,4 @@
-"""Wrapping a communicator, and the methods that make one from another or free it.
+"""Wrapping a communicator, and the methods that make one from another.
 
 Each of those takes mpi4py's own method first, and serves a host-only handle too.
 """
@@ -10,22 +10,21 @@ from typing import Any
 from mpi4py import MPI
 
 from gpucomm._collectives.api import (
-    await_earlier_collectives,
     await_idups,
     must_hold_back,
     start_held_barrier,
 )
 from gpucomm._comm import agreement
-from gpucomm._comm.copied.calls import free_requests_on
 from gpucomm._comm.handles import (
     VIEW_SLOT,
     HostOnly,
     comm_view_of,
-    forget,
     handle_state,
     mark,
     state_of,
+    usable_comm_view,
 )
+from gpucomm._comm.split_and_free import wrap_subset
 from gpucomm._comm.views import copy_as, without_view
 from gpucomm._mpi import originals, workarounds
 from gpucomm._mpi.internals import keep
@@ -35,16 +34,6 @@ from gpucomm._progress.api import pause_progress_thread, resume_progress_thread
 Method = Callable[..., Any]
 
 _LONGEST_PAUSE_SECONDS = 5
-
-
-def usable_comm_view(comm: MPI.Comm) -> CommView | None:
-    """None if the handle is not wrapped. Raises if Idup is still making it."""
-    comm_view = state_of(comm)
-    if not isinstance(comm_view, CommView):
-        return None
-    if comm_view.state.is_opening:
-        raise MPI.Exception(MPI.ERR_COMM)
-    return comm_view
 
 
 def wrap_handle(comm: MPI.Comm) -> None:
@@ -98,21 +87,9 @@ def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -
     if state is HostOnly.UNWRAPPED:
         leave_unwrapped(made)
     elif made and isinstance(state, CommView) and not isinstance(parent, type):
-        agreement.wrap_subset(state.state, made, originals.Comm.Split)
+        wrap_subset(state.state, made, originals.Comm.Split)
     elif state is not None:
         wrap_if_possible(made)
-    return made
-
-
-def split(original: Method, parent: MPI.Comm, /, color: int = 0, key: int = 0) -> MPI.Comm:
-    """On a wrapped handle. Its result has no topology or hints, so the quicker Dup will do."""
-    comm_view = comm_view_of(parent)
-    if comm_view.state.is_opening:
-        raise MPI.Exception(MPI.ERR_COMM)
-    await_idups(comm_view)
-    made: MPI.Comm = original(parent, color, key)
-    if made:
-        agreement.wrap_subset(comm_view.state, made, originals.Comm.Dup)
     return made
 
 
@@ -166,27 +143,6 @@ def start_duplicating(
     else:
         made, making = original(parent, info)
     return made, agreement.start_wrapping_duplicate(comm_view, made, making, info)
-
-
-def release(original: Method, comm: MPI.Comm, /) -> None:
-    if original.__name__ == "Disconnect":
-        free_requests_on(comm)
-    if (comm_view := usable_comm_view(comm)) is None:
-        copy = copy_as(MPI.Comm, comm)
-        original(comm)
-        forget(copy)
-        return
-    state = comm_view.state
-    state.flush()
-    await_idups(comm_view)  # what one holds back is yet to be posted on this handle
-    if not state.has_devices:
-        await_earlier_collectives(comm_view)
-    elif workarounds.FREE_BREAKS_POSTED_RECEIVES and original.__name__ == "Free":
-        state.anchor_receives()
-    original(comm)
-    state.close()
-    state.make_members_null()
-    state.raise_late_failure()
 
 
 def start_barrier(original: Method, comm: MPI.Comm, /) -> MPI.Request:

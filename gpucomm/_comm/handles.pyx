@@ -71,6 +71,7 @@ cdef Handle comm_self = handle_in(<PyObject *>MPI.COMM_SELF, &comm_fields)
 cdef dict states = {}
 cdef Cached cache[CACHE_SIZE]  # in front of it, since a look in a dict is a twentieth of a message
 cdef list held_back = []  # objects to which an Idup is yet to give a handle, with their CommViews
+cdef Py_ssize_t next_pruning = 0
 cdef int mark_key = 0
 cdef bint has_mark_key = False
 
@@ -110,7 +111,7 @@ cdef PyObject *look_up(Handle handle) noexcept:
     cdef Cached *cached = place_in_cache(handle)
     state = states.get(handle)
     if type(state) is CommView and is_closed(<PyObject *>state):
-        set_state(handle, unwrapped if is_predefined else None)  # those close as MPI finalises
+        forget_if_closed(handle)
         return look_up(handle)
     if state is None or type(state) is CommView or is_predefined:
         cached[0] = Cached(handle, <PyObject *>state)
@@ -120,6 +121,14 @@ cdef PyObject *look_up(Handle handle) noexcept:
             return <PyObject *>HOST_ONLY[<size_t>mark]
     set_state(handle, None)
     return <PyObject *>None
+
+
+cdef void forget_if_closed(Handle handle) noexcept:
+    """Another thread may have been given that handle again."""
+    state = states.get(handle)
+    if type(state) is CommView and is_closed(<PyObject *>state):
+        # The predefined communicators close as MPI finalises.
+        set_state(handle, unwrapped if handle == world or handle == comm_self else None)
 
 
 cdef void admit_held_back() noexcept:
@@ -187,6 +196,20 @@ cpdef CommView comm_view_of(comm):
     return <CommView>state
 
 
+cpdef CommView require_open(CommView comm_view):
+    """Raises if Idup is still making its communicator."""
+    if atomic_load(&comm_view.comm.closed) < 0:
+        raise MPI.Exception(MPI.ERR_COMM)
+    return comm_view
+
+
+cpdef CommView usable_comm_view(comm):
+    """None if the handle is not wrapped."""
+    cdef bint is_plain
+    state = <object>find_state(checked(comm), &is_plain)
+    return require_open(<CommView>state) if type(state) is CommView else None
+
+
 def state_of(comm: MPI.Comm) -> CommView | HostOnly | None:
     """A view's CommView is its own."""
     cdef bint is_plain
@@ -203,14 +226,20 @@ def handle_state(comm: MPI.Comm) -> CommView | HostOnly | None:
     return <object>state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
 
 
-def register(comm: MPI.Comm, CommView comm_view not None) -> None:
-    for handle, state in list(states.items()):
-        if type(state) is CommView and is_closed(<PyObject *>state):
-            look_up(handle)
+cpdef CommView register(comm, CommState state):
+    """From here on, every object with this handle has that state."""
+    global next_pruning
+    cdef CommView comm_view = CommView.__new__(CommView, state)
+    if len(states) >= next_pruning:  # of those that C code has freed
+        for handle in list(states):
+            forget_if_closed(handle)
+        next_pruning = 2 * len(states) + 4
+    state.add_member(comm)
     if is_null(<object>checked(comm), &comm_fields):
         held_back.append((comm, comm_view))
     else:
         set_state(handle_in(<PyObject *>comm, &comm_fields), comm_view)
+    return comm_view
 
 
 def forget(comm: MPI.Comm) -> None:

@@ -16,6 +16,7 @@ from gpucomm._comm import (
     methods,
     persistent,
     request,
+    split_and_free,
 )
 from gpucomm._comm.collectives import Collectives
 from gpucomm._comm.copied import communicators, files, local, windows
@@ -36,7 +37,7 @@ _COLLECTIVES = {**vars(Collectives), **vars(ObjectCollectives)}
 _CONSTRUCTORS: dict[str | Policy, Method] = {
     Policy.DERIVES: constructors.derive,
     Policy.CONNECTS: constructors.connect,
-    Policy.FREES: constructors.release,
+    Policy.FREES: split_and_free.release,
     "Create_intercomm": constructors.join_groups,
     **dict.fromkeys(("Clone", "Dup", "Dup_with_info"), constructors.duplicate),
     **dict.fromkeys(("Idup", "Idup_with_info"), constructors.start_duplicating),
@@ -93,7 +94,7 @@ def _comm_method(kind: type, name: str, original: Method, policy: Policy) -> Met
     if (constructor := _CONSTRUCTORS.get(name) or _CONSTRUCTORS.get(policy)) is not None:
         if_wrapped = if_host_only = partial(constructor, original)
         if name == "Split":
-            if_wrapped = partial(constructors.split, original)
+            if_wrapped = partial(split_and_free.split, original)
         if policy is not Policy.FREES:
             if_plain = partial(constructors.after_idups, original)
     elif policy is Policy.BARRIER:

@@ -15,7 +15,7 @@ from mpi4py import MPI
 from gpucomm._collectives.api import ROLES
 from gpucomm._comm import methods
 from gpucomm._comm.collectives import Collectives
-from gpucomm._comm.handles import comm_view_of, state_of
+from gpucomm._comm.handles import comm_view_of, require_open, state_of
 from gpucomm._comm.views import is_plain
 from gpucomm._mpi import originals
 from gpucomm._mpi.internals import replace
@@ -65,8 +65,7 @@ def comm_method(name: str, if_wrapped: Method) -> Method | None:
         MPI.Request.Wait(start(comm, *arguments, **keywords))
 
     def after_barrier(comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
-        if comm_view_of(comm).state.is_opening:
-            raise MPI.Exception(MPI.ERR_COMM)
+        require_open(comm_view_of(comm))
         _barrier(comm)
         return if_wrapped(comm, *arguments, **keywords)
 

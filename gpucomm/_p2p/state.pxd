@@ -22,6 +22,13 @@ cdef class CommState:
     cdef object edges  # of its topology, once a neighbour collective has needed them
     cdef object __weakref__
 
+    cdef CommState subset(self, int rank, int size, object private_comm)
+    cpdef attach(self, object mpi_comm, object private_comm)
+    cpdef add_member(self, object member)
+    cpdef flush(self)
+    cdef void anchor_receives(self) noexcept
+    cdef int close(self) except -1
+
 
 cdef int64_t unattached  # atomic; communicators that an operation is about to attach
 

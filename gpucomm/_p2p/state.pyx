@@ -6,6 +6,9 @@ messages, since MPI's own could match a collective that a leaving rank has left 
 """
 
 cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
+from cpython.object cimport PyObject
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdio cimport fflush
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
@@ -19,7 +22,7 @@ from gpucomm._driver.worker cimport is_inside_pass
 from gpucomm._mpi.collectives cimport (
     ALLGATHER, CollectiveArguments, Operand, call_collective, in_place_address,
 )
-from gpucomm._mpi.internals cimport copy_handle
+from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in
 from gpucomm._mpi.table cimport STANDARD, mpi, mpi_result, post_receive, post_send
 from gpucomm._p2p.housekeeping cimport (
     any_open_communicator, count_open_communicators, list_communicator, stop_housekeeping,
@@ -39,9 +42,7 @@ from gpucomm._routes.api cimport load_routes
 
 import atexit
 import hashlib
-import os
 import threading
-import weakref
 
 from mpi4py import MPI
 
@@ -71,6 +72,9 @@ cdef struct Member:
     int parent_rank
 
 
+cdef extern from "<unistd.h>" nogil:
+    int getentropy(void *buffer, size_t size)
+
 cdef extern from "<stdlib.h>" nogil:
     int on_exit(void (*handler)(int status, void *argument) noexcept nogil, void *argument)
 
@@ -79,6 +83,7 @@ cdef int WAITS_BEFORE_TIDYING = 2
 cdef double SECONDS_TO_ATTACH = 5
 cdef double SECONDS_TO_REDUCE = 5
 
+cdef object COMM_NULL = MPI.COMM_NULL
 cdef object start_lock = threading.Lock()
 cdef dict by_identity = {}  # weak references, in a plain dict: each state removes its own
 cdef int starting_process = 0
@@ -86,6 +91,10 @@ cdef int communicator_key, shutdown_key
 
 cdef int64_t unclosed = 0
 cdef int64_t is_finalising = 0
+
+
+cdef inline Handle handle_of(comm) noexcept:
+    return handle_in(<PyObject *>comm, &comm_fields)
 
 
 cdef void tidy_up(Closing *closing) noexcept nogil:
@@ -407,7 +416,7 @@ cdef class CommState:
         comm.rank, comm.size, comm.has_devices = rank, size, has_devices
         memcpy(comm.secret, <char *>secret, sizeof(comm.secret))
         self.members, self.collective_locks = {}, {}
-        by_identity[secret] = weakref.ref(self)
+        by_identity[secret] = PyWeakref_NewRef(self, None)
         # Closed communicators give their context ids back. A poll would pass whenever the progress
         # thread has the lock, and one that has lost its core would let them pile up.
         if atomic_load(&unclosed) and not is_inside_pass():
@@ -473,11 +482,11 @@ cdef class CommState:
         secret = hashlib.sha256(b"%b%d" % (self.identity, atomic_add(&comm.duplicates, 1))).digest()
         return inherit(self, comm.rank, comm.size, secret[:sizeof(comm.secret)], NULL)
 
-    def subset(self, int rank, int size, private_comm: MPI.Comm) -> CommState:
+    cdef CommState subset(self, int rank, int size, private_comm):
         """For a communicator of some of its ranks. With devices, collective on that one's private
         communicator, and else local."""
         cdef Member *members = <Member *>calloc(size, sizeof(Member))
-        cdef Handle handle = private_comm.handle
+        cdef Handle handle = handle_of(private_comm)
         cdef CollectiveArguments arguments = CollectiveArguments(
             Operand(in_place_address, 0, 0, mpi.byte),
             Operand(<size_t>members, sizeof(Member), 0, mpi.byte), 0, 0,
@@ -487,8 +496,8 @@ cdef class CommState:
             raise MemoryError
         try:
             if rank == 0 or not self.comm.has_devices:
-                secret = os.urandom(sizeof(members.secret))
-                memcpy(members[0].secret, <char *>secret, sizeof(members.secret))
+                if getentropy(members.secret, sizeof(members.secret)) != 0:
+                    PyErr_SetFromErrno(OSError)
             members[rank].parent_rank = self.comm.rank
             if self.comm.has_devices:
                 with nogil:
@@ -499,33 +508,29 @@ cdef class CommState:
         finally:
             free(members)
 
-    def attach(self, mpi_comm: MPI.Comm, private_comm: MPI.Comm) -> None:
+    cpdef attach(self, mpi_comm, private_comm):
         cdef Fault fault
-        if attach_communicator(self.comm, mpi_comm.handle, private_comm.handle, &fault) < 0:
+        if attach_communicator(self.comm, handle_of(mpi_comm), handle_of(private_comm), &fault) < 0:
             raise MPI.Exception(fault.code)
 
-    def add_member(self, member: MPI.Comm) -> None:
+    cpdef add_member(self, member):
         if len(self.members) >= self.next_pruning:
             for key, reference in list(self.members.items()):
                 if reference() is None and self.members.get(key) is reference:
                     del self.members[key]
             self.next_pruning = 2 * len(self.members) + 16
-        self.members[id(member)] = weakref.ref(member)
-
-    def make_members_null(self) -> None:
-        for reference in list(self.members.values()):
-            if (member := reference()) is not None:
-                copy_handle(member, MPI.COMM_NULL)
+        self.members[<size_t><PyObject *>member] = PyWeakref_NewRef(member, None)
 
     def raise_late_failure(self) -> None:
         raise_late_failure(self.comm)
 
-    def flush(self) -> None:
+    cpdef flush(self):
         """Wait until every send so far has been handed to MPI."""
-        with nogil:
-            flush_held_sends(self.comm)
+        if atomic_load(&self.comm.held_sends):
+            with nogil:
+                flush_held_sends(self.comm)
 
-    def anchor_receives(self) -> None:
+    cdef void anchor_receives(self) noexcept:
         """Keep MPI's communicator until the transfers on it are over. Only just before `Free`."""
         cdef Communicator *comm = self.comm
         if comm.has_devices and atomic_load(&comm.operations):
@@ -534,9 +539,15 @@ cdef class CommState:
                     NULL, 0, mpi.byte, comm.rank, 0, comm.mpi_comm, &comm.receives_anchor
                 )
 
-    def close(self) -> None:
-        with nogil:
-            close_communicator(self.comm)
+    cdef int close(self) except -1:
+        """After `Free`. Every object that stands for it becomes null."""
+        if atomic_load(&self.comm.closed) <= 0:  # as a rule its attribute's callback has done that
+            with nogil:
+                close_communicator(self.comm)
+        for reference in self.members.copy().values():
+            if (member := reference()) is not None:
+                copy_handle(member, COMM_NULL)
+        return 0
 
     def hold(self) -> object:
         """While the result lives, out-of-band buffers can be fetched though it is freed."""
