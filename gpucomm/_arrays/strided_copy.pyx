@@ -10,7 +10,7 @@ from gpucomm._driver.context cimport (
 from gpucomm._driver.devices cimport context_at, make_current_for, wait_for_stream
 from gpucomm._driver.table cimport Fault, check, cu, driver_error, gc_address, gc_stream
 from gpucomm._kernels.layout cimport Layout
-from gpucomm._kernels.pack cimport queue_pack, queue_unpack
+from gpucomm._kernels.pack cimport queue_whole_array
 from gpucomm._memory.api cimport Scratch, borrow
 
 
@@ -110,15 +110,10 @@ cdef class Writer:
 
     cdef int move(self, Layout layout, gc_address base, gc_address packed, bint packs) except -1:
         cdef Fault fault
-        cdef size_t size = layout.data.size
         cdef int result
         with nogil:
-            if layout.data.is_contiguous:  # which needs no kernels loaded
-                return check(cu.copy_on_device(
-                    packed if packs else base, base if packs else packed, size, self.stream
-                ), "cuMemcpyDtoDAsync")
-            result = (queue_pack if packs else queue_unpack)(
-                self.context, self.stream, &layout.data, base, packed, size, &fault
+            result = queue_whole_array(
+                self.context, self.stream, &layout.data, base, packed, not packs, &fault
             )
         if result < 0:
             raise driver_error(fault)

@@ -26,6 +26,11 @@ cdef int queue_pack_range(
 cdef int queue_unpack_range(
     Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
     gc_address packed, int64_t first_byte, int64_t nbytes, Fault *fault) noexcept nogil
+# Either, for all of a layout within one allocation, with the context current. A contiguous one is a
+# plain copy, and so needs no kernels loaded.
+cdef int queue_whole_array(
+    Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
+    gc_address packed, bint unpack, Fault *fault) noexcept nogil
 
 # Does that first use's work now, since a progress pass must not.
 cdef int prepare_layout(Context *context, const LayoutData *layout, Fault *fault) noexcept nogil

@@ -164,6 +164,19 @@ cdef int queue_unpack_range(
     return queue_move(context, stream, layout, base, packed, first_byte, nbytes, True, fault)
 
 
+cdef int queue_whole_array(
+    Context *context, gc_stream stream, const LayoutData *layout, gc_address base,
+    gc_address packed, bint unpack, Fault *fault,
+) noexcept nogil:
+    if not layout.is_contiguous:
+        return queue_move(context, stream, layout, base, packed, 0, layout.size, unpack, fault)
+    cdef gc_address first = base + layout.offset
+    cdef gc_result code = cu.copy_on_device(
+        first if unpack else packed, packed if unpack else first, layout.size, stream
+    )
+    return -failed(code, "cuMemcpyDtoDAsync", fault)
+
+
 cdef int prepare_layout(Context *context, const LayoutData *layout, Fault *fault) noexcept nogil:
     if layout.runs == NULL or find_upload(context, layout.runs) != NULL:
         return 0

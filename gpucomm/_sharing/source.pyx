@@ -17,8 +17,8 @@ from gpucomm._driver.table cimport (
     gc_event, gc_stream,
 )
 from gpucomm._driver.vmm cimport PieceId, identify_piece
-from gpucomm._kernels.layout cimport Layout
-from gpucomm._kernels.pack cimport queue_pack, queue_unpack
+from gpucomm._kernels.layout cimport Layout, LayoutData
+from gpucomm._kernels.pack cimport queue_whole_array
 from gpucomm._memory.api cimport IpcHandle, export_range, why_not_exportable
 
 from gpucomm._base.errors import BufferAccessError, BufferTypeError
@@ -159,17 +159,12 @@ cdef int queue_copy(
 ) except -1:
     """With `spare`, the bytes go through that and keep their places. Else they are packed."""
     cdef Fault fault
-    cdef size_t size = layout.data.size
+    cdef const LayoutData *data = &layout.data
     cdef int result
     with nogil:
-        if layout.data.is_contiguous and not spare:  # which needs no kernels loaded
-            return check(
-                cu.copy_on_device(target, source + layout.data.offset, size, stream),
-                "cuMemcpyDtoDAsync",
-            )
-        result = queue_pack(context, stream, &layout.data, source, spare or target, size, &fault)
+        result = queue_whole_array(context, stream, data, source, spare or target, False, &fault)
         if result == 0 and spare:
-            result = queue_unpack(context, stream, &layout.data, target, spare, size, &fault)
+            result = queue_whole_array(context, stream, data, target, spare, True, &fault)
     if result < 0:
         raise driver_error(fault)
     return 0
