@@ -188,6 +188,7 @@ def test_a_broadcast_whose_counts_differ_ends(comm):
 
 
 @pytest.mark.needs("an end to a broadcast whose counts differ")
+@pytest.mark.mpi(fresh=True)  # counts that differ can leave MPI unable to make a window
 def test_a_broadcast_into_a_larger_host_buffer_is_mpis_own(comm):
     from mpi4py import MPI
 

@@ -222,6 +222,7 @@ def test_a_serialiser_of_the_programs_own(comm):
     check(MPI.pickle.loads(MPI.pickle.dumps(array)), MIB)
 
 
+@pytest.mark.needs("a progress thread")
 def test_threads(comm):
     peer, start = 1 - comm.rank, threading.Barrier(4)
 
