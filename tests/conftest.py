@@ -102,13 +102,15 @@ def pytest_pyfunc_call(pyfuncitem):
     stash[RUNNING_JOB] = None
     try:
         call = (pyfuncitem.module.__name__, pyfuncitem.originalname, arguments)
-        job.run(call, marker.kwargs.get("timeout", 60))
-        if not shared_job_name(pyfuncitem):
+        reason_to_skip = job.run(call, marker.kwargs.get("timeout", 60))
+        if shared_job_name(pyfuncitem):
+            stash[RUNNING_JOB] = job
+        else:
             job.finish()
-            return True
     except JobError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    stash[RUNNING_JOB] = job
+    if reason_to_skip:
+        pytest.skip(reason_to_skip)
     return True
 
 

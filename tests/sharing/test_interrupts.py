@@ -41,6 +41,10 @@ def interrupted(action, moment, error):
         sys.setprofile(interrupt)
         action()
     except error as raised:
+        # Python 3.10 copies each frame's variables for a profiler, as it does not for a signal
+        # handler. Reading the copy brings it up to date.
+        for frame, _ in traceback.walk_tb(raised.__traceback__):
+            _ = frame.f_locals
         return [raised]
     except RuntimeError as raised:  # what Python's own Thread.start can turn it into
         assert str(raised) == "release unlocked lock"

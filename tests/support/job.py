@@ -36,7 +36,8 @@ class Job:
         )
 
     def run(self, call, seconds):
-        deadline = time.monotonic() + seconds
+        """Returns the reason if a rank has skipped it."""
+        deadline, reason = time.monotonic() + seconds, ""
         with self._ended_on_error():
             while len(self._ranks) < self._count:
                 rank, _ = self._patiently(self._listener, "accept", deadline)
@@ -44,9 +45,11 @@ class Job:
             for rank in self._ranks:
                 rank.send(pickle.dumps(call))
             for rank in self._ranks:
-                if not self._patiently(rank, "recv", deadline, 1):
+                if not (reply := self._patiently(rank, "recv", deadline, 4096)):
                     raise JobError(f"the job ended with {self._status(5)}")
+                reason = reason or reply[1:].decode(errors="replace")
         sys.stderr.write(self._printed.read())
+        return reason
 
     def finish(self):
         with self._ended_on_error():

@@ -12,6 +12,8 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
+
 
 def forget_last_test(world):
     import gpucomm
@@ -63,8 +65,11 @@ def main(socket_path):
             for turn, call in enumerate(iter(lambda: parent.recv(1 << 17), b"")):
                 if turn:
                     forget_last_test(COMM_WORLD)
-                run(COMM_WORLD, *pickle.loads(call))
-                parent.send(b".")
+                try:
+                    run(COMM_WORLD, *pickle.loads(call))
+                    parent.send(b".")
+                except pytest.skip.Exception as skipped:
+                    parent.send(f"s{skipped}".encode())
         except BaseException:
             print(f"rank {COMM_WORLD.rank}: {traceback.format_exc()}", file=sys.stderr, flush=True)
             time.sleep(0.2)  # an abort discards output that the launcher has not yet forwarded
