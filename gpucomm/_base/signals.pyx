@@ -127,3 +127,10 @@ def uninterrupted(function):
             release_signals()
 
     return call
+
+
+def call_locked(lock, function, /, *arguments):
+    """For `with lock` where a signal handler may raise. Python 3.14 can run one between taking the
+    lock and entering the block, and so never release it; compiled code runs none there."""
+    with lock:
+        return function(*arguments)

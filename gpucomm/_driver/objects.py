@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from gpucomm._base.errors import DriverUnavailableError, GpucommError
+from gpucomm._base.signals import call_locked
 from gpucomm._driver.devices import current_device, device_count, device_facts, is_in_use
 from gpucomm._driver.streams import LEGACY_STREAM, OwnedEvent, OwnedStream, stream_handle
 
@@ -135,12 +136,14 @@ class Event:
         """A record needs the event in the stream's context. None is the default device."""
         if not self._is_imported:
             return self._opened()
-        assert self._ticket is not None
         if device is None:
             device = current_device() or 0
-        with _opening:
-            if device not in self._by_device:
-                self._by_device[device] = OwnedEvent(device, True, self._ticket.handle)
+        return call_locked(_opening, self._imported_on, device)
+
+    def _imported_on(self, device: int) -> OwnedEvent:
+        assert self._ticket is not None
+        if device not in self._by_device:
+            self._by_device[device] = OwnedEvent(device, True, self._ticket.handle)
         return self._by_device[device]
 
     def _home_device(self) -> int | None:

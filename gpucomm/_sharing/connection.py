@@ -11,6 +11,7 @@ import time
 
 from gpucomm._base import settings
 from gpucomm._base.errors import ExporterGoneError, ForeignHandleError, SharingError
+from gpucomm._base.signals import call_locked
 from gpucomm._sharing import listener, tree, wire
 from gpucomm._sharing.handle_format import FIELD_SIZE
 
@@ -49,34 +50,38 @@ class RemoteConnection:
 
     def ask(self, kind: int, lease: int, token: bytes) -> tuple[int, bytes, int]:
         """The reply's kind and content, and the epoch in which it was made."""
-        request = next(_numbers)
         deadline = time.monotonic() + settings.OPEN_TIMEOUT
-        with self._talking:
-            self._replies[request] = None
-            try:
+        return call_locked(self._talking, self._ask, kind, lease, token, deadline)
+
+    def _ask(self, kind: int, lease: int, token: bytes, deadline: float) -> tuple[int, bytes, int]:
+        request = next(_numbers)
+        self._replies[request] = None
+        try:
+            if self._exporter_is_exiting:
+                return wire.EXITING, b"", self._epoch
+            if not self._connected:
+                self._connect(deadline)
+            while not self._send(kind, request, lease, token):
+                self._wait(select.POLLOUT, deadline)
+            self._poll_briefly()
+            while (reply := self._replies[request]) is None:
                 if self._exporter_is_exiting:
                     return wire.EXITING, b"", self._epoch
-                if not self._connected:
-                    self._connect(deadline)
-                while not self._send(kind, request, lease, token):
-                    self._wait(select.POLLOUT, deadline)
-                self._poll_briefly()
-                while (reply := self._replies[request]) is None:
-                    if self._exporter_is_exiting:
-                        return wire.EXITING, b"", self._epoch
-                    if self._wait(select.POLLIN, deadline):
-                        self._receive()
-                return reply
-            finally:
-                del self._replies[request]
+                if self._wait(select.POLLIN, deadline):
+                    self._receive()
+            return reply
+        finally:
+            del self._replies[request]
 
     def stands(self, epoch: int) -> bool:
         """Whether a grant of that epoch is surely not revoked. Costs no round trip.
 
         `revoke` writes to this socket before it returns, so an empty socket is proof.
         """
-        with self._talking:
-            return epoch == self._epoch and not self._lost and not self._poll(select.POLLIN, 0)
+        return call_locked(self._talking, self._stands, epoch)
+
+    def _stands(self, epoch: int) -> bool:
+        return epoch == self._epoch and not self._lost and not self._poll(select.POLLIN, 0)
 
     def release(self, lease: int) -> bool:
         """False if the socket is full. Takes no lock, so a finalizer may call it."""
@@ -203,13 +208,16 @@ def reserve_lease(exporter: bytes) -> tuple[Connection, int]:
     server = listener.existing()
     if server is not None and server.name == exporter:
         return OwnConnection(server), lease
-    with _lock:
-        connection = _connections.get(exporter)
-        if connection is None or connection._lost:
-            _close_unneeded()
-            connection = _connections[exporter] = RemoteConnection(exporter)
-        connection.leases.add(lease)
-    return connection, lease
+    return call_locked(_lock, _reserve_remote, exporter, lease), lease
+
+
+def _reserve_remote(exporter: bytes, lease: int) -> RemoteConnection:
+    connection = _connections.get(exporter)
+    if connection is None or connection._lost:
+        _close_unneeded()
+        connection = _connections[exporter] = RemoteConnection(exporter)
+    connection.leases.add(lease)
+    return connection
 
 
 def _close_unneeded() -> None:

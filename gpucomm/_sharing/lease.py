@@ -16,6 +16,7 @@ from gpucomm._base.errors import (
     RevokedHandleError,
     SharingError,
 )
+from gpucomm._base.signals import call_locked
 from gpucomm._driver.table import fork_problem
 from gpucomm._sharing import background, connection, layout, tree, wire
 from gpucomm._sharing.attachment import Attachment, finish_work
@@ -145,20 +146,22 @@ class Lease:
         """Unmaps first, since the exporter may free as soon as it hears. False means try again."""
         if self not in _leases:  # ended, or inherited by a fork
             return True
-        with self._ending:
-            if self not in _leases:
-                return True
-            if _latest.get(self.token) is self:
-                _latest.pop(self.token, None)
-            if not finish_work(self._attachments.values()):
-                return False
-            for attachment in self._attachments.values():
-                attachment.detach()
-            if not self.connection.release(self.number):
-                return False
-            _leases.discard(self)
-            self.pin = self._trigger = _no_pin  # breaks the cycles through the callbacks
+        return call_locked(self._ending, self._unmap_and_release)
+
+    def _unmap_and_release(self) -> bool:
+        if self not in _leases:
             return True
+        if _latest.get(self.token) is self:
+            _latest.pop(self.token, None)
+        if not finish_work(self._attachments.values()):
+            return False
+        for attachment in self._attachments.values():
+            attachment.detach()
+        if not self.connection.release(self.number):
+            return False
+        _leases.discard(self)
+        self.pin = self._trigger = _no_pin  # breaks the cycles through the callbacks
+        return True
 
 
 _no_pin = weakref.ref(Pin())

@@ -14,6 +14,7 @@ import warnings
 
 from gpucomm._base import log
 from gpucomm._base.errors import GpucommError
+from gpucomm._base.signals import call_locked
 from gpucomm._sharing import background, wire
 from gpucomm._sharing.exported import Exported
 from gpucomm._sharing.handle_format import FIELD_SIZE
@@ -80,22 +81,24 @@ class Offer:
     def revoke(self) -> None:
         if self.listener is not _listener:
             return  # inherited by a fork: the export is the parent's
-        with _lock:
-            self.revoked = True
-            self.listener.offers.pop(self.token, None)
-            # Consumers reopen what they hold without asking, until they are told.
-            for client, _ in self.holders.copy():
-                if not client.knows_of_revocation:
-                    client.send(wire.REVOKED, 0)
-                    client.knows_of_revocation = True
+        call_locked(_lock, self._withdraw)
         if not self.holders:
             self.exported.drop()
+
+    def _withdraw(self) -> None:
+        self.revoked = True
+        self.listener.offers.pop(self.token, None)
+        # Consumers reopen what they hold without asking, until they are told.
+        for client, _ in self.holders.copy():
+            if not client.knows_of_revocation:
+                client.send(wire.REVOKED, 0)
+                client.knows_of_revocation = True
 
     def free_if_finished(self) -> bool:
         """Dropping the array may wait for the GPU, so the listener's thread never calls this."""
         if self.revoked and not self.holders:
-            with self._freeing:  # so that `wait_closed` outlasts a drop that is under way
-                self.exported.drop()
+            # With the lock, `wait_closed` outlasts a drop that is under way.
+            call_locked(self._freeing, self.exported.drop)
         return True
 
     def wait_closed(self, timeout: float | None) -> bool:
@@ -150,20 +153,22 @@ class Listener:
 
     def answer(self, client: Client, kind: int, lease: int, token: bytes) -> tuple[int, bytes]:
         """The reply to OPEN or RESUME."""
-        with _lock:
-            if self._exiting:
-                return wire.EXITING, b""
-            offer = client.leases.get(lease)
-            if kind == wire.OPEN:
-                offer = self._grant(client, lease, token)
-            if offer is None:
-                return wire.REFUSED, b""
-            try:
-                return offer.exported.reply if offer.exported.is_ready() else (wire.PENDING, b"")
-            except Exception as error:  # the thread must live on for the other exports
-                if client is self.own_views and not isinstance(error, GpucommError):
-                    raise  # on the caller's thread, it may be a signal handler's
-                return wire.FAILED, str(error).encode()
+        return call_locked(_lock, self._answer, client, kind, lease, token)
+
+    def _answer(self, client: Client, kind: int, lease: int, token: bytes) -> tuple[int, bytes]:
+        if self._exiting:
+            return wire.EXITING, b""
+        offer = client.leases.get(lease)
+        if kind == wire.OPEN:
+            offer = self._grant(client, lease, token)
+        if offer is None:
+            return wire.REFUSED, b""
+        try:
+            return offer.exported.reply if offer.exported.is_ready() else (wire.PENDING, b"")
+        except Exception as error:  # the thread must live on for the other exports
+            if client is self.own_views and not isinstance(error, GpucommError):
+                raise  # on the caller's thread, it may be a signal handler's
+            return wire.FAILED, str(error).encode()
 
     def _grant(self, client: Client, lease: int, token: bytes) -> Offer | None:
         offer = self.offers.get(token)
@@ -325,16 +330,18 @@ def existing() -> Listener | None:
 
 
 def get() -> Listener:
+    return _listener or call_locked(_lock, _start)
+
+
+def _start() -> Listener:
     global _listener
     if _listener is None:
-        with _lock:
-            if _listener is None:
-                background.start()
-                listener = Listener()
-                threading.Thread(target=listener.run, name="gpucomm-share", daemon=True).start()
-                background.at_exit(listener.stop_granting)
-                background.after_children_end(listener.warn_of_open_views)
-                _listener = listener
+        background.start()
+        listener = Listener()
+        threading.Thread(target=listener.run, name="gpucomm-share", daemon=True).start()
+        background.at_exit(listener.stop_granting)
+        background.after_children_end(listener.warn_of_open_views)
+        _listener = listener
     return _listener
 
 

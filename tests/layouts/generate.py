@@ -6,6 +6,8 @@ import random
 
 import numpy as np
 
+from tests.support.environment import has
+
 BASICS = ("BYTE", "SHORT", "INT", "DOUBLE", "DOUBLE_INT", "SHORT_INT")
 
 
@@ -46,7 +48,7 @@ class Types:
             datatype = self._struct(
                 [self.make(depth - 1) for _ in range(self.signature.randint(1, 3))]
             )
-        elif kind < 0.3:
+        elif kind < 0.3 and has("sound datatypes"):
             datatype = self._darray(self.make(depth - 1))
         else:
             datatype = self._repeat(
