@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 
 from gpucomm._base import log
+from gpucomm._base.signals import uninterrupted
 
 # Returns False to be called again a little later.
 Job = Callable[[], bool]
@@ -51,13 +52,18 @@ class _Worker:
 _worker = _Worker()
 
 
+@uninterrupted  # on Python 3.14 a handler could leave one of `threading`'s locks held
+def start_thread(run: Callable[[], None], name: str) -> None:
+    threading.Thread(target=run, name=name, daemon=True).start()
+
+
 def start() -> None:
     worker = _worker
     if not worker.started:
         try:
             worker.started = True
             at_exit(_stop)
-            threading.Thread(target=worker.run, name="gpucomm-cleanup", daemon=True).start()
+            start_thread(worker.run, "gpucomm-cleanup")
         except BaseException:  # after an interrupt there may be two threads, which does no harm
             worker.started = False
             raise

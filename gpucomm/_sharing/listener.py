@@ -338,7 +338,7 @@ def _start() -> Listener:
     if _listener is None:
         background.start()
         listener = Listener()
-        threading.Thread(target=listener.run, name="gpucomm-share", daemon=True).start()
+        background.start_thread(listener.run, "gpucomm-share")
         background.at_exit(listener.stop_granting)
         background.after_children_end(listener.warn_of_open_views)
         _listener = listener

@@ -4,6 +4,7 @@ The socket keeps message boundaries, so a send is atomic and needs no lock. Its 
 so a killed exporter leaves no file behind. The consumer numbers its requests and its leases.
 """
 
+import ctypes
 import os
 import socket
 import struct
@@ -31,6 +32,7 @@ MAX_REPLY_SIZE = 65536
 
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTOR = struct.Struct("i")
+_MFD_CLOEXEC = 1
 _DESCRIPTOR_LOST = int(socket.MSG_CTRUNC)  # an enum's `&` takes a microsecond
 
 
@@ -62,12 +64,20 @@ def pid_of_peer(endpoint: socket.socket) -> int:
     return _credentials(endpoint)[0]
 
 
+def _new_memory_file() -> int:
+    """Through the C library, since some of conda-forge's Pythons lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"gpucomm-tree", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def send_reply(endpoint: socket.socket, kind: int, request: int, content: bytes) -> None:
     if REPLY.size + len(content) <= MAX_REPLY_SIZE:
         endpoint.send(REPLY.pack(kind, request) + content, socket.MSG_NOSIGNAL)
         return
     try:
-        with open(os.memfd_create("gpucomm-tree"), "wb") as file:
+        with open(_new_memory_file(), "wb") as file:
             file.write(content)
             file.flush()
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(file.fileno())

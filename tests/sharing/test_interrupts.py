@@ -31,7 +31,10 @@ def interrupted(action, moment, error):
     """
     moments = itertools.count()
 
-    def interrupt(frame, event, _):
+    def interrupt(frame, event, function):
+        # Python 3.14's threading would keep that lock, so gpucomm holds real handlers off there.
+        if frame.f_globals is vars(threading) and getattr(function, "__name__", "") == "__enter__":
+            return
         is_inside = frame.f_code is not interrupted.__code__
         if is_inside and event in ("call", "c_return") and next(moments) == moment:
             raise error
