@@ -10,6 +10,7 @@ import gpucomm
 from gpucomm._collectives.api import ROLES
 from tests.host_copies.trials import compare, finish
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import MIB, Buffer, eventually
 
 ON_INTERCOMMS = [name for name in ROLES if "Neighbor" not in name and "can" not in name]
@@ -81,7 +82,8 @@ def blocks(trial, words, count, items, is_reduced):
 
 def collective(trial, comm, names, is_first):
     MPI, rng, name = trial.MPI, trial.common, names[trial.seed % len(names)]
-    form = trial.seed // len(names) % (3 if MPI.Get_version() >= (4, 0) else 2)
+    has_persistent = MPI.Get_version() >= (4, 0) and has("sound persistent collectives")
+    form = trial.seed // len(names) % (3 if has_persistent else 2)
     items, is_inter, keywords = rng.choice([1, 3, 60]), comm.Is_inter(), {}
     is_reduced = "educe" in name or "can" in name
     is_root, is_other = comm.rank == 0, True

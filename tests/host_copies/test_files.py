@@ -65,6 +65,7 @@ def write_and_read(trial, comm, folder):
     filetype.Free()
 
 
+@pytest.mark.needs("sound datatypes")
 @pytest.mark.mpi(timeout=120)
 def test_every_read_and_write_gives_what_it_does_on_the_host(comm, tmp_path):
     compare(write_and_read, comm.rank, range(4 * len(READS)), comm, tmp_path, maker=FromZero)

@@ -7,6 +7,7 @@ import gpucomm
 from tests.host_copies.trials import Vectors, compare
 from tests.layouts.memory import WITH_AND_WITHOUT_KERNELS
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import MIB, Buffer
 
 pytestmark = pytest.mark.mpi(ranks=1)
@@ -38,7 +39,8 @@ def pack_and_unpack(trial, comm, is_external):
 def test_packing_gives_what_it_does_on_the_host(comm, env):
     compare(pack_and_unpack, 0, range(150), comm, False)
     basics = ("BYTE", "SHORT", "DOUBLE")
-    compare(pack_and_unpack, 0, range(100), comm, True, basics=basics, maker=Vectors)
+    if has("sound datatypes"):
+        compare(pack_and_unpack, 0, range(100), comm, True, basics=basics, maker=Vectors)
 
 
 def reduce_locally(trial):

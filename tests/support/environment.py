@@ -40,7 +40,9 @@ _LACKS = {
     "eager sends": "UCX_RNDV_THRESH" in os.environ,
     "no overruns": "tcp" in os.environ.get("OMPI_MCA_btl", ""),  # noqa: SIM112
     "spawn": _OVER_UCX or _ON_INTEL,
-    "sound datatypes": _ON_INTEL,  # it packs darrays wrongly, and never commits a huge one
+    # It gets darrays wrong, and some types in files and external32. It never commits a huge one.
+    "sound datatypes": _ON_INTEL,
+    "sound persistent collectives": _ON_INTEL,
     "an end to a broadcast whose counts differ": _ON_INTEL,
     "synchronous sends to a freed communicator": _ON_INTEL,
     "no count after a cancel": _OVER_OFI_MTL or _OVER_UCX,
