@@ -28,6 +28,7 @@ from gpucomm._comm.object_collectives import ObjectCollectives
 from gpucomm._comm.objects import Objects
 from gpucomm._comm.point_to_point import PointToPoint
 from gpucomm._mpi.internals import replace
+from gpucomm._p2p.api import finalize
 
 Method = Callable[..., Any]
 
@@ -171,4 +172,4 @@ def install() -> None:
     _intercept(MPI.Message, methods.MESSAGE, matched.METHODS)
     for name, table in methods.OTHER_CLASSES.items():
         _intercept(getattr(MPI, name), table, {})
-    _intercept(MPI, methods.FUNCTIONS, {})
+    _intercept(MPI, methods.FUNCTIONS, {"Finalize": partial(finalize, MPI.Finalize)})

@@ -10,7 +10,7 @@ from gpucomm._p2p.comm_view import (
     send_out_of_band,
 )
 from gpucomm._p2p.out_of_band import has_room_for_snapshots
-from gpucomm._p2p.state import CommState, open_states, state_by_identity
+from gpucomm._p2p.state import CommState, finalize, open_states, state_by_identity
 
 __all__ = [
     "BUFFERED_MODE",
@@ -19,6 +19,7 @@ __all__ = [
     "CommState",
     "CommView",
     "Match",
+    "finalize",
     "has_room_for_snapshots",
     "open_states",
     "receive_out_of_band",

@@ -1,4 +1,5 @@
 import threading
+from collections.abc import Callable
 from typing import final
 
 from mpi4py import MPI
@@ -39,3 +40,4 @@ class CommState:
 
 def state_by_identity(identity: bytes) -> CommState | None: ...
 def open_states() -> list[CommState]: ...
+def finalize(original: Callable[[], None]) -> None: ...

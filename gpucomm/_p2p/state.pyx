@@ -33,7 +33,7 @@ from gpucomm._p2p.packing cimport end_repacking, prepare_repacking
 from gpucomm._p2p.rendezvous_recv cimport confirm_receives
 from gpucomm._progress.api cimport (
     FINISHED, FROM_CALL, FROM_INSIDE_MPI, MOVED, WAITING, CollectiveState, Nodes, Operation, Peer,
-    Progress, advance_now, confirm_batches, current_caller, new_operation,
+    Progress, advance_now, begin_pause, confirm_batches, current_caller, new_operation,
     operations_needing_python, out_of_band_tags, poll, read_controls, release_communicator,
     release_operation, request_is_over, spin, start_engine, stop_engine, stop_progress_thread,
     submit_later, wake_progress_thread,
@@ -52,6 +52,7 @@ from gpucomm._p2p.sequence_numbers import SequenceNumbers
 
 cdef extern from "Python.h" nogil:
     ctypedef struct PyThreadState
+    int Py_AtExit(void (*handler)() noexcept nogil)
     int Py_IsInitialized()
     int PyGILState_Check()
     PyThreadState *PyEval_SaveThread()
@@ -82,6 +83,7 @@ cdef extern from "<stdlib.h>" nogil:
 cdef int WAITS_BEFORE_TIDYING = 2
 cdef double SECONDS_TO_ATTACH = 5
 cdef double SECONDS_TO_REDUCE = 5
+cdef double SECONDS_TO_ENTER_FINALIZE = 2
 
 cdef object COMM_NULL = MPI.COMM_NULL
 cdef object start_lock = threading.Lock()
@@ -281,6 +283,19 @@ cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcep
     return 0
 
 
+cdef void pause_for_finalize() noexcept nogil:
+    """No other thread may be inside MPI as Finalize begins: MPICH stops locking before it calls
+    `on_finalize`. Only a pause, since an exit handler may yet wait for a peer that needs us."""
+    if getpid() == starting_process:
+        begin_pause(SECONDS_TO_ENTER_FINALIZE)
+
+
+def finalize(original) -> None:
+    with nogil:
+        pause_for_finalize()
+    original()
+
+
 cdef void stop_using_python() noexcept nogil:
     """Any MPI call may run a user's reduction. With the interpreter going, that would end the
     progress thread with its locks held, and with the interpreter gone it aborts the job. If none is
@@ -334,6 +349,7 @@ cdef int start_p2p() except -1:
         mpi.set_attribute(MPI.COMM_SELF.handle, shutdown_key, NULL)
         starting_process = getpid()
         atexit.register(LastExitHandler())
+        Py_AtExit(pause_for_finalize)  # it runs before mpi4py's, which was registered earlier
     return 0
 
 

@@ -426,17 +426,24 @@ cdef void park(double housekeeping_is_due) noexcept nogil:
 
 
 cdef inline bint is_paused() noexcept nogil:
-    return atomic_load(&pauses) and 1000 * monotonic_seconds() < atomic_load(&pause_ends)
+    return (
+        atomic_load(&pauses) and not atomic_load(&thread_must_stop)
+        and 1000 * monotonic_seconds() < atomic_load(&pause_ends)
+    )
+
+
+cdef void begin_pause(double seconds) noexcept nogil:
+    atomic_store(&pause_ends, <int64_t>(1000 * (monotonic_seconds() + seconds)))
+    atomic_add(&pauses, 1)
+    while atomic_load(&thread_is_working) and is_paused():
+        usleep(100)
 
 
 def pause_progress_thread(double seconds) -> None:
     """Until `resume_progress_thread`, but no longer than that: a peer may need this rank's
     progress."""
-    atomic_store(&pause_ends, <int64_t>(1000 * (monotonic_seconds() + seconds)))
-    atomic_add(&pauses, 1)
     with nogil:
-        while atomic_load(&thread_is_working) and is_paused():
-            usleep(100)
+        begin_pause(seconds)
 
 
 def resume_progress_thread() -> None:
@@ -456,6 +463,7 @@ cdef void *run_progress_thread(void *_unused) noexcept nogil:
     cdef int64_t passes_before
     cdef double rate, housekeeping_is_due = 0
     never_restore_capture()
+    wait_out_pause()
     while not atomic_load(&thread_must_stop):
         idle_ticks = 0 if run_tick_callback() or has_work() else idle_ticks + 1
         if idle_ticks > TICKS_BEFORE_PARKING:

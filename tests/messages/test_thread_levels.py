@@ -14,7 +14,7 @@ import pytest
 import gpucomm
 from gpucomm._cli.launch import run_ranks
 from tests.messages.test_tracing import build_library
-from tests.support.messages import EACH_ROUTE, MIB, Buffer, route_of, routes_used
+from tests.support.messages import EACH_ROUTE, MIB, Buffer, eventually, route_of, routes_used
 
 FUNNELED = {"MPI4PY_RC_THREAD_LEVEL": "funneled"}
 
@@ -165,14 +165,34 @@ def use_everything(comm):
     others.join()
 
 
-def run_under_the_checker(library, start):
+def load_checker(library):
     from mpi4py import MPI
 
     checker, mpi = ctypes.CDLL(library), ctypes.CDLL(MPI.__file__)
     source = Path(__file__).with_name("thread_checker.c").read_text()
-    for name in re.findall(r"X\(([A-Z]\w+)\)", source):
+    for name in [*re.findall(r"X\(([A-Z]\w+)\)", source), "Finalize"]:
         function = ctypes.cast(getattr(mpi, f"PMPI_{name}"), ctypes.c_void_p)
         ctypes.c_void_p.in_dll(checker, f"next_{name}").value = function.value
+    return checker
+
+
+def run_under_the_checker(folder, function, statement):
+    """The exit status. The ranks have not started MPI."""
+    library = build_library("thread_checker", folder)
+    call = f"it.{function.__name__}(it.load_checker({library!r}), {statement!r})"
+    environment = {
+        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}",
+        "MPI4PY_RC_INITIALIZE": "0",
+        "MPI4PY_RC_FINALIZE": "1",
+        "PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}",
+    }
+    arguments = ["-m", "mpi4py", "-c", f"import {__name__} as it; {call}"]
+    return run_ranks(2, arguments, environment=environment, timeout=60)
+
+
+def count_other_threads_calls(checker, start):
+    from mpi4py import MPI
+
     exec(start)
     use_everything(gpucomm.wrap(MPI.COMM_WORLD))
     level = MPI.Query_thread()
@@ -185,15 +205,24 @@ def run_under_the_checker(library, start):
 @pytest.mark.mpi(launches_itself=True)
 @pytest.mark.parametrize("level", [None, "FUNNELED", "SERIALIZED", "MULTIPLE"])
 def test_only_the_programs_thread_calls_mpi(tmp_path, level):
-    library = build_library("thread_checker", tmp_path)
     start = f"MPI.Init_thread(MPI.THREAD_{level})" if level else "MPI.Init()"
-    code = f"import {__name__} as it; it.run_under_the_checker({library!r}, {start!r})"
-    environment = {
-        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}",
-        "MPI4PY_RC_INITIALIZE": "0",
-        "PYTHONPATH": f"{Path(__file__).parents[2]}:{os.environ.get('PYTHONPATH', '')}",
-    }
-    assert run_ranks(2, ["-m", "mpi4py", "-c", code], environment=environment, timeout=60) == 0
+    assert run_under_the_checker(tmp_path, count_other_threads_calls, start) == 0
+
+
+def end_with_the_progress_thread_at_work(checker, ending):
+    from mpi4py import MPI
+
+    MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    comm = gpucomm.wrap(MPI.COMM_WORLD)
+    checker.request = comm.Irecv(Buffer(MIB).array, 1 - comm.rank)
+    eventually(lambda: ctypes.c_long.in_dll(checker, "on_other_threads").value > 10)
+    exec(ending)
+
+
+@pytest.mark.mpi(launches_itself=True)
+@pytest.mark.parametrize("ending", ["MPI.Finalize()", "pass"])
+def test_no_other_thread_calls_mpi_as_finalize_begins(tmp_path, ending):
+    assert run_under_the_checker(tmp_path, end_with_the_progress_thread_at_work, ending) == 0
 
 
 @pytest.mark.mpi(launches_itself=True)

@@ -20,3 +20,15 @@ _Atomic long on_main_thread, on_other_threads;
 
 X(Isend) X(Issend) X(Irecv) X(Imrecv) X(Iprobe) X(Improbe) X(Test) X(Cancel) X(Request_free)
 X(Grequest_complete) X(Pack) X(Unpack) X(Reduce_local) X(Type_free) X(Comm_free) X(Iallreduce)
+
+Function next_Finalize;
+
+/* MPI's rule is that other threads have made their last call by now. */
+int MPI_Finalize(void)
+{
+    long calls = on_other_threads;
+    usleep(20000);
+    if (on_other_threads != calls)
+        _exit(7);
+    return next_Finalize(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
+}
