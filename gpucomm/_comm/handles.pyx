@@ -10,7 +10,7 @@ from cpython.object cimport PyTypeObject
 from libc.string cimport memset
 
 from gpucomm._base.threads cimport atomic_load
-from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in, is_null
+from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in, handle_of, is_null
 from gpucomm._mpi.table cimport Handle, mpi
 from gpucomm._progress.api cimport FROM_CALL, spin
 
@@ -65,8 +65,8 @@ cdef object Comm = MPI.Comm, COMM_NULL = MPI.COMM_NULL
 cdef tuple HOST_ONLY = (None, *HostOnly)
 cdef object unwrapped = HostOnly.UNWRAPPED
 cdef Py_ssize_t size_without_slots = Comm.__basicsize__
-cdef Handle world = handle_in(<PyObject *>MPI.COMM_WORLD, &comm_fields)
-cdef Handle comm_self = handle_in(<PyObject *>MPI.COMM_SELF, &comm_fields)
+cdef Handle world = handle_of(MPI.COMM_WORLD)
+cdef Handle comm_self = handle_of(MPI.COMM_SELF)
 
 cdef dict states = {}
 cdef Cached cache[CACHE_SIZE]  # in front of it, since a look in a dict is a twentieth of a message
@@ -137,7 +137,7 @@ cdef void admit_held_back() noexcept:
         if comm_view.state.is_closed or not is_null(comm, &comm_fields):
             held_back[:] = [other for other in held_back if other is not entry]
             if not comm_view.state.is_closed:
-                set_state(handle_in(<PyObject *>comm, &comm_fields), comm_view)
+                set_state(handle_of(comm), comm_view)
 
 
 cdef inline PyObject *state_of_handle(Handle handle) noexcept:
@@ -166,9 +166,9 @@ cdef PyObject *state_of_view(comm, bint *is_plain) noexcept:
         if view.comm_view is not None:
             if not is_closed(<PyObject *>view.comm_view):
                 return <PyObject *>view.comm_view
-            if handle_in(<PyObject *>comm, &comm_fields) not in (world, comm_self):
+            if handle_of(comm) not in (world, comm_self):
                 copy_handle(comm, COMM_NULL)  # C code has freed it
-    cdef PyObject *state = state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
+    cdef PyObject *state = state_of_handle(handle_of(comm))
     if state == <PyObject *>None and not is_null(comm, &comm_fields):
         return <PyObject *>unwrapped  # whoever calls gpucomm's class expects more than mpi4py
     return state
@@ -223,7 +223,7 @@ def handle_state(comm: MPI.Comm) -> CommView | HostOnly | None:
         with nogil:
             spin(FROM_CALL, &idle_passes)
     state_of(comm)  # which makes a view null if its communicator is gone
-    return <object>state_of_handle(handle_in(<PyObject *>comm, &comm_fields))
+    return <object>state_of_handle(handle_of(comm))
 
 
 cpdef CommView register(comm, CommState state):
@@ -238,7 +238,7 @@ cpdef CommView register(comm, CommState state):
     if is_null(<object>checked(comm), &comm_fields):
         held_back.append((comm, comm_view))
     else:
-        set_state(handle_in(<PyObject *>comm, &comm_fields), comm_view)
+        set_state(handle_of(comm), comm_view)
     return comm_view
 
 

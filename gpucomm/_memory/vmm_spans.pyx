@@ -10,6 +10,7 @@ from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcmp, memmove, memset
 from posix.unistd cimport close
 
+from gpucomm._base.entropy cimport getentropy
 from gpucomm._base.threads cimport (
     pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock,
 )
@@ -17,10 +18,6 @@ from gpucomm._driver.context cimport enter, leave, relax_capture, restore_captur
 from gpucomm._driver.table cimport GC_INVALID_VALUE, GC_OUT_OF_MEMORY, cu, failed
 from gpucomm._driver.vmm cimport PieceId, export_piece, identify_piece
 from gpucomm._memory.ipc_handle cimport SECRET_SIZE, SPAN_BIT, process_identity
-
-
-cdef extern from "<unistd.h>" nogil:
-    int getentropy(void *buffer, size_t size)
 
 
 cdef enum:

@@ -24,6 +24,10 @@ cdef inline Handle handle_in(PyObject *value, const Fields *fields) noexcept:
     return (<uint32_t *>field)[0] if fields.has_narrow_handle else (<Handle *>field)[0]
 
 
+cdef inline Handle handle_of(comm) noexcept:
+    return handle_in(<PyObject *>comm, &comm_fields)
+
+
 cdef inline bint is_null(object value, const Fields *fields) noexcept:
     return handle_in(<PyObject *>value, fields) == fields.null
 

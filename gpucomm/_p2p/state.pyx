@@ -14,6 +14,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 from posix.unistd cimport _exit, getpid
 
+from gpucomm._base.entropy cimport getentropy
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
     atomic_add, atomic_exchange, atomic_store, monotonic_seconds, usleep,
@@ -22,7 +23,7 @@ from gpucomm._driver.worker cimport is_inside_pass
 from gpucomm._mpi.collectives cimport (
     ALLGATHER, CollectiveArguments, Operand, call_collective, in_place_address,
 )
-from gpucomm._mpi.internals cimport comm_fields, copy_handle, handle_in
+from gpucomm._mpi.internals cimport copy_handle, handle_of
 from gpucomm._mpi.table cimport STANDARD, mpi, mpi_result, post_receive, post_send
 from gpucomm._p2p.housekeeping cimport (
     any_open_communicator, count_open_communicators, list_communicator, stop_housekeeping,
@@ -73,9 +74,6 @@ cdef struct Member:
     int parent_rank
 
 
-cdef extern from "<unistd.h>" nogil:
-    int getentropy(void *buffer, size_t size)
-
 cdef extern from "<stdlib.h>" nogil:
     int on_exit(void (*handler)(int status, void *argument) noexcept nogil, void *argument)
 
@@ -93,10 +91,6 @@ cdef int communicator_key, shutdown_key
 
 cdef int64_t unclosed = 0
 cdef int64_t is_finalising = 0
-
-
-cdef inline Handle handle_of(comm) noexcept:
-    return handle_in(<PyObject *>comm, &comm_fields)
 
 
 cdef void tidy_up(Closing *closing) noexcept nogil:
