@@ -23,10 +23,10 @@ sys.exit(main(sys.argv[1:]))
 
 
 class Visit:
-    def __init__(self, status, text, path):
+    def __init__(self, status, text, path, errors):
         self.status, self.text, self.results = status, text, json.loads(path.read_text())
         self.links = {(link["source"], link["dest"]): link for link in self.results["links"]}
-        assert self.results["ok"] == (status == 0)
+        assert self.results["ok"] == (status == 0), f"the job ended with {status}:\n{errors}"
 
     def finding(self, words):
         (found,) = [each for each in self.results["findings"] if words in each["text"]]
@@ -47,7 +47,7 @@ def doctor(tmp_path, capfd):
         output = capfd.readouterr()
         assert "Traceback" not in output.err
         assert path.exists(), f"the job ended with {status}:\n{output.out}{output.err}"
-        return Visit(status, output.out, path)
+        return Visit(status, output.out, path, output.err)
 
     return visit
 
@@ -61,7 +61,7 @@ def test_every_route_has_a_row():
 def test_a_healthy_machine_passes_on_every_pair(tmp_path):
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,backend:cudaMallocAsync"}
     result = gpucomm("doctor", "-n3", "--json", tmp_path / "d.json", **QUICK, **allocator)
-    visit = Visit(result.returncode, result.stdout, tmp_path / "d.json")
+    visit = Visit(result.returncode, result.stdout, tmp_path / "d.json", result.stderr)
     assert visit.status == 0, result.stderr
     for trial in ("collective", "sharing"):
         assert [attempt["outcome"] for attempt in visit.results[trial]] == ["works"] * 3
@@ -243,7 +243,8 @@ def test_a_launcher_whose_ranks_mpi_does_not_see_is_named(tmp_path):
     # What a process finds under a launcher whose protocol its MPI does not speak.
     foreign = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "0"}
     result = gpucomm("doctor", "--json", tmp_path / "d.json", **foreign)
-    found = Visit(result.returncode, result.stdout, tmp_path / "d.json").finding("another MPI")
+    visit = Visit(result.returncode, result.stdout, tmp_path / "d.json", result.stderr)
+    found = visit.finding("another MPI")
     assert result.returncode == 1
     assert "started 4 processes" in found["text"]
     assert "MPI4PY_LIBMPI" in found["cure"]

@@ -8,7 +8,7 @@ import pytest
 import gpucomm
 from gpucomm._driver import table
 from tests.support import cuda
-from tests.support.job import Job
+from tests.support.job import run_on_two_ranks
 from tests.support.messages import KIB, Buffer, eventually, pattern, routes_used, swap
 
 pytestmark = pytest.mark.emulator
@@ -91,9 +91,8 @@ def works_without(comm, lacking):
 @pytest.mark.parametrize("lacking", [["ipc_events"], list(ENTRIES)], ids=["events", "all"])
 @pytest.mark.mpi(launches_itself=True)
 def test_a_driver_that_lacks_capabilities(lacking, tmp_path):
-    job = Job(2, {"GPUCOMM_DRIVER": emulator_without(lacking, tmp_path)})
-    job.run((__name__, works_without.__name__, {"comm": None, "lacking": lacking}), 60)
-    job.finish()
+    environment = {"GPUCOMM_DRIVER": emulator_without(lacking, tmp_path)}
+    run_on_two_ranks(works_without, environment, lacking=lacking)
 
 
 @pytest.mark.mpi(env={"GPUCOMM_ROUTES": "inline,bounce,staged", "GPUCOMM_BOUNCE_SIZE": "4M"})

@@ -13,7 +13,6 @@ import pytest
 import gpucomm
 from tests.layouts.generate import Types, packed_positions, random_view
 from tests.layouts.memory import NO_KERNELS, Arena
-from tests.support.environment import has
 from tests.support.messages import KIB, RTS_SIZE, routes_used
 
 ROUTES = ("ipc", "bounce", "staged", "local")
@@ -154,8 +153,7 @@ def test_random_layouts(comm, env):
     if route == "local":
         first += 500 * comm.rank
     for seed in range(first, first + 40):
-        if has("sound datatypes"):
-            check_datatypes(comm, seed, route == "local")
+        check_datatypes(comm, seed, route == "local")
         check_views(comm, seed, route == "local")
     check_several_chunks(comm, route == "local")
     fallbacks = [reason for reason in gpucomm.stats()["fallbacks"] if "kernel" in reason]
@@ -164,7 +162,6 @@ def test_random_layouts(comm, env):
     assert used[route] >= 5 and used["inline"] >= 5, used
 
 
-@pytest.mark.needs("sound datatypes")
 @pytest.mark.mpi(ranks=1)
 def test_decoding_agrees_with_mpi_pack():
     from mpi4py import MPI

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import cuda
-from tests.support.job import Job
+from tests.support.job import run_on_two_ranks
 from tests.support.messages import MIB, Buffer, eventually, held, warm_up
 
 TRANSFERS = [(8, "host"), (8000, "host"), (1000, "device"), (MIB, "device")]
@@ -28,12 +28,6 @@ def build_library(name, folder):
 @pytest.fixture(scope="module")
 def recorder(tmp_path_factory):
     return build_library("nvtx_recorder", tmp_path_factory.mktemp("nvtx"))
-
-
-def run_on_two_ranks(function, environment, **arguments):
-    job = Job(2, environment)
-    job.run((__name__, function.__name__, {"comm": None, **arguments}), 60)
-    job.finish()
 
 
 def recorded():
@@ -151,10 +145,9 @@ def run_under_an_mpi_profiler(library, is_cuda_aware):
 def test_a_preloaded_profiler_sees_gpucomms_calls(tmp_path, is_cuda_aware):
     library = build_library("mpi_recorder", tmp_path)
     environment = {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
-    job = Job(2, environment | ({"SAYS_CUDA_AWARE": "1"} if is_cuda_aware else {}))
+    environment |= {"SAYS_CUDA_AWARE": "1"} if is_cuda_aware else {}
     arguments = {"library": library, "is_cuda_aware": is_cuda_aware}
-    job.run((__name__, run_under_an_mpi_profiler.__name__, arguments), 60)
-    job.finish()
+    run_on_two_ranks(run_under_an_mpi_profiler, environment, **arguments)
 
 
 def send_reports_to(log):

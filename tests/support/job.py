@@ -1,12 +1,15 @@
 """An MPI job whose ranks run the test functions that they are sent; rank.py is the other end."""
 
 import contextlib
+import inspect
 import pickle
 import socket
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import pytest
 
 from gpucomm._cli.launch import started_ranks
 
@@ -83,3 +86,14 @@ class Job:
         except BaseException:
             self._exit.close()
             raise
+
+
+def run_on_two_ranks(function, environment, **arguments):
+    """In a job of its own. As in a test, a parameter `comm` gets the wrapped world."""
+    if "comm" in inspect.signature(function).parameters:
+        arguments["comm"] = None
+    job = Job(2, environment)
+    reason_to_skip = job.run((function.__module__, function.__name__, arguments), 60)
+    job.finish()
+    if reason_to_skip:
+        pytest.skip(reason_to_skip)
