@@ -269,16 +269,14 @@ _farewell = _Farewell()
 
 def _forget_parent() -> None:
     """Open sockets in the child would keep the parent's leases after its death."""
-    global _lock
-    _lock = threading.RLock()
     for connection in [*_connections.values(), *_retired]:
         connection.close()
     _connections.clear()
     _retired.clear()
 
 
+# The lock's own methods, since a signal handler could raise on entry to a function.
 os.register_at_fork(
-    before=lambda: _lock.acquire(),
-    after_in_parent=lambda: _lock.release(),
-    after_in_child=_forget_parent,
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+os.register_at_fork(after_in_child=_forget_parent)

@@ -347,16 +347,15 @@ def _start() -> Listener:
 
 def _forget_parent() -> None:
     """Open sockets in the child would hide the parent's death from its consumers."""
-    global _listener, _lock
-    _lock = threading.RLock()
+    global _listener
     if _listener is not None:
         _listener.close_sockets()
         _inherited.append(_listener)
         _listener = None
 
 
+# The lock's own methods, since a signal handler could raise on entry to a function.
 os.register_at_fork(
-    before=lambda: _lock.acquire(),
-    after_in_parent=lambda: _lock.release(),
-    after_in_child=_forget_parent,
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+os.register_at_fork(after_in_child=_forget_parent)

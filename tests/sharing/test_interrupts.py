@@ -169,6 +169,30 @@ def interrupt_first_uses():
             return status == 2 and moment > 0
 
 
+def test_an_interrupted_fork_leaves_sharing_usable(new_peer):
+    peer = new_peer()
+    peer.run("from tests.sharing.test_interrupts import interrupt_forks")
+    assert peer.run("interrupt_forks()"), peer.stderr()
+
+
+def interrupt_forks():
+    def fork():
+        if os.fork() == 0:
+            os._exit(0)
+
+    parent, values = os.getpid(), []
+    with gpucomm.share(gpucomm.to_device(5)) as export:
+        for moment in range(20):
+            interrupted(fork, moment, KeyboardInterrupt)
+            if os.getpid() != parent:
+                os._exit(0)
+        reader = threading.Thread(target=lambda: values.append(value_of(export.handle)))
+        reader.daemon = True
+        reader.start()
+        reader.join(20)
+        return values == [5]
+
+
 def test_real_signals_at_random_moments(exporter, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", id)  # pytest's could be interrupted too
     handles = exporter("[export.handle for export in exports]")
