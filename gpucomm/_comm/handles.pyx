@@ -243,7 +243,8 @@ cpdef CommView register(comm, CommState state):
 
 
 def forget(comm: MPI.Comm) -> None:
-    """For a copy of one that is freed, whose entry a duplicate's inherited mark would revive."""
+    """For one that is about to be freed: a duplicate's inherited mark would revive its entry.
+    Afterwards the handle may be another thread's."""
     set_state(handle_in(checked(comm), &comm_fields), None)
 
 

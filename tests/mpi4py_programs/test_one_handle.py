@@ -275,3 +275,30 @@ def test_a_freed_intercommunicator_leaves_nothing_to_its_handle(comm):
     duplicate = between.plain().Dup()
     assert not isinstance(duplicate, gpucomm.Comm)
     assert duplicate.Merge().allreduce(1) == 2
+
+
+@pytest.mark.mpi
+def test_a_free_does_not_disturb_the_next_holder_of_its_handle(comm):
+    from mpi4py import MPI
+
+    from gpucomm._comm import constructors, handles, split_and_free
+    from gpucomm._mpi import originals
+
+    made = []
+
+    def fail(_):
+        raise MPI.Exception(MPI.ERR_COMM)
+
+    def free_while_another_thread_duplicates(unwrapped):
+        originals.Comm.Free(unwrapped)
+        made.append(comm.Dup())
+
+    unwrapped = comm.plain().Dup()
+    constructors.leave_unwrapped(unwrapped)
+    with mpi_error(MPI.ERR_COMM):
+        split_and_free.release(fail, unwrapped)
+    assert handles.handle_state(unwrapped) is handles.HostOnly.UNWRAPPED
+    split_and_free.release(free_while_another_thread_duplicates, unwrapped)
+    assert handles.handle_state(made[0]) is not None
+    pass_round(MPI.Intracomm(made[0]))
+    made[0].Free()
