@@ -87,7 +87,8 @@ cdef object COMM_NULL = MPI.COMM_NULL
 cdef object start_lock = threading.Lock()
 cdef dict by_identity = {}  # weak references, in a plain dict: each state removes its own
 cdef int starting_process = 0
-cdef int communicator_key, shutdown_key
+cdef Handle comm_self = handle_of(MPI.COMM_SELF)
+cdef int communicator_key, shutdown_key, entry_key
 
 cdef int64_t unclosed = 0
 cdef int64_t is_finalising = 0
@@ -262,8 +263,7 @@ cdef void shut_down() noexcept nogil:
     end_repacking()
 
 
-cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:
-    """COMM_SELF's attributes are deleted first thing in Finalize, however that is reached."""
+cdef int in_finalize(void (*action)() noexcept nogil) noexcept nogil:
     if getpid() != starting_process:
         return 0
     # A manual Finalize holds the GIL, which the progress thread may need for an attribute's
@@ -271,16 +271,26 @@ cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcep
     cdef PyThreadState *thread = NULL
     if Py_IsInitialized() and PyGILState_Check():
         thread = PyEval_SaveThread()
-    shut_down()
+    action()
     if thread != NULL:
         PyEval_RestoreThread(thread)
     return 0
 
 
+cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:
+    """Finalize, however it is reached, begins by deleting COMM_SELF's attributes, newest first."""
+    return in_finalize(shut_down)
+
+
+cdef int on_finalize_entry(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:
+    return in_finalize(stop_progress_thread)
+
+
 cdef void pause_for_finalize() noexcept nogil:
-    """No other thread may be inside MPI as Finalize begins: MPICH stops locking before it calls
-    `on_finalize`. Only a pause, since an exit handler may yet wait for a peer that needs us."""
-    if getpid() == starting_process:
+    """No other thread may call MPI once Finalize has begun: MPICH stops locking at once. Until then
+    it is only a pause, since an exit handler may yet wait for a peer that needs us."""
+    if getpid() == starting_process and not atomic_load(&is_finalising):
+        mpi.set_attribute(comm_self, entry_key, NULL)
         begin_pause(SECONDS_TO_ENTER_FINALIZE)
 
 
@@ -336,11 +346,12 @@ cdef int start_p2p() except -1:
         code = (
             mpi.create_keyval(<void *>not_copied, on_comm_freed, &communicator_key, NULL)
             or mpi.create_keyval(<void *>not_copied, on_finalize, &shutdown_key, NULL)
+            or mpi.create_keyval(<void *>not_copied, on_finalize_entry, &entry_key, NULL)
         )
         if code != 0:
             raise MPI.Exception(code)
         start_engine(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
-        mpi.set_attribute(MPI.COMM_SELF.handle, shutdown_key, NULL)
+        mpi.set_attribute(comm_self, shutdown_key, NULL)
         starting_process = getpid()
         atexit.register(LastExitHandler())
         Py_AtExit(pause_for_finalize)  # it runs before mpi4py's, which was registered earlier

@@ -209,6 +209,21 @@ def test_only_the_programs_thread_calls_mpi(tmp_path, level):
     assert run_under_the_checker(tmp_path, count_other_threads_calls, start) == 0
 
 
+def finalize_slowly(checker):
+    from mpi4py import MPI
+
+    calls, seen = ctypes.c_long.in_dll(checker, "on_other_threads"), []
+
+    def outlast_the_pause(*_):
+        seen.append(calls.value)
+        time.sleep(2.5)
+        seen.append(calls.value)
+
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=outlast_the_pause), 0)
+    MPI.Finalize()
+    assert seen[0] == seen[1]
+
+
 def end_with_the_progress_thread_at_work(checker, ending):
     from mpi4py import MPI
 
@@ -220,8 +235,8 @@ def end_with_the_progress_thread_at_work(checker, ending):
 
 
 @pytest.mark.mpi(launches_itself=True)
-@pytest.mark.parametrize("ending", ["MPI.Finalize()", "pass"])
-def test_no_other_thread_calls_mpi_as_finalize_begins(tmp_path, ending):
+@pytest.mark.parametrize("ending", ["MPI.Finalize()", "pass", "finalize_slowly(checker)"])
+def test_no_other_thread_calls_mpi_once_finalize_begins(tmp_path, ending):
     assert run_under_the_checker(tmp_path, end_with_the_progress_thread_at_work, ending) == 0
 
 
