@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -131,9 +132,11 @@ void discard_storage(gc_address start, size_t size)
 
 void replace_storage(gc_address start, size_t size, char *pages)
 {
-    /* Neither call leaves a gap, in which a copy that is still running would crash. */
+    /* Neither call leaves a gap, in which a copy that is still running would crash.
+     * Older UCX replaces libc's mremap with one that drops the new address. */
     char *place = storage_at(NULL, arena_offset(start));
-    void *result = pages ? mremap(pages, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, place)
+    long flags = MREMAP_MAYMOVE | MREMAP_FIXED;
+    void *result = pages ? (void *)syscall(SYS_mremap, pages, 0L, size, flags, place)
                          : mmap(place, size, PROT_READ | PROT_WRITE,
                                 MAP_SHARED | MAP_FIXED | MAP_NORESERVE, self.fd, place - self.file);
     if (result == MAP_FAILED) {

@@ -26,9 +26,13 @@ from mpi4py import MPI
 
 from gpucomm._base.errors import BufferTypeError, BufferValueError, UnsupportedError
 from gpucomm._host_copies.datatypes import compact
+from gpucomm._mpi import workarounds
 
 cdef int64_t LARGEST_SCRATCH = 16 << 20
 cdef dict FORMS = {"": <int>FORM_EQUAL, "v": <int>FORM_V, "w": <int>FORM_W}
+cdef tuple LACKING_ARITHMETIC = (
+    (getattr(MPI, "FLOAT16_T", None),) if workarounds.FLOAT16_ARITHMETIC_ABORTS else ()
+)
 
 
 cdef int queue_between(
@@ -172,12 +176,12 @@ cdef class HostCopy:
             return
         is_own_op = isinstance(op, MPI.Op) and not op.is_predefined
         computes = not is_own_op and op not in (None, MPI.REPLACE, MPI.NO_OP)
-        if computes and argument.has_stand_in_type():
+        datatype = self.given_items[1]
+        if computes and (argument.has_stand_in_type() or datatype in LACKING_ARITHMETIC):
             raise BufferTypeError(
                 "cannot reduce these elements, for which this MPI has no arithmetic: convert the "
                 "array, name a datatype, or define an operation"
             )
-        datatype = self.given_items[1]
         if not is_own_op:
             datatype = compacted(datatype, op is not None)
         if self.copying.size and (

@@ -17,6 +17,7 @@ def _is_mpich_before(*version: int) -> bool:
 
 REDUCE_IN_PLACE_CRASHES = _is_mpich_before(4, 1)
 LONE_ALLGATHERV_IGNORES_DISPLACEMENT = _is_mpich_before(4, 1)
+FLOAT16_ARITHMETIC_ABORTS = _is_mpich_before(4, 1)
 OVERRUNS_SHORT_RECEIVES = _VENDOR == "Open MPI"
 IDUP_POSTS_LATER = _VENDOR == "Open MPI"  # further collectives on the parent, as it progresses
 FREE_BREAKS_POSTED_RECEIVES = _VENDOR == "Intel MPI"  # for a synchronous send, as of an RTS

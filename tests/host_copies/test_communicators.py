@@ -54,7 +54,8 @@ def messages(trial, inter, is_first):
     sent, received = trial.message(items).spec, trial.message(items + spare).spec
     inter.Sendrecv(sent, 0, recvbuf=received, status=status)
     trial.note("Sendrecv", status.Get_elements(MPI.BYTE))
-    inter.Sendrecv_replace(trial.message(items).spec, 0)
+    replaced = trial.message(items) if has("structs in Sendrecv_replace") else trial.ints(items)
+    inter.Sendrecv_replace(replaced.spec, 0)
     make(trial, inter, "Recv", form, trial.message(items).spec, MPI.PROC_NULL)
     if has_isendrecv(MPI):
         plain = [trial.bytes(items + 1).spec for _ in range(3)]
@@ -81,9 +82,14 @@ def blocks(trial, words, count, items, is_reduced):
 
 
 def collective(trial, comm, names, is_first):
+    from gpucomm._mpi.workarounds import is_sound_when_persistent
+
     MPI, rng, name = trial.MPI, trial.common, names[trial.seed % len(names)]
     has_persistent = MPI.Get_version() >= (4, 0) and has("sound persistent collectives")
+    has_persistent &= is_sound_when_persistent(name)
     form = trial.seed // len(names) % (3 if has_persistent else 2)
+    if name == "Reduce" and comm.Is_inter() and not has("Ireduce between groups"):
+        form = 0
     items, is_inter, keywords = rng.choice([1, 3, 60]), comm.Is_inter(), {}
     is_reduced = "educe" in name or "can" in name
     is_root, is_other = comm.rank == 0, True

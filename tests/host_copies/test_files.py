@@ -9,8 +9,9 @@ import pytest
 
 import gpucomm
 from gpucomm._comm import methods
-from tests.host_copies.trials import FromZero, compare, finish
+from tests.host_copies.trials import FromZero, Predefined, compare, finish
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import MIB, Buffer, pattern
 
 READS = [n for n in methods.OTHER_CLASSES["File"] if "read" in n.lower() and "_end" not in n]
@@ -52,7 +53,7 @@ def write_and_read(trial, comm, folder):
     comm.Barrier()
     file, offset = open_file(comm, path), comm.rank * size
     filetype = MPI.BYTE.Create_contiguous(4).Create_resized(0, 8).Commit()
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 and trial.maker is not Predefined:
         file.Set_view(12, MPI.BYTE, filetype)
     trial.note(write, access(trial, comm, file, write, offset, trial.message(items)))
     file.Sync()
@@ -65,10 +66,10 @@ def write_and_read(trial, comm, folder):
     filetype.Free()
 
 
-@pytest.mark.needs("sound datatypes")
 @pytest.mark.mpi(timeout=120)
 def test_every_read_and_write_gives_what_it_does_on_the_host(comm, tmp_path):
-    compare(write_and_read, comm.rank, range(4 * len(READS)), comm, tmp_path, maker=FromZero)
+    maker = FromZero if has("derived types in files") else Predefined
+    compare(write_and_read, comm.rank, range(4 * len(READS)), comm, tmp_path, maker=maker)
 
 
 @pytest.mark.mpi(ranks=1)

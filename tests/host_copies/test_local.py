@@ -62,8 +62,12 @@ def test_reduce_local_gives_what_it_does_on_the_host(comm, env):
     MPI.Op.Create(subtract).Reduce_local(source, target)
     assert target.to_numpy().tolist() == [5] * 5
     source, target = (gpucomm.to_device(np.full(5, it, "f2")) for it in (1.5, 2))
-    MPI.SUM.Reduce_local(source, target)
-    assert target.to_numpy().tolist() == [3.5] * 5
+    if env and not has("arithmetic on float16"):
+        with pytest.raises(gpucomm.BufferTypeError, match="no arithmetic"):
+            MPI.SUM.Reduce_local(source, target)
+    else:
+        MPI.SUM.Reduce_local(source, target)
+        assert target.to_numpy().tolist() == [3.5] * 5
 
 
 def test_bad_arguments_raise_and_write_nothing(comm):

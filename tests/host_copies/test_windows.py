@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import gpucomm
-from tests.host_copies.trials import Vectors, compare, finish
+from tests.host_copies.trials import Predefined, Vectors, compare, finish
 from tests.support import cuda
+from tests.support.environment import has
 from tests.support.messages import MIB, Buffer
 
 pytestmark = pytest.mark.mpi(timeout=120)
@@ -75,7 +76,8 @@ def one_sided(trial, comm):
     names = CALLS + WITH_REQUESTS * (completion in PASSIVE)
     items = rng.choice([1, 2, 50])
     room = items * trial.item_size // 4
-    window = MPI.Win.Allocate(4 * room * len(names), 4, comm=comm)
+    size = 4 * room * len(names)
+    window = MPI.Win.Allocate(size + -size % 16, 4, comm=comm)  # else MPICH 4.0 misplaces it
     memory = np.frombuffer(window.tomemory(), "i4")
     window.Lock(comm.rank)
     memory[:] = np.arange(len(memory))
@@ -98,7 +100,8 @@ def one_sided(trial, comm):
 
 
 def test_every_call_under_every_synchronisation_gives_what_it_does_on_the_host(comm):
-    compare(one_sided, comm.rank, range(48), comm, basics=("INT",), maker=Vectors)
+    maker = Vectors if has("Rget into derived types") else Predefined
+    compare(one_sided, comm.rank, range(48), comm, basics=("INT",), maker=maker)
 
 
 def test_a_target_may_have_the_origins_derived_datatype_or_be_nobody(comm):

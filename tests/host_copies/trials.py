@@ -31,6 +31,13 @@ class FromZero(Types):
         return self._from_zero(super().make(depth))
 
 
+class Predefined(Types):
+    """Without the pairs, which ROMIO takes for derived types."""
+
+    def make(self, depth):
+        return getattr(self.MPI, self.signature.choice(self.basics).partition("_")[0])
+
+
 class Message:
     """`spec` is for mpi4py. `content()` is all the memory around it, so the gaps too."""
 

@@ -33,6 +33,8 @@ _OVER_OFI_MTL = os.environ.get("OMPI_MCA_mtl") == "ofi"  # noqa: SIM112
 _OVER_UCX = os.environ.get("OMPI_MCA_pml") == "ucx"  # noqa: SIM112
 LACKS_THREADS = os.environ.get("MPI4PY_RC_THREAD_LEVEL") == "funneled"
 _ON_INTEL = "I_MPI_ROOT" in os.environ
+_ON_MPICH_4_0 = "debian-mpich" in os.environ.get("MPI4PY_LIBMPI", "")
+_ON_OPEN_MPI_4 = "debian-openmpi" in os.environ.get("MPI4PY_LIBMPI", "")
 # What a test may need, and whether the MPI or transport in use lacks it, even without gpucomm.
 _LACKS = {
     "one node": RANKS_ARE_APART,
@@ -40,8 +42,13 @@ _LACKS = {
     "eager sends": "UCX_RNDV_THRESH" in os.environ,
     "no overruns": "tcp" in os.environ.get("OMPI_MCA_btl", ""),  # noqa: SIM112
     "spawn": _OVER_UCX or _ON_INTEL,
-    # It gets darrays wrong, and some types in files and external32. It never commits a huge one.
+    # It gets darrays wrong, and some types in external32. It never commits a huge one.
     "sound datatypes": _ON_INTEL,
+    "derived types in files": _ON_INTEL or _ON_MPICH_4_0,
+    "structs in Sendrecv_replace": _ON_MPICH_4_0,
+    "Rget into derived types": _ON_MPICH_4_0,  # its request completes too soon
+    "arithmetic on float16": _ON_MPICH_4_0 or _ON_OPEN_MPI_4,
+    "Ireduce between groups": _ON_MPICH_4_0,
     "sound persistent collectives": _ON_INTEL,
     "an end to a broadcast whose counts differ": _ON_INTEL,
     "synchronous sends to a freed communicator": _ON_INTEL,

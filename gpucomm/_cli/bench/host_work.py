@@ -149,7 +149,8 @@ class Put(Work):
 
     def __init__(self, group: RankGroup, size: int) -> None:
         super().__init__(group, size)
-        self.window = load_mpi().Win.Allocate(size, comm=group.plain)
+        # MPICH 4.0 misplaces a window whose size is not a multiple of 16.
+        self.window = load_mpi().Win.Allocate(size + -size % 16, comm=group.plain)
 
     def loop(self, comm: "MPI.Intracomm", repeats: int) -> None:
         from gpucomm._mpi import originals  # it needs MPI
@@ -160,7 +161,7 @@ class Put(Work):
         for _ in range(repeats):
             put(source, peer)
         window.Fence()
-        self.target[:] = window.tomemory()
+        self.target[:] = window.tomemory()[: source.size]
 
 
 class FileWrite(Work):
