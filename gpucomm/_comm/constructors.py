@@ -29,7 +29,7 @@ from gpucomm._comm.views import copy_as, without_view
 from gpucomm._mpi import originals, workarounds
 from gpucomm._mpi.internals import keep
 from gpucomm._p2p.api import CommView
-from gpucomm._progress.api import pause_progress_thread, resume_progress_thread
+from gpucomm._progress.api import ProgressPause
 
 Method = Callable[..., Any]
 
@@ -66,11 +66,11 @@ def _await_idups(comm: MPI.Comm) -> CommView | None:
 
 
 def _with_thread_paused(original: Method, /, *arguments: Any, **keywords: Any) -> Any:
-    pause_progress_thread(_LONGEST_PAUSE_SECONDS)
+    pause = ProgressPause(_LONGEST_PAUSE_SECONDS)
     try:
         return original(*arguments, **keywords)
     finally:
-        resume_progress_thread()
+        del pause  # which a traceback would keep
 
 
 def derive(original: Method, parent: Any, /, *arguments: Any, **keywords: Any) -> MPI.Comm:

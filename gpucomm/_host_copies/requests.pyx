@@ -23,7 +23,7 @@ from gpucomm._progress.api cimport (
 
 from mpi4py import MPI
 
-from gpucomm._mpi import originals
+from gpucomm._mpi import originals, workarounds
 
 
 cdef struct Upload:
@@ -93,8 +93,12 @@ def watch(
             watched.upload.copying = &copy.copying
             watched.upload.size = min(copy.written, copy.copying.size)
     watched.is_receive = is_receive
-    # A test of one runs the file layer, which may hold its own lock further up the stack.
-    watched.avoids_callbacks = is_of_file and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    # A test of one runs the file layer, which may hold its own lock further up the stack. Open
+    # MPI's holds none, and there the progress thread is paused.
+    watched.avoids_callbacks = (
+        is_of_file and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        and not workarounds.PROGRESS_BREAKS_FILES
+    )
     operation.polls_lazily = not watched.avoids_callbacks
     memcpy(&watched.request, request_slot(own), mpi.request_size)
     if (code := attach_grequest(operation)) != 0:

@@ -56,3 +56,5 @@ def may_confuse_repeated_neighbors(is_grid: bool) -> bool:
 
 # Create_from_group can hang if another thread makes MPI progress just as it ends.
 PROGRESS_BREAKS_CREATE_FROM_GROUP = _VENDOR == "Open MPI"
+# Its list of reads and writes has no lock, and any thread that makes MPI progress walks it.
+PROGRESS_BREAKS_FILES = _VENDOR == "Open MPI"

@@ -30,7 +30,7 @@ cdef bint callers_tick
 # Without `may_use_threads` there is no progress thread, and only waiting makes progress.
 cdef int start_engine(bint may_use_threads) except -1
 cdef void stop_progress_thread() noexcept nogil
-# `pause_progress_thread`, for a caller without the GIL.
+# As a `ProgressPause` that lives for good, for a caller without the GIL.
 cdef void begin_pause(double seconds) noexcept nogil
 # The progress thread calls it at every tick, without the lock, and does not park while it returns
 # true.

@@ -5,6 +5,8 @@ program spends elsewhere (MPICH does not poll in Barrier). It ticks, never spins
 idle. Below THREAD_MULTIPLE there is no such thread, and waiting calls do its work.
 """
 
+cimport cython
+
 from gpucomm._base.log cimport LOG_ERROR, log
 from gpucomm._base.threads cimport (
     acquire, assert_held, atomic_add, atomic_exchange, atomic_load, atomic_publish, atomic_store,
@@ -439,15 +441,20 @@ cdef void begin_pause(double seconds) noexcept nogil:
         usleep(100)
 
 
-def pause_progress_thread(double seconds) -> None:
-    """Until `resume_progress_thread`, but no longer than that: a peer may need this rank's
-    progress."""
-    with nogil:
-        begin_pause(seconds)
+@cython.final
+cdef class ProgressPause:
+    """Keeps the progress thread out of MPI while it lives, but for no longer than `seconds`: a peer
+    may need this rank's progress."""
 
+    cdef bint has_begun
 
-def resume_progress_thread() -> None:
-    atomic_add(&pauses, -1)
+    def __cinit__(self, double seconds):
+        with nogil:
+            begin_pause(seconds)
+        self.has_begun = True
+
+    def __dealloc__(self):
+        atomic_add(&pauses, -self.has_begun)
 
 
 cdef void wait_out_pause() noexcept nogil:

@@ -317,6 +317,7 @@ def test_a_barrier_does_not_overtake_the_calls_that_an_idup_has_held_back(comm):
         duplicate.Free()
 
 
+@pytest.mark.needs("a poll hook")
 @pytest.mark.mpi(env={"GPUCOMM_DRIVER": "none", "MPI4PY_RC_THREAD_LEVEL": "funneled"})
 def test_two_open_idups_need_no_progress_thread(comm):
     import time

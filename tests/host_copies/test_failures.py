@@ -85,6 +85,7 @@ def test_a_split_read_survives_a_mistaken_end(comm, tmp_path):
     file.Close()
 
 
+@pytest.mark.needs("failures of writes")
 @pytest.mark.mpi(ranks=1, fresh=True)
 def test_a_write_that_finds_no_room_raises(comm, tmp_path):
     from mpi4py import MPI

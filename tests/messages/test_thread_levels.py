@@ -240,6 +240,39 @@ def test_no_other_thread_calls_mpi_once_finalize_begins(tmp_path, ending):
     assert run_under_the_checker(tmp_path, end_with_the_progress_thread_at_work, ending) == 0
 
 
+def watch_the_thread_beside_a_file(checker, path):
+    from mpi4py import MPI
+
+    MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    comm = gpucomm.wrap(MPI.COMM_WORLD)
+    checker.request = comm.Irecv(Buffer(MIB).array, 1 - comm.rank)
+    file = MPI.File.Open(comm, path, MPI.MODE_RDWR | MPI.MODE_CREATE)
+    calls = ctypes.c_long.in_dll(checker, "on_other_threads")
+
+    def check_paused_until(end, *arguments):
+        before = calls.value
+        time.sleep(0.05)
+        assert calls.value == before or MPI.get_vendor()[0] != "Open MPI"
+        end(*arguments)
+        eventually(lambda: calls.value > before + 10, 10)
+
+    for array in (Buffer(64, "host").array, Buffer(64).array):
+        request = file.Iwrite_at_all(64 * comm.rank, array)
+        check_paused_until(request.Wait)
+        check_paused_until(MPI.Request.Waitall, [file.Iread_at_all(0, array)])
+        file.Read_at_all_begin(0, array)
+        check_paused_until(file.Read_at_all_end, array)
+        with pytest.raises(TypeError) as checker.kept:
+            file.Write_at("nowhere", array)
+    file.Close()
+
+
+@pytest.mark.mpi(launches_itself=True)
+def test_open_mpis_files_see_no_progress_thread(tmp_path):
+    path = str(tmp_path / "file")
+    assert run_under_the_checker(tmp_path, watch_the_thread_beside_a_file, path) == 0
+
+
 @pytest.mark.mpi(launches_itself=True)
 def test_ranks_may_have_different_levels():
     code = """if True:

@@ -41,7 +41,7 @@ def neighbours(queue, array):
 def test_the_call_after_a_synchronisation_raises_once(comm, calls, size):
     from mpi4py import MPI
 
-    from gpucomm._progress.api import pause_progress_thread, resume_progress_thread
+    from gpucomm._progress.api import ProgressPause
 
     queue, plain = Queue(comm.Create_cart([3], periods=[True])), unintercepted(comm)
     array, queue.halos = queue.array(size), queue.array(2 * size)
@@ -49,14 +49,14 @@ def test_the_call_after_a_synchronisation_raises_once(comm, calls, size):
         calls(queue, array)
         plain.Barrier()
         if comm.rank == 0:
-            pause_progress_thread(0.2)  # so that it has told nobody when they come to ask
+            pause = ProgressPause(0.2)  # so that it has told nobody when they come to ask
             cuda.inject_fault("cuStreamQuery", ILLEGAL_ADDRESS, 1)
             with pytest.raises(cuda.CudaError):
                 queue.stream.is_idle()
     if comm.rank == 0:
         cuda.raw("cuStreamSynchronize", queue.stream.handle)
         time.sleep(0.3)
-        resume_progress_thread()
+        del pause
         eventually(lambda: raises_late_failure(queue.comm.Send, b"", MPI.PROC_NULL))
     else:
         queue.stream.synchronize()

@@ -39,6 +39,8 @@ _ON_OPEN_MPI_4 = "debian-openmpi" in os.environ.get("MPI4PY_LIBMPI", "")
 _LACKS = {
     "one node": RANKS_ARE_APART,
     "a progress thread": LACKS_THREADS,
+    "a poll hook": "NO_POLL_HOOK" in os.environ,
+    "failures of writes": _ON_OPEN_MPI_4,
     "eager sends": "UCX_RNDV_THRESH" in os.environ,
     "no overruns": "tcp" in os.environ.get("OMPI_MCA_btl", ""),  # noqa: SIM112
     "spawn": _OVER_UCX or _ON_INTEL,

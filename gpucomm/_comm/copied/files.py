@@ -1,12 +1,38 @@
 """Reads and writes of a file. Each is one call of MPI's, so it matches those of host ranks."""
 
+from functools import partial
+from typing import Any
+
 from mpi4py import MPI
 
 from gpucomm._comm.copied.calls import Access, Call, Method, Role, on_copies
-from gpucomm._mpi import originals
+from gpucomm._comm.entry import entry
+from gpucomm._mpi import originals, workarounds
+from gpucomm._mpi.internals import keep, kept_by
+from gpucomm._progress.api import ProgressPause
+
+_LONGEST_PAUSE_SECONDS = 30
 
 # By the file's handle: a split collective that has begun on a copy.
 _begun: dict[int, Call] = {}
+_pauses_until_end: dict[int, ProgressPause] = {}
+
+
+def _with_thread_paused(original: Method, file: MPI.File, /, *arguments: Any, **named: Any) -> Any:
+    """For as long as the read or write is open. MPI's poll hook still makes progress."""
+    pause, handle = ProgressPause(_LONGEST_PAUSE_SECONDS), file.handle
+    try:
+        result = original(file, *arguments, **named)
+    except BaseException:
+        del pause  # which the traceback would keep
+        raise
+    if isinstance(result, MPI.Request):
+        keep(result, (kept_by(result), pause))
+    elif original.__name__.endswith("_begin"):
+        _pauses_until_end[handle] = pause
+    elif original.__name__.endswith(("_end", "Close")):
+        _pauses_until_end.pop(handle, None)
+    return result
 
 
 def _make_at_once(call: Call) -> MPI.Request:
@@ -54,6 +80,9 @@ def _close(call: Call) -> None:
 
 
 def method(original: Method) -> Method:
+    if workarounds.PROGRESS_BREAKS_FILES:
+        model, original = original, entry(partial(_with_thread_paused, original), like=original)
+        vars(original).update(__code__=model.__code__, __defaults__=model.__defaults__)
     if original.__name__ == "Close":
         return on_copies(original, [], _close, _begun)
     if original.__name__.endswith("_end"):
