@@ -1,7 +1,5 @@
 cimport cython
 
-from gpucomm._driver.worker cimport is_running
-
 
 # What every copy of one persistent request shares. All of it needs the GIL.
 @cython.final
@@ -21,6 +19,7 @@ cdef class Persistent:
     cdef int update(self, object request) except -1
     cdef int deactivate(self, object request) except -1
     # Once any ordinary request has been freed.
+    cdef int note_failure(self, request) except -1
     cdef int free(self, object request) except -1
 
 

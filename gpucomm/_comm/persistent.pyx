@@ -59,6 +59,13 @@ cdef class Persistent:
         self.started = self.pending = None
         return 0
 
+    cdef int note_failure(self, request) except -1:
+        """Open MPI 4.1 frees a persistent request that fails. Later starts then do without it."""
+        if self.started is None and self.native and is_null(request, &request_fields):
+            by_handle.pop(self.native.handle, None)
+            copy_handle(self.native, MPI.REQUEST_NULL)
+        return 0
+
     cdef int free(self, request) except -1:
         if self.native:
             by_handle.pop(self.native.handle, None)

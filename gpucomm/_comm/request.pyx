@@ -150,6 +150,8 @@ cdef int raise_own_error(requests, states) except -1:
         if type(watch) is ShortReceive and (watch is not state or not is_active(request)):
             short = <ShortReceive>watch
             record_truncation(short.link.comm, short.link.source, short.link.tag)
+        if type(state) is Persistent:
+            (<Persistent>state).note_failure(request)
     for request, state in zip(requests, states):
         pending = pending_of(state)
         if type(pending) is Pending and not is_active(request) and pending.error() is not None:

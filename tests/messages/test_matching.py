@@ -143,7 +143,7 @@ def test_an_overlong_host_message_damages_no_other(comm):
 
 
 @pytest.mark.needs("safe truncation")
-@pytest.mark.mpi(env=NO_OVERRUN)
+@pytest.mark.mpi
 def test_a_short_host_receive_fails_the_send_and_does_not_end_the_job(comm):
     from mpi4py import MPI
 

@@ -193,3 +193,27 @@ def test_mpis_own_persistent_collective_completes_beside_an_open_transfer(comm):
     request.Free()
     receiving.Cancel()
     receiving.Wait()
+
+
+@pytest.mark.needs("safe truncation")
+@pytest.mark.mpi
+@pytest.mark.parametrize("waits_for_all", [False, True])
+def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_all):
+    from mpi4py import MPI
+
+    if comm.rank == 0:
+        for size in (100, 64):
+            comm.Barrier()
+            comm.Send(np.full(size, size, np.uint8), 1)
+        return
+    room = np.zeros(64, np.uint8)
+    request = comm.Recv_init(room, 0)
+    request.Start()
+    comm.Barrier()
+    with pytest.raises(MPI.Exception):
+        MPI.Request.Waitall([request]) if waits_for_all else request.Wait()
+    request.Start()
+    comm.Barrier()
+    request.Wait()
+    request.Free()
+    assert room.tolist() == [64] * 64
