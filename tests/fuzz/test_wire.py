@@ -1,6 +1,7 @@
 """RTSs and control messages. Rank 1 plays a broken peer by hand, and rank 0 must neither crash, nor
 hang, nor write outside its buffer. Driver handles are the genuine ones or zeros, never altered."""
 
+import collections
 import ctypes
 import time
 
@@ -132,6 +133,11 @@ def talk_nonsense(random, impostor, target, origin, key):
         time.sleep(random.choice((0, 0, 5e-4)))
 
 
+# The impostor closes late, since it does not wait for the answers to its nonsense. On Open MPI one
+# that came after its communicator was freed would spoil the next with that context id.
+unfreed = collections.deque()
+
+
 def duplicates(comm, count):
     """A communicator for each input, with genuine messages on `comm` before, between and after."""
     from gpucomm._p2p import housekeeping
@@ -147,7 +153,9 @@ def duplicates(comm, count):
         if number < count:
             duplicate = comm.Dup()
             yield number + 1, duplicate
-            duplicate.Free()
+            unfreed.append(duplicate)
+            if comm.rank == 0 or len(unfreed) > 100:
+                unfreed.popleft().Free()
 
 
 @inputs(300)
