@@ -356,6 +356,8 @@ def _forget_parent() -> None:
 
 # The lock's own methods, since a signal handler could raise on entry to a function.
 os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    before=_lock.acquire,
+    after_in_parent=_lock.release,
+    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
 )
 os.register_at_fork(after_in_child=_forget_parent)
