@@ -70,6 +70,7 @@ cdef Handle comm_self = handle_of(MPI.COMM_SELF)
 
 cdef dict states = {}
 cdef Cached cache[CACHE_SIZE]  # in front of it, since a look in a dict is a twentieth of a message
+cdef set being_freed = set()  # a handle leaves it as soon as its entry changes
 cdef list held_back = []  # objects to which an Idup is yet to give a handle, with their CommViews
 cdef Py_ssize_t next_pruning = 0
 cdef int mark_key = 0
@@ -82,6 +83,7 @@ cdef inline Cached *place_in_cache(Handle handle) noexcept:
 
 cdef int set_state(Handle handle, state) except -1:
     previous = states.pop(handle, None)  # its destructor must not run before the table is whole
+    being_freed.discard(handle)
     if state is not None:
         states[handle] = state
     memset(place_in_cache(handle), 0, sizeof(Cached))
@@ -242,10 +244,17 @@ cpdef CommView register(comm, CommState state):
     return comm_view
 
 
-def forget(comm: MPI.Comm) -> None:
-    """For one that is about to be freed: a duplicate's inherited mark would revive its entry.
-    Afterwards the handle may be another thread's."""
-    set_state(handle_in(checked(comm), &comm_fields), None)
+def free_host_only(free, comm: MPI.Comm) -> None:
+    """Its entry serves the attributes' callbacks, and must then go, or a duplicate's inherited mark
+    would revive it. By then the handle may be another thread's."""
+    cdef Handle handle = handle_in(checked(comm), &comm_fields)
+    being_freed.add(handle)
+    try:
+        free(comm)
+        if handle in being_freed:
+            set_state(handle, None)
+    finally:
+        being_freed.discard(handle)
 
 
 def mark(comm: MPI.Comm, state: HostOnly, *, bint is_inherited=False) -> None:

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from gpucomm._collectives.api import await_earlier_collectives, await_idups
 from gpucomm._comm.copied.calls import free_requests_on
-from gpucomm._comm.handles import forget, mark, state_of
+from gpucomm._comm.handles import free_host_only
 from gpucomm._mpi import originals, workarounds
 
 cdef object Intracomm = MPI.Intracomm, COMM_NULL = MPI.COMM_NULL, ERRORS_RETURN = MPI.ERRORS_RETURN
@@ -41,24 +41,13 @@ def split(original, parent, /, color=0, key=0):
     return made
 
 
-cdef release_host_only(original, comm):
-    state = state_of(comm)
-    forget(comm)
-    try:
-        original(comm)
-    except BaseException:
-        if state is not None:
-            mark(comm, state, is_inherited=True)
-        raise
-
-
 def release(original, comm, /):
     """`Free` or `Disconnect`, on a host-only handle too."""
     if original is not original_free:
         free_requests_on(comm)
     cdef CommView comm_view = usable_comm_view(comm)
     if comm_view is None:
-        release_host_only(original, comm)
+        free_host_only(original, comm)
         return
     cdef CommState state = comm_view.state
     state.flush()

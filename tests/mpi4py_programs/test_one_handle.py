@@ -298,7 +298,11 @@ def test_a_free_does_not_disturb_the_next_holder_of_its_handle(comm):
     with mpi_error(MPI.ERR_COMM):
         split_and_free.release(fail, unwrapped)
     assert handles.handle_state(unwrapped) is handles.HostOnly.UNWRAPPED
+    seen = []
+    key = MPI.Comm.Create_keyval(delete_fn=lambda it, *_: seen.append(handles.handle_state(it)))
+    unwrapped.Set_attr(key, 0)
     split_and_free.release(free_while_another_thread_duplicates, unwrapped)
+    assert seen == [handles.HostOnly.UNWRAPPED]
     assert handles.handle_state(made[0]) is not None
     pass_round(MPI.Intracomm(made[0]))
     made[0].Free()
