@@ -27,6 +27,7 @@ MAY_LOCK_AROUND_OPERATIONS = _VENDOR not in ("MPICH", "Open MPI") or _is_mpich_b
 CANCEL_CALLBACK_MAY_NOT_CALL_MPI = _VENDOR not in ("MPICH", "Open MPI") or _is_mpich_before(5)
 # Started again, a large persistent one delivers stale bytes.
 RESTART_BREAKS_BUFFERED_SENDS = _VENDOR == "Open MPI" and _VERSION < (5,)
+FREES_FAILED_PERSISTENT_REQUESTS = _VENDOR == "Open MPI" and _VERSION < (5,)
 WAITALL_HANGS_AFTER_FAILURE = _VENDOR == "Open MPI" and _VERSION < (5,)
 # No fault: in a reduction, mpi4py then takes a send buffer at the receive buffer's address so.
 ALIAS_IS_IN_PLACE = tuple(map(int, mpi4py.__version__.split(".")[:2])) >= (4, 2)

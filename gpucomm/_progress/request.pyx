@@ -118,6 +118,10 @@ cdef class Pending:
             release(&progress_lock)
         return is_open
 
+    def has_mpi_error(self) -> bool:
+        cdef Operation *operation = self.operation
+        return atomic_load(&operation.finished) and has_failed(operation) and self.error() is None
+
     def error(self) -> Exception | None:
         """Once it is complete: its failure, unless MPI's error code says as much."""
         if has_failed(self.operation) and self.operation.failure.kind != MPI_FAILURE:

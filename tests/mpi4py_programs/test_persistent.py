@@ -198,16 +198,18 @@ def test_mpis_own_persistent_collective_completes_beside_an_open_transfer(comm):
 @pytest.mark.needs("safe truncation")
 @pytest.mark.mpi
 @pytest.mark.parametrize("waits_for_all", [False, True])
-def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_all):
+@pytest.mark.parametrize("on_a_copy", [False, True])
+def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_all, on_a_copy):
     from mpi4py import MPI
 
+    channel = comm.Split(comm.rank).Create_intercomm(0, comm, 1 - comm.rank) if on_a_copy else comm
     if comm.rank == 0:
         for size in (100, 64):
             comm.Barrier()
-            comm.Send(np.full(size, size, np.uint8), 1)
+            channel.Send(np.full(size, size, np.uint8), channel.size - 1)
         return
-    room = np.zeros(64, np.uint8)
-    request = comm.Recv_init(room, 0)
+    room = Buffer(64, "device" if on_a_copy else "host")
+    request = channel.Recv_init(room.array, 0)
     request.Start()
     comm.Barrier()
     with pytest.raises(MPI.Exception):
@@ -216,4 +218,4 @@ def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_all):
     comm.Barrier()
     request.Wait()
     request.Free()
-    assert room.tolist() == [64] * 64
+    assert room.read().tolist() == [64] * 64

@@ -11,8 +11,8 @@ from gpucomm._comm.entry import buffer_entry
 from gpucomm._comm.guards import holds_device_memory
 from gpucomm._comm.persistent import lasting_blocks, persistent_collective
 from gpucomm._host_copies.api import HostCopy, watch
-from gpucomm._mpi import originals
-from gpucomm._mpi.internals import keep
+from gpucomm._mpi import originals, workarounds
+from gpucomm._mpi.internals import copy_handle, keep
 from gpucomm._mpi.owned import Owned
 from gpucomm._progress.api import Pending
 
@@ -39,8 +39,13 @@ class _OwnedRequest(Owned, MPI.Prequest):
     comm_handle: int
     latest_start: Pending | None = None
 
+    def is_lost(self) -> bool:
+        """Whether MPI may have freed it, through the copy of its handle that was tested."""
+        has_failed = self.latest_start is not None and self.latest_start.has_mpi_error()
+        return has_failed and workarounds.FREES_FAILED_PERSISTENT_REQUESTS
+
     def release(self) -> None:
-        if self and not MPI.Is_finalized():
+        if self and not MPI.Is_finalized() and not self.is_lost():
             originals.Request.Free(self)
 
 
@@ -119,6 +124,8 @@ class Call:
         for copy in self.copies.values():
             copy.read_anew()
         self._download()
+        if own.is_lost():
+            copy_handle(own, self.original(self.owner, **self.arguments))
         originals.Prequest.Start(own)
         own.latest_start = pending = self._watch(request, own)
         return pending
