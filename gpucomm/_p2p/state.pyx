@@ -34,10 +34,10 @@ from gpucomm._p2p.packing cimport end_repacking, prepare_repacking
 from gpucomm._p2p.rendezvous_recv cimport confirm_receives
 from gpucomm._progress.api cimport (
     FINISHED, FROM_CALL, FROM_INSIDE_MPI, MOVED, WAITING, CollectiveState, Nodes, Operation, Peer,
-    Progress, advance_now, begin_pause, confirm_batches, current_caller, new_operation,
-    operations_needing_python, out_of_band_tags, poll, read_controls, release_communicator,
-    release_operation, request_is_over, spin, start_engine, stop_engine, stop_progress_thread,
-    submit_later, wake_progress_thread,
+    Progress, advance_now, await_pause, begin_last_pause, confirm_batches, current_caller,
+    new_operation, operations_needing_python, out_of_band_tags, poll, read_controls,
+    release_communicator, release_operation, request_is_over, spin, start_engine, stop_engine,
+    stop_progress_thread, submit_later, wake_progress_thread,
 )
 from gpucomm._routes.api cimport load_routes
 
@@ -263,7 +263,8 @@ cdef void shut_down() noexcept nogil:
     end_repacking()
 
 
-cdef int in_finalize(void (*action)() noexcept nogil) noexcept nogil:
+cdef int without_gil(void (*action)() noexcept nogil) noexcept nogil:
+    """Not in a forked child."""
     if getpid() != starting_process:
         return 0
     # A manual Finalize holds the GIL, which the progress thread may need for an attribute's
@@ -279,11 +280,11 @@ cdef int in_finalize(void (*action)() noexcept nogil) noexcept nogil:
 
 cdef int on_finalize(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:
     """Finalize, however it is reached, begins by deleting COMM_SELF's attributes, newest first."""
-    return in_finalize(shut_down)
+    return without_gil(shut_down)
 
 
 cdef int on_finalize_entry(Handle _comm, int _key, void *_value, void *_state) noexcept nogil:
-    return in_finalize(stop_progress_thread)
+    return without_gil(stop_progress_thread)
 
 
 cdef void pause_for_finalize() noexcept nogil:
@@ -291,12 +292,12 @@ cdef void pause_for_finalize() noexcept nogil:
     it is only a pause, since an exit handler may yet wait for a peer that needs us."""
     if getpid() == starting_process and not atomic_load(&is_finalising):
         mpi.set_attribute(comm_self, entry_key, NULL)
-        begin_pause(SECONDS_TO_ENTER_FINALIZE)
+        begin_last_pause(SECONDS_TO_ENTER_FINALIZE)
+        without_gil(await_pause)
 
 
 def finalize(original) -> None:
-    with nogil:
-        pause_for_finalize()
+    pause_for_finalize()
     original()
 
 

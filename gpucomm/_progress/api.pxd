@@ -14,11 +14,11 @@ from gpucomm._progress.control cimport (
 )
 from gpucomm._progress.engine cimport (
     FROM_CALL, FROM_INSIDE_MPI, FROM_RELAXED_CALL, Caller, active_operations, advance_now,
-    ask_for_full_pass, attend, begin_pause, callers_tick, count_passed_requests, current_caller,
-    full_passes, keep_ticking, leave_unobserved, mark_recent, operations_needing_python, poll,
-    poll_every_pass, progress_lock, run_as_pass, set_tick_callback, spin, start_engine,
-    start_housekeeping, stop_engine, stop_progress_thread, submit, submit_idle, submit_later,
-    thread_is_wanted, wait_for, wait_native, wake_progress_thread,
+    ask_for_full_pass, attend, await_pause, begin_last_pause, callers_tick, count_passed_requests,
+    current_caller, full_passes, keep_ticking, leave_unobserved, mark_recent,
+    operations_needing_python, poll, poll_every_pass, progress_lock, run_as_pass, set_tick_callback,
+    spin, start_engine, start_housekeeping, stop_engine, stop_progress_thread, submit, submit_idle,
+    submit_later, thread_is_wanted, wait_for, wait_native, wake_progress_thread,
 )
 from gpucomm._progress.events cimport (
     Event, StreamOrder, bind_to_stream, download_in_stream, has_no_work, is_complete,

@@ -30,8 +30,10 @@ cdef bint callers_tick
 # Without `may_use_threads` there is no progress thread, and only waiting makes progress.
 cdef int start_engine(bint may_use_threads) except -1
 cdef void stop_progress_thread() noexcept nogil
-# As a `ProgressPause` that lives for good, for a caller without the GIL.
-cdef void begin_pause(double seconds) noexcept nogil
+# As a `ProgressPause` that lives for good. Call it with the GIL, or once Python has ended.
+cdef void begin_last_pause(double seconds) noexcept nogil
+# Then this one without it, until the thread is out of MPI.
+cdef void await_pause() noexcept nogil
 # The progress thread calls it at every tick, without the lock, and does not park while it returns
 # true.
 cdef void set_tick_callback(bint (*callback)() noexcept nogil) noexcept nogil

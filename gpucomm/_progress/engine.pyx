@@ -26,6 +26,8 @@ from gpucomm._progress.operation cimport (
 )
 from gpucomm._progress.trace cimport begin_activity, check_activity, end_activity, is_tracing
 
+import bisect
+
 from gpucomm._base.errors import GpucommError
 from gpucomm._mpi import workarounds
 from gpucomm._mpi.table import supports_cuda
@@ -69,9 +71,10 @@ cdef int64_t thread_is_parked = 0
 cdef int64_t thread_must_stop = 0
 cdef int64_t full_pass_is_wanted = 0
 cdef int64_t program_is_calling = 0  # since the progress thread's last tick
-cdef int64_t thread_is_working = 0  # set before it reads `pauses`, and read after that is raised
-cdef int64_t pauses = 0
-cdef int64_t pause_ends = 0  # in milliseconds
+cdef int64_t thread_is_working = 0  # set before it reads `pause_ends`, and read after a store
+cdef int64_t pause_ends = 0  # in milliseconds; the latest of these two, which need the GIL
+cdef list live_pauses = []  # their ends, sorted
+cdef int64_t last_pause_ends = 0
 cdef pthread_t progress_thread
 cdef bint (*tick_callback)() noexcept nogil
 cdef int64_t ticks_are_wanted = 0
@@ -428,15 +431,17 @@ cdef void park(double housekeeping_is_due) noexcept nogil:
 
 
 cdef inline bint is_paused() noexcept nogil:
-    return (
-        atomic_load(&pauses) and not atomic_load(&thread_must_stop)
-        and 1000 * monotonic_seconds() < atomic_load(&pause_ends)
-    )
+    cdef int64_t ends = atomic_load(&pause_ends)
+    return ends and not atomic_load(&thread_must_stop) and 1000 * monotonic_seconds() < ends
 
 
-cdef void begin_pause(double seconds) noexcept nogil:
-    atomic_store(&pause_ends, <int64_t>(1000 * (monotonic_seconds() + seconds)))
-    atomic_add(&pauses, 1)
+cdef void begin_last_pause(double seconds) noexcept nogil:
+    global last_pause_ends
+    last_pause_ends = <int64_t>(1000 * (monotonic_seconds() + seconds))
+    atomic_store(&pause_ends, max(last_pause_ends, atomic_load(&pause_ends)))
+
+
+cdef void await_pause() noexcept nogil:
     while atomic_load(&thread_is_working) and is_paused():
         usleep(100)
 
@@ -446,15 +451,20 @@ cdef class ProgressPause:
     """Keeps the progress thread out of MPI while it lives, but for no longer than `seconds`: a peer
     may need this rank's progress."""
 
-    cdef bint has_begun
+    cdef int64_t ends
 
     def __cinit__(self, double seconds):
+        cdef int64_t ends = <int64_t>(1000 * (monotonic_seconds() + seconds))
+        bisect.insort(live_pauses, ends)
+        self.ends = ends
+        atomic_store(&pause_ends, max(ends, atomic_load(&pause_ends)))
         with nogil:
-            begin_pause(seconds)
-        self.has_begun = True
+            await_pause()
 
     def __dealloc__(self):
-        atomic_add(&pauses, -self.has_begun)
+        if self.ends and live_pauses is not None:
+            live_pauses.remove(self.ends)
+            atomic_store(&pause_ends, max(last_pause_ends, live_pauses[-1] if live_pauses else 0))
 
 
 cdef void wait_out_pause() noexcept nogil:

@@ -20,7 +20,8 @@ _pauses_until_end: dict[int, ProgressPause] = {}
 
 def _with_thread_paused(original: Method, file: MPI.File, /, *arguments: Any, **named: Any) -> Any:
     """For as long as the read or write is open. MPI's poll hook still makes progress."""
-    pause, handle = ProgressPause(_LONGEST_PAUSE_SECONDS), file.handle
+    handle = file.handle if isinstance(file, MPI.File) else 0  # else mpi4py refuses it
+    pause = ProgressPause(_LONGEST_PAUSE_SECONDS)
     try:
         result = original(file, *arguments, **named)
     except BaseException:
