@@ -197,9 +197,9 @@ def test_mpis_own_persistent_collective_completes_beside_an_open_transfer(comm):
 
 @pytest.mark.needs("safe truncation")
 @pytest.mark.mpi
-@pytest.mark.parametrize("waits_for_all", [False, True])
+@pytest.mark.parametrize("waits_for_any", [False, True])
 @pytest.mark.parametrize("on_a_copy", [False, True])
-def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_all, on_a_copy):
+def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_any, on_a_copy):
     from mpi4py import MPI
 
     channel = comm.Split(comm.rank).Create_intercomm(0, comm, 1 - comm.rank) if on_a_copy else comm
@@ -213,7 +213,7 @@ def test_a_receive_that_was_truncated_can_be_started_again(comm, waits_for_all, 
     request.Start()
     comm.Barrier()
     with pytest.raises(MPI.Exception):
-        MPI.Request.Waitall([request]) if waits_for_all else request.Wait()
+        MPI.Request.Waitany([request]) if waits_for_any else request.Wait()
     request.Start()
     comm.Barrier()
     request.Wait()
