@@ -18,8 +18,8 @@ cdef class Persistent:
     # Gives a copy the present handle, since it may have missed a start or a completion.
     cdef int update(self, object request) except -1
     cdef int deactivate(self, object request) except -1
+    cdef int note_failure(self, object request) except -1
     # Once any ordinary request has been freed.
-    cdef int note_failure(self, request) except -1
     cdef int free(self, object request) except -1
 
 
